@@ -1,0 +1,48 @@
+"""Train in one job; in another, ask for the best checkpoint by name and evaluate it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from keepbest.api import Checkpoint, RunInfo, load_checkpoint, resolve, runs
+    from keepbest.config.params import Params
+    from keepbest.errors import DamagedCheckpointError, InputError, KeepbestError, StoreError
+    from keepbest.recipes.recipe import Recipe, Run
+    from keepbest.tensors.items import State
+
+__version__ = "0.1.0"
+__all__ = [
+    "Checkpoint",
+    "DamagedCheckpointError",
+    "InputError",
+    "KeepbestError",
+    "Params",
+    "Recipe",
+    "Run",
+    "RunInfo",
+    "State",
+    "StoreError",
+    "load_checkpoint",
+    "resolve",
+    "runs",
+]
+
+# Names are imported on first use, so that resolving a reference never pays for torch.
+_MODULES = {
+    "api": ("Checkpoint", "RunInfo", "load_checkpoint", "resolve", "runs"),
+    "config.params": ("Params",),
+    "errors": ("DamagedCheckpointError", "InputError", "KeepbestError", "StoreError"),
+    "recipes.recipe": ("Recipe", "Run"),
+    "tensors.items": ("State",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"keepbest.{module}"), name)
+    raise AttributeError(f"module 'keepbest' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,3 @@
+from keepbest.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `keepbest` command. Heavy libraries are imported by the commands that need them."""

@@ -1,0 +1,57 @@
+"""The commands, and their exit status: 0 done, 2 bad input, 1 any other failure."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from keepbest import __version__
+from keepbest.cli import jobs, reading, terminal
+from keepbest.errors import InputError, KeepbestError
+
+app = App(
+    name="keepbest",
+    help="Train in one job. In another, ask for the best checkpoint by name and evaluate it.",
+    help_format="plaintext",
+    version=__version__,
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+)
+_GROUPS = {
+    "Run": (jobs.demo, jobs.train, jobs.evaluate),
+    "Look": (reading.ls, reading.resolve, reading.show, reading.verify),
+}
+for _title, _commands in _GROUPS.items():
+    _group = Group.create_ordered(_title)
+    for _position, _command in enumerate(_commands):
+        app.command(_command, group=_group, sort_key=_position)  # type: ignore[call-overload]
+
+
+def run(arguments: Sequence[str]) -> int:
+    def fail(message: str, status: int) -> int:
+        print(f"error: {terminal.printable(message)}", file=sys.stderr)
+        if "--json" in arguments:
+            terminal.show_json({"error": message})
+        return status
+
+    try:
+        command, bound, _ = app.parse_args(list(arguments), exit_on_error=False, print_error=False)
+        command(*bound.args, **bound.kwargs)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        known = arguments[0] + " " if arguments and arguments[0] in app else ""
+        return fail(f'{error} See "keepbest {known}--help".', 2)
+    except KeepbestError as error:
+        return fail(error.details or str(error), 2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:  # As in `keepbest ls | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "TerminationSignal":
+            return fail("Stopped.", 1)
+        raise
+    return 0
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

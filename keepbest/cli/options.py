@@ -1,0 +1,19 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+Ref = Annotated[
+    str,
+    Parameter(
+        help="Which checkpoint: digits@best, digits/first@latest, digits/first@step=120, digits@champion, or a URI."
+    ),
+]
+Storage = Annotated[
+    str | None, Parameter(help="A folder or s3://bucket/prefix. Default: $KEEPBEST_STORAGE, else $KEEPBEST_HOME/store.")
+]
+Json = Annotated[bool, Parameter(help="Print one JSON value, and nothing else, on standard output.")]
+ConfigOption = Annotated[
+    str | None, Parameter(help="A config whose block for this command to use, in place of the run's own.")
+]

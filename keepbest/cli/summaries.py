@@ -1,0 +1,69 @@
+"""The few lines that end a job."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from keepbest.cli.terminal import show_table
+from keepbest.home import default_storage
+from keepbest.logs import format_metrics
+from keepbest.results.wording import score_rows
+from keepbest.store.location import Location, absolute_uri
+
+# The share of a run's time above which an activity is worth a word, and the remedy.
+_REMEDIES = {
+    "data": (0.25, "waiting for data", "raise loader_workers"),
+    "compute": (2.0, "computing", ""),
+    "validation": (0.35, "validating", "validate less often (validation.every_steps)"),
+    "saving": (0.15, "saving", "save less often, or to a faster store"),
+}
+
+
+def describe_checkpoint(checkpoint: Mapping[str, Any] | None) -> str:
+    return f"step {checkpoint['step']}  {format_metrics(checkpoint['metrics'])}".rstrip() if checkpoint else "none"
+
+
+def reference(checkpoint: Mapping[str, Any]) -> str:
+    return f"{checkpoint['experiment']}/{checkpoint['run']}@step={checkpoint['step']}"
+
+
+def time_rows(seconds: Mapping[str, float]) -> list[tuple[str, str]]:
+    total = sum(seconds.values())
+    if not total:
+        return []
+    shares = {activity: seconds.get(activity, 0) / total for activity in _REMEDIES}
+    spent = ", ".join(f"{_REMEDIES[activity][1]} {share:.0%}" for activity, share in shares.items())
+    advice = [
+        ("", f"Much went on {label}: {remedy}. See docs/scaling.md.")
+        for activity, (limit, label, remedy) in _REMEDIES.items()
+        if shares[activity] > limit and seconds[activity] > 5
+    ]
+    return [("time", f"{total:.1f} s: {spent}"), *advice]
+
+
+def run_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
+    rows = [("", run["message"])] if run["message"] else []
+    for which in ("best", "latest"):
+        if checkpoint := run[which]:
+            rows += [(which, describe_checkpoint(checkpoint)), ("", checkpoint["uri"])]
+    if run["metric"] and run["latest"] and not run["best"]:
+        rows.append(("best", f"none: no checkpoint has a finite {run['metric']}"))
+    return rows + time_rows(run["seconds"])
+
+
+def show_training(run: Mapping[str, Any], *, next_step: bool = True) -> None:
+    name, storage = f"{run['experiment']}/{run['run']}", Location(run["uri"]).parent.parent.parent.uri
+    print(f"\n{name} {run['status']} at step {run['step']}")
+    command = ["keepbest", "evaluate", f"{name}@{'best' if run['best'] else 'latest'}"]
+    command += ["--storage", storage] if storage != absolute_uri(default_storage()) else []
+    show_table(run_rows(run) + ([("next", shlex.join(command))] if next_step else []), indent="  ")
+
+
+def show_evaluation(result: Mapping[str, Any]) -> None:
+    workers = result["workers"]
+    devices = ", ".join(dict.fromkeys(worker["device"] for worker in workers))
+    print(
+        f"\n{reference(result['checkpoint'])} on {result['split']}: {result['examples']:,} examples, "
+        f"{len(workers)} worker{'s' * (len(workers) > 1)} ({devices})"
+    )
+    show_table(score_rows(result["metrics"], result["intervals"]), ("metric", "score", "95% interval"), "  ")

@@ -1,0 +1,1 @@
+"""Configs: their keys, reading them from YAML, and overrides."""

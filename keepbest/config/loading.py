@@ -1,0 +1,107 @@
+"""From a file and overrides to a checked config."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from keepbest.config import text
+from keepbest.config.origins import Origin, Origins, origin_of, validate
+from keepbest.config.schema import TEXT_KEYS, Config
+from keepbest.errors import InputError
+from keepbest.home import default_storage
+from keepbest.store.location import absolute_uri
+from keepbest.store.references import Address, parse_reference
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A config whose storage is a complete URI, and where its values came from."""
+
+    config: Config
+    origins: Origins
+
+
+def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Loaded:
+    file = Path(path).expanduser()
+    values, lines = text.parse(text.read_text(file), str(file))
+    if not isinstance(values, dict):
+        raise InputError(f'{file} is not a config: it should hold keys such as "experiment: digits", one per line.')
+    folder = str(file.absolute().parent)
+    origins = {key: Origin(label=f"{file}:{line}", folder=folder) for key, line in lines.items()}
+    origins[""] = Origin(label=str(file), folder=folder)
+    values, origins = with_overrides(values, origins, overrides or {})
+    # A block whose lines are all commented out reads as null.
+    values = {key: value for key, value in values.items() if value is not None or key not in _BLOCKS}
+    config = validate(Config, values, origins)
+
+    storage = (
+        absolute_uri(config.storage, _base(origins, "storage")) if config.storage else absolute_uri(default_storage())
+    )
+    changes: dict[str, Any] = {"storage": storage}
+    if config.init_from and isinstance(parse_reference(config.init_from.ref), Address):
+        ref = absolute_uri(config.init_from.ref, _base(origins, "init_from.ref"))
+        changes["init_from"] = config.init_from.model_copy(update={"ref": ref})
+    return Loaded(config.model_copy(update=changes), origins)
+
+
+_BLOCKS = ("params", "checkpoint", "timeouts", "resources_per_worker")
+
+
+def _base(origins: Origins, key: str) -> Path:
+    return Path(origin_of(origins, key).folder)
+
+
+def with_overrides(
+    values: Mapping[str, Any], origins: Origins, overrides: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Origin]]:
+    """Set dotted keys. A mapping given for a key is merged into what is there."""
+    result, result_origins = copy.deepcopy(dict(values)), dict(origins)
+    typed = Origin(label="override", folder=str(Path.cwd()))
+
+    def assign(key: str, value: Any) -> None:
+        *parents, name = key.split(".")
+        if not all([*parents, name]) or len(parents) > text.MAX_DEPTH:
+            raise InputError(f'"{key[:100]}" is not a key. Write overrides like params.lr=3e-4.')
+        block = result
+        for depth, parent in enumerate(parents):
+            if parent == "init_from" and isinstance(block.get(parent), str):
+                block[parent] = {"ref": block[parent]}
+            if block.get(parent) is None:
+                block[parent] = {}
+            block = block[parent]
+            if not isinstance(block, dict):
+                raise InputError(f'Cannot set "{key}": "{".".join(parents[: depth + 1])}" is not a mapping.')
+        if isinstance(value, Mapping) and value and isinstance(block.get(name), dict):
+            for inner, inner_value in value.items():
+                assign(f"{key}.{inner}", inner_value)
+            return
+        block[name] = os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value)
+        for stale in [other for other in result_origins if other.startswith(f"{key}.")]:
+            del result_origins[stale]
+        result_origins[key] = typed
+
+    for key, value in overrides.items():
+        assign(str(key), value)
+    return result, result_origins
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` words. A value is read as it would be in a file."""
+    overrides: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, given = argument.partition("=")
+        if not equals or not key:
+            raise InputError(f'"{argument[:100]}" is not an override. Write KEY=VALUE, as in params.lr=3e-4.')
+        if key in overrides:
+            raise InputError(f'The override "{key}" is repeated. Keep one.')
+        structured = given.startswith(("[", "{", '"', "'"))
+        # Free text stays as typed, though YAML would see a comment in "a #b" and a mapping in "a: b".
+        plain = given in ("null", "~") or (
+            key not in TEXT_KEYS and given.strip("+-.")[:1].isalnum() and " " not in given
+        )
+        value = text.parse(given, f"override {key}", key)[0] if structured or plain else given
+        overrides[key] = given if isinstance(value, dict) and not structured else value
+    return overrides

@@ -1,0 +1,201 @@
+"""Every key of a config. docs/configs.md describes them."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from keepbest.errors import InputError
+from keepbest.store.names import check_name
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _name(kind: str) -> AfterValidator:
+    def check(name: str) -> str:
+        try:
+            return check_name(name, kind)
+        except InputError as error:
+            raise ValueError(str(error)) from None
+
+    return AfterValidator(check)
+
+
+def _cased(convert: Any) -> BeforeValidator:
+    return BeforeValidator(lambda value: convert(value.strip()) if isinstance(value, str) else value)
+
+
+_number = BeforeValidator(_not_a_flag)
+_lower = _cased(str.lower)
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value), Field(min_length=1)]
+Count = Annotated[int, Field(ge=1, le=10**12), _number]
+Natural = Annotated[int, Field(ge=0, lt=2**63), _number]
+Amount = Annotated[float, Field(gt=0, le=10**9), _number]
+Margin = Annotated[float, Field(ge=0, allow_inf_nan=False), _number]
+Direction = Annotated[Literal["min", "max"], _lower]
+Split = Annotated[Text, _name("a split")]
+
+# Keys whose values are taken as typed, so that `run: 007` and `run: 1e3` stay names.
+TEXT_KEYS = {"experiment", "run", "storage", "recipe", "split", "evaluate.split", "promote.split", "predict.split"}
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Schedule(Block):
+    every_steps: Count | None = None
+    every_epochs: Count | None = None
+
+    @model_validator(mode="after")
+    def _one_schedule(self) -> Self:
+        if self.every_steps and self.every_epochs:
+            raise ValueError("give every_steps or every_epochs, not both (an override of null removes one)")
+        return self
+
+    def interval(self, steps_per_epoch: int) -> int | None:
+        return self.every_steps or (self.every_epochs and self.every_epochs * steps_per_epoch)
+
+
+class Checkpointing(Schedule):
+    every_minutes: Amount | None = None
+    metric: Text | None = None
+    mode: Direction | None = None
+    keep_best: Count | None = 3
+    keep_last: Count | None = 2
+    background: bool = True
+
+    @model_validator(mode="after")
+    def _metric_has_a_direction(self) -> Self:
+        if (self.metric is None) != (self.mode is None):
+            raise ValueError("metric and mode go together, as in {metric: val_loss, mode: min}")
+        return self
+
+
+class EarlyStopping(Block):
+    patience: Count
+    min_delta: Margin = 0
+
+
+class InitFrom(Block):
+    ref: Text
+    items: tuple[str, ...] | None = None
+    optional: bool = False
+
+
+class Timeouts(Block):
+    startup_seconds: Amount = 600
+    collective_seconds: Amount = 1800
+    stop_seconds: Amount = 22  # Prefect kills a cancelled flow after 30.
+
+
+_SECRET = re.compile(r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|(ACCESS|API|PRIVATE)_?KEY)(_|$)", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"://[^/\s'\"]+:[^/\s'\"]+@")
+
+
+class Cluster(Block):
+    address: Text
+    runtime_env: dict[str, Any] = {}
+    grace_seconds: Amount = 600
+
+    @model_validator(mode="after")
+    def _no_secrets(self) -> Self:
+        secret = [name for name in self.runtime_env.get("env_vars") or () if _SECRET.search(str(name))]
+        if secret or _PASSWORD_IN_URL.search(f"{self.address} {self.runtime_env}"):
+            raise ValueError(
+                f"{secret[0] if secret else 'a URL with a password'} looks like a secret, and anyone who can reach "
+                "the cluster could read it in the job. Set it in the environment of the cluster's nodes"
+            )
+        return self
+
+
+class Resources(Block):
+    """What a job asks of Ray."""
+
+    workers: Count = 1
+    device: Annotated[Literal["auto", "cpu", "gpu"], _lower] = "auto"
+    strategy: Annotated[Literal["ddp", "fsdp"], _lower] = "ddp"
+    loader_workers: Natural = 0
+    cpus_per_worker: Count | None = None
+    gpus_per_worker: Annotated[float, Field(gt=0, le=1), _number] = 1
+    accelerator_type: Text | None = None
+    resources_per_worker: dict[str, Amount] = {}
+    placement: Annotated[Literal["pack", "spread", "strict_pack", "strict_spread"], _lower] = "pack"
+    backend: Annotated[Literal["auto", "gloo", "nccl"], _lower] = "auto"
+    retries: Natural = 2
+    timeouts: Timeouts = Timeouts()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.backend == "nccl" and self.device == "cpu":
+            raise ValueError("backend: nccl needs GPUs; with device: cpu use gloo")
+        if self.backend == "nccl" and self.gpus_per_worker < 1 and self.workers > 1:
+            raise ValueError("NCCL cannot put two workers on one GPU; with fractions of a GPU use backend: gloo")
+        if {"CPU", "GPU"} & {name.upper() for name in self.resources_per_worker}:
+            raise ValueError("resources_per_worker is for custom resources; use cpus_per_worker and gpus_per_worker")
+        return self
+
+
+class Scoring(Resources):
+    """The `evaluate` and `predict` blocks."""
+
+    split: Split = "test"
+    batch_size: Count | None = None
+
+
+class Floor(Block):
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+class Promotion(Scoring):
+    metric: Text | None = None
+    mode: Direction | None = None
+    margin: Margin | None = None
+    floors: dict[
+        str, Annotated[Floor, BeforeValidator(lambda v: v if isinstance(v, dict | Floor) else {"at_least": v})]
+    ] = {}
+
+    @model_validator(mode="after")
+    def _metric_has_a_direction(self) -> Self:
+        if (self.metric is None) != (self.mode is None):
+            raise ValueError("metric and mode go together, as in {metric: test_loss, mode: min}")
+        return self
+
+
+class Config(Resources):
+    experiment: Annotated[Text, _name("an experiment")]
+    run: Annotated[Text, _name("a run")] | None = None
+    recipe: Text
+    params: dict[str, Any] = {}
+    storage: Text | None = None
+    seed: Natural | None = None
+    epochs: Count | None = None
+    steps: Count | None = None
+    batch_size: Count
+    init_from: Annotated[InitFrom | None, BeforeValidator(lambda v: {"ref": v} if isinstance(v, str) else v)] = None
+    checkpoint: Checkpointing = Checkpointing()
+    validation: Schedule | None = None
+    early_stopping: EarlyStopping | None = None
+    evaluate: Scoring | None = None
+    predict: Scoring | None = None
+    promote: Promotion | None = None
+    cluster: Cluster | None = None
+
+    @model_validator(mode="after")
+    def _trainable(self) -> Self:
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError("give either epochs or steps (an override of null removes one)")
+        if extra := self.batch_size % self.workers:
+            options = [size for size in (self.batch_size - extra, self.batch_size - extra + self.workers) if size]
+            raise ValueError(
+                f"batch_size {self.batch_size} is the global batch, and does not split evenly over "
+                f"{self.workers} workers. Use {' or '.join(map(str, options))}, or another number of workers"
+            )
+        if self.early_stopping and not self.checkpoint.metric:
+            raise ValueError("early_stopping watches checkpoint.metric, so give checkpoint.metric and checkpoint.mode")
+        return self

@@ -1,0 +1,79 @@
+"""A training job: admit it, claim the run, train on workers, record the ending."""
+
+import contextlib
+import functools
+import logging
+from typing import Any
+
+from keepbest.driver import cluster, worker
+from keepbest.driver.control import Control
+from keepbest.driver.trainer import run_on_workers
+from keepbest.errors import DivergedError, KeepbestError, StoppedError, SupersededError
+from keepbest.jobs.events import Channel
+from keepbest.jobs.spec import TrainJob
+from keepbest.recipes.inspection import load_recipe
+from keepbest.recipes.recipe import Place
+from keepbest.recipes.source import Bundle
+from keepbest.store.ownership import Claim
+from keepbest.store.pins import pinned
+from keepbest.store.runs import read_run
+from keepbest.training.admission import admit
+from keepbest.training.assignment import Assignment, Ending, Surroundings
+from keepbest.training.attempt import train_attempt
+
+log = logging.getLogger(__name__)
+
+
+def train(job: TrainJob, control: Control) -> dict[str, Any]:
+    admitted = admit(job)
+    if admitted is None:
+        return {}
+    cluster.check_early(admitted.config)
+    with control.finishing():
+        claim, assignment = admitted.claim()
+        control.pass_on_stop = functools.partial(_pass_on_stop, claim)
+        control.on_failure = functools.partial(_record_failure, claim)
+    with pinned(admitted.parent) if admitted.parent else contextlib.nullcontext():
+        ending = _train_on_workers(job.bundle, assignment, control)
+    with control.finishing():
+        run = claim.finish(ending.outcome, ending.message, ending.seconds)
+        control.on_failure = lambda error: None
+        if ending.outcome == "stopped":
+            control.fail(StoppedError(f"{run} stopped at step {run.state.step}. Train with run={run.name} to resume."))
+        control.exit_with({})
+
+
+def _train_on_workers(bundle: Bundle, assignment: Assignment, control: Control) -> Ending:
+    resources = cluster.connect(assignment.config, uses_ray_data=False)
+    control.hear_signals()
+    work = functools.partial(_train_on_worker, bundle, assignment, not cluster.is_embedded())
+    try:
+        return run_on_workers(lambda: work, resources, control)
+    except DivergedError as error:
+        run = read_run(assignment.folder)
+        kept = run and (run.best or run.latest)
+        raise DivergedError(
+            f"Training diverged. {error} {f'{kept} is kept' if kept else 'Nothing was saved before that'}. "
+            "Try a lower learning rate or gradient clipping, under another run name."
+        ) from None
+
+
+def _train_on_worker(
+    bundle: Bundle, assignment: Assignment, preemptible: bool, place: Place, channel: Channel
+) -> Ending:
+    recipe = load_recipe(bundle)
+    channel.listen_to(recipe.__module__)
+    preempted = worker.preempted if preemptible else lambda: False
+    surroundings = Surroundings(functools.partial(channel.send, "progress"), preempted)
+    return train_attempt(recipe, assignment, place, surroundings)
+
+
+def _pass_on_stop(claim: Claim) -> bool:
+    claim.request_stop()
+    run = read_run(claim.folder)
+    return run is not None and run.state.attempt > claim.state.attempt
+
+
+def _record_failure(claim: Claim, error: KeepbestError) -> None:
+    with contextlib.suppress(SupersededError):
+        claim.give_up("stopped" if isinstance(error, StoppedError) else "failed", str(error))

@@ -1,0 +1,123 @@
+"""Scoring a split. Validation during training and the evaluate flow both run this code."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keepbest.errors import InputError, listing
+from keepbest.evaluation import whole_split
+from keepbest.evaluation.outputs import to_columns
+from keepbest.evaluation.passes import Split
+from keepbest.recipes import randomness
+from keepbest.results.columns import ID, KEY, Columns
+from keepbest.store.names import check_metric_name
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The same on every worker. Examples are in the order of their keys, whoever scored them."""
+
+    metrics: dict[str, float]  # Named <split>_<key>.
+    data: str
+    columns: Columns
+    objects: Mapping[str, Any]  # The whole-split metrics, by key.
+    workers: list[dict[str, Any]]
+
+    @property
+    def examples(self) -> int:
+        return len(self.columns[KEY])
+
+    def inputs(self, key: str) -> list[np.ndarray]:
+        return [column for (name, role), column in self.columns.items() if name == key and role.startswith("input")]
+
+
+def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores:
+    peers = split.place.peers
+    objects = _metric_objects(split)
+    mine = _join(
+        {ID: np.asarray(block.ids), KEY: block.keys} | to_columns(output, len(block.ids), objects)
+        for block, output in split.run(split.recipe.eval_step, progress)
+    )
+    shares = peers.gather((str(split.place.device), mine))
+    workers = [
+        {"rank": rank, "device": device, "examples": len(columns.get(KEY, ()))}
+        for rank, (device, columns) in enumerate(shares)
+    ]
+    columns = _join(columns for _, columns in shares if columns)
+    del mine, shares
+    if not columns:
+        raise InputError(f'The split "{split.name}" has no examples.')
+    if len(np.unique(columns[ID])) != len(columns[ID]):
+        raise InputError(f'Some rows of "{split.name}" have the same id. Give each row an id of its own.')
+    order = np.lexsort((columns[ID], columns[KEY]))
+    for name in columns:
+        columns[name] = columns[name][order]
+
+    scores = Scores({}, split.fingerprint(columns[KEY]), columns, objects, workers)
+    for (key, role), values in columns.items():
+        if role == "value":
+            count = exact_sum(columns[key, "count"]) if (key, "count") in columns else len(values)
+            scores.metrics[f"{split.name}_{key}"] = exact_sum(values) / count if count else math.nan
+    with randomness.preserved(split.place.device):
+        for key, metric in objects.items():
+            randomness.seed_all(0, split.place.device)
+            inputs = scores.inputs(key)
+            value = (
+                whole_split.from_inputs(key, metric, inputs) if inputs else whole_split.from_states(key, metric, peers)
+            )
+            scores.metrics[f"{split.name}_{key}"] = value
+    if not scores.metrics:
+        raise InputError("eval_step returned no scores. Return at least one, such as the loss of each example.")
+    return scores
+
+
+def metric_names(split: Split) -> list[str]:
+    """What `score` would report, found from one batch."""
+    objects = _metric_objects(split)
+    keys = list(objects)
+    for block, output in split.run(split.recipe.eval_step, first_only=True):
+        keys += [key for key, role in to_columns(output, len(block.ids), objects) if role == "value"]
+    return sorted({f"{split.name}_{key}" for found in split.place.peers.gather(keys) for key in found})
+
+
+def exact_sum(values: np.ndarray) -> float:
+    """Correctly rounded, and so independent of order."""
+    with np.errstate(all="ignore"):
+        rough = float(values.sum())
+    return math.fsum(values) if math.isfinite(rough) else rough
+
+
+def _metric_objects(split: Split) -> dict[str, Any]:
+    with randomness.preserved(split.place.device):
+        objects = dict(split.recipe.metrics(split.name).items())
+    for key, metric in objects.items():
+        if not hasattr(metric, "metric_state"):
+            raise InputError(
+                f'metrics("{split.name}") must give torchmetrics objects; "{key}" is a {type(metric).__name__}.'
+            )
+        check_metric_name(key)
+        metric.to(split.place.device).reset()
+    return objects
+
+
+def _join(parts: Iterable[Columns]) -> Columns:
+    chunks: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
+    for part in parts:
+        if chunks and set(part) != set(chunks):
+            changing = sorted({key for key, _ in set(part) ^ set(chunks)})
+            raise InputError(
+                f"eval_step returns {listing(changing)} for only some batches. Return the same keys for all."
+            )
+        for name, values in part.items():
+            chunks[name].append(values)
+    return {name: _concatenate(name[0], chunks.pop(name)) for name in list(chunks)}
+
+
+def _concatenate(key: str, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    if len({array.shape[1:] for array in arrays}) > 1:
+        raise InputError(f'eval_step\'s "{key}" changes shape between batches. Pad it to one size.')
+    return np.concatenate(arrays)

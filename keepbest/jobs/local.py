@@ -1,0 +1,68 @@
+"""A driver as a child process of the flow."""
+
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from keepbest.jobs.spec import Job
+from keepbest.processes import Child
+
+# Read when Ray is imported, so they are set before the driver starts.
+DRIVER_ENVIRONMENT = {
+    "PYTHONUNBUFFERED": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would build an environment per worker.
+    "RAY_TRAIN_V2_ENABLED": "1",
+}
+
+
+class LocalDriver:
+    def __init__(self, job: Job, ray_address: str | None) -> None:
+        # Ray keeps sockets in here, and a socket's path may have only about 100 bytes.
+        scratch = tempfile.mkdtemp(prefix="kb-", dir=None if len(tempfile.gettempdir()) < 24 else "/tmp")
+        description = Path(scratch, "job.json")
+        description.write_bytes(job.to_bytes())
+        environment = os.environ | DRIVER_ENVIRONMENT | {"RAY_ADDRESS": ray_address or "local"}
+        if not ray_address:
+            environment |= {"KEEPBEST_SCRATCH": scratch, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Loopback only.
+        self._child = Child(
+            [sys.executable, "-P", "-m", "keepbest.driver", str(description), "--watch-stdin"],
+            grace=job.resources.timeouts.stop_seconds + 4,
+            scratch=scratch,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        self._lines: queue.Queue[str | None] = queue.Queue()
+        threading.Thread(target=self._read, name="keepbest-driver-output", daemon=True).start()
+
+    def read_line(self, timeout: float) -> str | None:
+        """The next line; "" if there is none yet; None once the driver has ended."""
+        try:
+            return self._lines.get(timeout=timeout)
+        except queue.Empty:
+            return ""
+
+    def ask_to_stop(self) -> None:
+        self._child.ask_to_stop()
+
+    def close(self) -> str:
+        """End whatever is left of the job. Returns how the driver ended, in words."""
+        self._child.kill()
+        code = self._child.process.returncode
+        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+    def _read(self) -> None:
+        # The output ends when the driver and all that it started have ended, which the guard sees to.
+        process = self._child.process
+        assert process.stdout is not None and process.stdin is not None
+        with process.stdout, process.stdin:
+            for line in process.stdout:
+                self._lines.put(line.decode(errors="replace"))
+        self._lines.put(None)

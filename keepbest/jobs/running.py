@@ -1,0 +1,65 @@
+"""Running a job to its end, and stopping it well when the flow is interrupted."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from keepbest.errors import KeepbestError
+from keepbest.jobs import events
+from keepbest.jobs.local import LocalDriver
+from keepbest.jobs.spec import Job
+from keepbest.logs import chatter, log_file, progress
+
+log = logging.getLogger(__name__)
+
+
+class Driver(Protocol):
+    def read_line(self, timeout: float) -> str | None: ...
+    def ask_to_stop(self) -> None: ...
+    def close(self) -> str: ...
+
+
+def ray_address(job: Job) -> str | None:
+    """The user's own cluster, or None for an embedded Ray."""
+    address = job.cluster.address if job.cluster else os.environ.get("RAY_ADDRESS")
+    return None if address in (None, "", "local") else address
+
+
+def run_job(job: Job, meanwhile: Callable[[], None] = lambda: None) -> dict[str, Any]:
+    """The job's result. `meanwhile` is called a few times a second, on this thread."""
+    driver = LocalDriver(job, ray_address(job))
+    try:
+        last = _listen(driver, meanwhile, float("inf"))
+    except BaseException:  # Ctrl-C, or the SIGTERM by which Prefect cancels. A second one cuts the wait short.
+        log.warning("Stopping%s.", " after saving the current step" if job.kind == "train" else "")
+        driver.ask_to_stop()
+        _listen(driver, lambda: None, time.monotonic() + job.resources.timeouts.stop_seconds + 3)
+        raise
+    finally:
+        ending = driver.close()
+    if last is None:
+        advice = " Train again with the same run name to resume." if job.kind == "train" else ""
+        raise KeepbestError(f"The job's driver {ending} before it had a result.{advice} Its output is in {log_file()}.")
+    if last["kind"] == "error":
+        raise events.rebuild_error(last)
+    return dict(last["value"])
+
+
+def _listen(driver: Driver, meanwhile: Callable[[], None], deadline: float) -> dict[str, Any] | None:
+    next_call = 0.0
+    while time.monotonic() < deadline and (line := driver.read_line(0.2)) is not None:
+        event = events.decode(line)
+        if event is None:
+            chatter(line)
+        elif event["kind"] in ("result", "error"):
+            return event
+        elif event["kind"] == "log":
+            log.log(event["level"], "%s", event["message"])
+        elif event["kind"] == "progress":
+            progress(event)
+        if time.monotonic() >= next_call:
+            meanwhile()
+            next_call = time.monotonic() + 0.2
+    return None

@@ -1,0 +1,60 @@
+"""The one JSON description that a driver is given."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, RootModel
+
+from keepbest.config.origins import Origin
+from keepbest.config.schema import Cluster, Config, Scoring
+from keepbest.recipes.source import Bundle
+from keepbest.store.documents import Record
+from keepbest.store.location import Location
+from keepbest.store.records import FlowRun, Link
+from keepbest.store.runs import run_folder
+
+
+class _Job(Record):
+    bundle: Bundle
+    origins: dict[str, Origin] = {}
+    flow_run: FlowRun | None = None
+    user: str | None = None
+
+
+class TrainJob(_Job):
+    kind: Literal["train"] = "train"
+    config: Config  # With its run's name and its storage filled in.
+    git: dict[str, Any] | None = None
+
+    @property
+    def resources(self) -> Config:
+        return self.config
+
+    @property
+    def cluster(self) -> Cluster | None:
+        return self.config.cluster
+
+    @property
+    def folder(self) -> Location:
+        return run_folder(Location(str(self.config.storage)), self.config.experiment, str(self.config.run))
+
+
+class CheckpointJob(_Job):
+    """A job that reads a checkpoint's weights."""
+
+    checkpoint: Link
+    resources: Scoring
+    cluster: Cluster | None = None
+    params: dict[str, Any] = {}
+
+
+class EvaluateJob(CheckpointJob):
+    kind: Literal["evaluate"] = "evaluate"
+    force: bool = False
+    snapshot: Any = None  # Another evaluation's, to score the very same data.
+
+
+Job = TrainJob | EvaluateJob
+
+
+class AnyJob(RootModel[Annotated[Job, Field(discriminator="kind")]]):
+    pass

@@ -1,0 +1,115 @@
+"""A split's examples: opening it, and fetching batches whose randomness is fixed per example."""
+
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from keepbest.errors import InputError
+from keepbest.recipes import randomness
+from keepbest.recipes.hashing import example_hash
+from keepbest.recipes.recipe import Recipe
+
+
+class Stream(Protocol):
+    """This worker's share of rows that arrive from elsewhere, such as Ray Data."""
+
+    total: int | None  # The rows of all workers together, where that was counted.
+
+    def rows(self, count: int) -> Iterator[list[dict[str, Any]]]:
+        """One pass, in lists of `count` rows; the last may be shorter."""
+
+
+def open_dataset(recipe: Recipe, split: str) -> Any:
+    # One fixed seed for all splits, ranks and runs: `random_split` then cuts the same way everywhere.
+    with randomness.preserved():
+        randomness.seed_all(0)
+        try:
+            dataset = recipe.dataset(split)
+        except KeyError as error:
+            if error.args != (split,):
+                raise
+            dataset = None
+    what = f'{type(recipe).__name__}.dataset("{split}")'
+    if dataset is None:
+        raise InputError(f'{what} has no such split. Name one that it has, or add "{split}" to the recipe.')
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"{what} returned a {type(dataset).__name__}. Return a map-style data set, with __len__ and "
+            "__getitem__; keepbest makes the loader. For a stream, define ray_dataset."
+        )
+    if len(dataset) == 0:
+        raise InputError(f"{what} is empty.")
+    return dataset
+
+
+class Request(NamedTuple):
+    indices: Sequence[int]
+    salt: str  # With the index, it decides an example's random numbers.
+
+
+class Fetched(NamedTuple):
+    indices: Sequence[int]
+    batch: Any
+    hashes: list[int] | None
+    random_collate: bool
+
+
+class Fetcher:
+    """Turns a request into a batch, and leaves the global random state as it was."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], *, hashed: bool = False) -> None:
+        self._dataset, self._collate, self._hashed = dataset, collate, hashed
+        self._random = False
+
+    def __getitem__(self, request: Request) -> Fetched:
+        before = randomness.get_states()
+        if not self._random:
+            # Seeding each example costs more than fetching many a one, so it waits until it makes a difference.
+            fetched = self._assemble(request, self._examples(request.indices), seeded=False)
+            self._random = randomness.moved_since(before)
+            if not self._random:
+                return fetched
+        try:
+            return self._assemble(
+                request, [self._example(index, request.salt) for index in request.indices], seeded=True
+            )
+        finally:
+            randomness.set_states(before)
+
+    def _examples(self, indices: Sequence[int]) -> list[Any]:
+        return [self._dataset[index] for index in indices]
+
+    def _example(self, index: int, salt: str) -> Any:
+        randomness.seed_all(randomness.derive_seed(salt, index))
+        return self._dataset[index]
+
+    def _assemble(self, request: Request, examples: list[Any], *, seeded: bool) -> Fetched:
+        hashes = [example_hash(example) for example in examples] if self._hashed else None
+        if not seeded:
+            return Fetched(request.indices, self._collate(examples), hashes, False)
+        randomness.seed_all(randomness.derive_seed(request.salt, "collate", request.indices[0]))
+        before = randomness.get_states()
+        return Fetched(request.indices, self._collate(examples), hashes, randomness.moved_since(before))
+
+
+def fetch_all(fetcher: Fetcher, requests: Iterable[Request], processes: int, device: torch.device) -> Iterator[Fetched]:
+    if not processes:
+        return (fetcher[request] for request in requests)
+    loader: DataLoader[Any] = DataLoader(
+        fetcher,  # type: ignore[arg-type]
+        sampler=requests,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=processes,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # Without its own, starting a loader draws from the global one.
+        multiprocessing_context=multiprocessing.get_context("fork"),  # The recipe holds what cannot be pickled.
+    )
+    return iter(loader)
+
+
+def _unchanged(fetched: Any) -> Any:
+    return fetched

@@ -1,0 +1,55 @@
+"""Content hashes of examples, from which fingerprints of data are made."""
+
+import dataclasses
+import enum
+import numbers
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from keepbest.errors import InputError
+
+
+def example_hash(example: Any) -> int:
+    digest = xxhash.xxh3_64()
+    _feed(digest, example)
+    return digest.intdigest()
+
+
+def fingerprint_of(hashes: np.ndarray) -> str:
+    """A sum, so that neither order nor the split over workers matters."""
+    return f"{len(hashes)}-{int(hashes.sum(dtype=np.uint64)):016x}"
+
+
+def _feed(digest: Any, value: Any) -> None:
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).to_dense().numpy(force=True)
+    if isinstance(value, np.ndarray | np.generic) and (value.ndim == 0 or value.dtype.kind in "OUT"):
+        value = value.tolist()
+    if isinstance(value, np.ndarray):
+        digest.update(f"array{value.dtype.str}{value.shape}".encode())
+        digest.update(value.tobytes())
+    elif value is None or isinstance(value, str | bytes | numbers.Number | enum.Enum | PurePath):
+        digest.update(f"{value!r},".encode())
+    elif isinstance(value, Mapping):
+        _feed(digest, [(str(key), value[key]) for key in sorted(value, key=str)])
+    elif isinstance(value, list | tuple):
+        digest.update(b"[")
+        for inner in value:
+            _feed(digest, inner)
+        digest.update(b"]")
+    elif dataclasses.is_dataclass(value):
+        _feed(digest, [getattr(value, field.name) for field in dataclasses.fields(value)])
+    elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        _feed(digest, np.asarray(value))
+    elif hasattr(value, "isoformat"):
+        _feed(digest, value.isoformat())
+    else:
+        raise InputError(
+            f"An example holds a {type(value).__qualname__}, whose content keepbest cannot hash. "
+            "Give the recipe a fingerprint(split) method that returns text identifying the data."
+        )

@@ -1,0 +1,105 @@
+"""Checking a recipe, building it, and finding its items."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from keepbest.config.params import Params
+from keepbest.errors import InputError
+from keepbest.recipes.importing import import_code, users_code
+from keepbest.recipes.recipe import Recipe, Run
+from keepbest.recipes.source import Bundle
+from keepbest.tensors.items import is_item, parameter_names
+
+_LONGEST_SEARCH = 1000  # A longer list is data, and only its start is searched for hidden modules.
+
+
+def load_recipe(bundle: Bundle, needs: Iterable[str] = ()) -> type[Recipe]:
+    recipe = import_code(bundle)
+    name = bundle.code.name
+    if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
+        raise InputError(f"{bundle.code} is not a recipe. Declare it as: class {name}(keepbest.Recipe).")
+    if not (isinstance(recipe.Params, type) and issubclass(recipe.Params, Params)):
+        raise InputError(f"{name}.Params must be declared as: class Params(keepbest.Params).")
+    alternatives = {"dataset": "ray_dataset", "train_step": "fit"}
+    missing = [m for m in ("setup", *needs) if not (overrides(recipe, m) or overrides(recipe, alternatives.get(m, m)))]
+    if missing:
+        raise InputError(f"{name} has no {' or '.join(missing)} method, which this job needs. Add it to {bundle.code}.")
+    return recipe
+
+
+def overrides(recipe: type[Recipe], method: str) -> bool:
+    return any(method in vars(base) for base in recipe.__mro__ if base is not Recipe)
+
+
+def build(recipe: type[Recipe], params: Mapping[str, Any], run: Run | None = None) -> Recipe:
+    instance = recipe()
+    instance.params = recipe.Params.model_validate(params)
+    if run is not None:
+        instance.run = run
+    return instance
+
+
+def take_snapshot(recipe: type[Recipe], params: Mapping[str, Any]) -> Any:
+    with users_code(f"{recipe.__name__}.snapshot()"):
+        snapshot = build(recipe, params).snapshot()
+    try:
+        return json.loads(json.dumps(snapshot, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{recipe.__name__}.snapshot() must return plain JSON values: {error}.") from None
+
+
+def find_items(recipe: Recipe) -> dict[str, Any]:
+    """The attributes that are saved. Refuses a recipe that holds state which would silently not be."""
+    items = {name: value for name, value in vars(recipe).items() if is_item(value) and not _is_metric(value)}
+    modules = {id(inner) for item in modules_of(items) for inner in item.modules()}
+    known = modules | {id(item) for item in items.values()} | set(parameter_names(items))
+    for name, value in vars(recipe).items():
+        if name not in items and (hidden := _hidden(value, known, 0)) is not None:
+            kind = type(hidden).__name__
+            how = "Put it in a module" if isinstance(hidden, nn.Parameter) else "Make it an attribute of its own"
+            raise InputError(
+                f"self.{name} holds a {kind} that would not be saved with the checkpoint. "
+                f"{how}, or use nn.ModuleList, nn.ModuleDict or nn.ParameterList."
+            )
+    for name, item in items.items():
+        groups = item.param_groups if isinstance(item, torch.optim.Optimizer) else []
+        if any(id(parameter) not in known for group in groups for parameter in group["params"]):
+            raise InputError(
+                f"self.{name} trains a parameter that belongs to no module of the recipe, so it would not be saved. "
+                "Keep the module as an attribute, and build the optimizer from what run.prepare returns."
+            )
+    return items
+
+
+def modules_of(items: Mapping[str, Any]) -> list[nn.Module]:
+    return [item for item in items.values() if isinstance(item, nn.Module)]
+
+
+def weights_of(items: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """The modules that have any state. A loss function, say, has none."""
+    return {name: item for name, item in items.items() if isinstance(item, nn.Module) and item.state_dict()}
+
+
+def _is_metric(value: object) -> bool:
+    torchmetrics = sys.modules.get("torchmetrics")
+    return torchmetrics is not None and isinstance(value, torchmetrics.Metric | torchmetrics.MetricCollection)
+
+
+def _hidden(value: Any, known: set[int], depth: int) -> object | None:
+    if id(value) in known or _is_metric(value):
+        return None
+    if isinstance(value, nn.Parameter) or (
+        is_item(value) and not (isinstance(value, nn.Module) and not value.state_dict())
+    ):
+        return value  # type: ignore[no-any-return]
+    if depth < 4 and isinstance(value, dict | list | tuple | set):
+        inner_values = value.values() if isinstance(value, dict) else value
+        for _, inner in zip(range(_LONGEST_SEARCH), inner_values, strict=False):
+            if (found := _hidden(inner, known, depth + 1)) is not None:
+                return found
+    return None

@@ -1,0 +1,1 @@
+"""Working with per-example results: tables, intervals, comparisons, decisions and reports. Imports no torch."""

@@ -1,0 +1,74 @@
+"""The few file operations that the store needs, and their read-only form over any fsspec URL."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keepbest.errors import InputError
+
+Chunks = Sequence[bytes | memoryview]
+
+
+class Backend:
+    """Reads through fsspec. The backends that can create a file atomically also write.
+
+    Methods take full URIs and raise `OSError`; an absent file is `FileNotFoundError`.
+    """
+
+    def __init__(self, filesystem: Any) -> None:
+        self.fs = filesystem
+
+    def read(self, uri: str, limit: int) -> bytes:
+        """At most `limit` bytes from the start of the file."""
+        with self.fs.open(uri, "rb") as file:
+            return bytes(file.read(limit))
+
+    def read_into(self, uri: str, buffers: Sequence[memoryview]) -> bool:
+        """Fill the buffers in order. False if the file is not exactly their length."""
+        with self.fs.open(uri, "rb") as file:
+            filled = all(file.readinto(buffer) == len(buffer) for buffer in buffers)
+            return filled and not file.read(1)
+
+    def names(self, uri: str) -> list[str]:
+        """What a folder holds, sorted. An absent folder holds nothing."""
+        self.fs.invalidate_cache()
+        try:
+            paths = self.fs.ls(uri, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        names = (path.rstrip("/").rpartition("/")[2] for path in paths)
+        return sorted(name for name in names if not name.startswith("."))
+
+    def first_names(self, uri: str) -> list[str]:
+        """The start of `names`, where a backend can get that more cheaply."""
+        return self.names(uri)
+
+    def walk(self, uri: str) -> list[str]:
+        """Every file below a folder, relative to it."""
+        root = self.fs._strip_protocol(uri).rstrip("/")
+        return [path[len(root) + 1 :] for path in self.fs.find(uri)]
+
+    def write(self, uri: str, chunks: Chunks) -> None:
+        """Store a file under a name that nobody else uses; durable on return."""
+        raise _read_only(uri)
+
+    def replace(self, uri: str, data: bytes) -> None:
+        """Overwrite a small file, so that readers see the old or the new one."""
+        raise _read_only(uri)
+
+    def create(self, uri: str, data: bytes) -> bool:
+        """Store a file, atomically and durably, unless it exists. Of racing callers one wins."""
+        raise _read_only(uri)
+
+    def delete(self, uri: str) -> None:
+        """Remove a file if it exists."""
+        raise _read_only(uri)
+
+    def remove_if_empty(self, uri: str) -> None:
+        """Remove a folder that holds nothing. Object stores have no such thing."""
+
+
+def _read_only(uri: str) -> InputError:
+    return InputError(
+        f"keepbest can read {uri} but not write there: writing needs an atomic create-if-absent. "
+        "Use a folder or an s3:// address as the storage."
+    )

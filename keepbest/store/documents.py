@@ -1,0 +1,73 @@
+"""The JSON documents of the store: frozen records, strict JSON, and a format version."""
+
+import json
+from typing import Annotated, Self
+
+import xxhash
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from keepbest.errors import InputError, StoreError
+from keepbest.store.backend import Chunks
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    """NaN and the infinities are written as strings, which keeps the JSON strict."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode()
+
+    @classmethod
+    def parse(cls, data: bytes, source: object) -> Self:
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            _refuse_newer_format(data, source)
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))[:120]
+            raise StoreError(f"{source} is not a valid keepbest file: {first['msg']} ({where}).") from None
+
+
+class Document(Record):
+    """A record that is a file of its own."""
+
+    format: int = FORMAT
+
+    @classmethod
+    def parse(cls, data: bytes, source: object) -> Self:
+        document = super().parse(data, source)
+        if document.format > FORMAT:
+            _refuse_newer_format(data, source)
+        return document
+
+
+def _refuse_newer_format(data: bytes, source: object) -> None:
+    try:
+        version = int(json.loads(data)["format"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return
+    if version > FORMAT:
+        raise InputError(f"{source} has format {version}, and this keepbest reads up to {FORMAT}. Upgrade keepbest.")
+
+
+def _inside(path: str) -> str:
+    if "\\" in path or "\0" in path or {"", ".", ".."} & set(path.split("/")):
+        raise ValueError(f'the path "{path[:120]}" leaves the run\'s folder')
+    return path
+
+
+RelativePath = Annotated[str, AfterValidator(_inside)]
+
+
+def checksum(chunks: Chunks) -> str:
+    """XXH3-128. It catches damage at memory speed; it is no defence against forgery."""
+    digest = xxhash.xxh3_128()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()

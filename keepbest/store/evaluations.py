@@ -1,0 +1,117 @@
+"""Evaluations: kept with the run whose checkpoint they scored, and outliving that checkpoint."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from keepbest.errors import InputError, KeepbestError, StoreError
+from keepbest.home import home
+from keepbest.store.documents import Document, checksum
+from keepbest.store.location import Location
+from keepbest.store.manifest import File
+from keepbest.store.records import Code, FlowRun, Saved
+from keepbest.store.runs import StoredCheckpoint, StoredRun, json_numbers
+
+log = logging.getLogger(__name__)
+
+Interval = tuple[float, float]
+
+
+class Evaluation(Document):
+    id: str
+    time: float
+    checkpoint: Saved
+    split: str
+    examples: int
+    data: str  # The fingerprint of what was scored.
+    code: Code
+    params: dict[str, Any]
+    snapshot: Any = None
+    metrics: dict[str, float]
+    intervals: dict[str, Interval | None]
+    resamples: dict[str, list[float]] = {}  # Bootstrap values of the whole-split metrics, for paired comparisons.
+    workers: list[dict[str, Any]]
+    table: File | None = None
+    flow_run: FlowRun | None = None
+    user: str | None = None
+
+
+@dataclass(frozen=True)
+class StoredEvaluation:
+    run: StoredRun
+    folder: Location
+    record: Evaluation
+
+    @property
+    def checkpoint(self) -> StoredCheckpoint:
+        return StoredCheckpoint(self.run, self.record.checkpoint)
+
+    @property
+    def table_file(self) -> Location:
+        return self.folder / "examples.parquet"
+
+    @property
+    def report_file(self) -> Location:
+        return self.folder / "report.html"
+
+    def read_table(self) -> memoryview:
+        """The Parquet file of per-example results, verified."""
+        assert self.record.table is not None
+        data = memoryview(bytearray(self.record.table.size))
+        if not self.table_file.read_into([data]) or checksum([data]) != self.record.table.checksum:
+            raise KeepbestError(f"{self.table_file} is damaged. Score the checkpoint again with --force.")
+        return data
+
+    def to_json(self) -> dict[str, Any]:
+        record = self.record
+        return {
+            "id": record.id,
+            "uri": self.folder.uri,
+            "checkpoint": self.checkpoint.to_json(),
+            "split": record.split,
+            "examples": record.examples,
+            "data": record.data,
+            "metrics": json_numbers(record.metrics),
+            "intervals": {name: list(interval) if interval else None for name, interval in record.intervals.items()},
+            "workers": record.workers,
+        }
+
+
+def keep_evaluation(run: StoredRun, record: Evaluation, table: bytes | memoryview) -> StoredEvaluation:
+    """In the store; for someone who may only read that, in their home folder."""
+    record = record.but(table=File(size=len(table), checksum=checksum([table])))
+
+    def write(root: Location) -> StoredEvaluation:
+        stored = StoredEvaluation(run, root / record.checkpoint.id / record.id, record)
+        stored.table_file.write([table])
+        (stored.folder / "evaluation.json").create(record.to_bytes())  # Last: this is what lists it.
+        return stored
+
+    in_store, at_home = _roots(run)
+    try:
+        return write(in_store)
+    except (StoreError, InputError) as error:
+        stored = write(at_home)
+        log.warning("This evaluation is kept in %s, not in the store. %s", stored.folder, error)
+        return stored
+
+
+def read_evaluation(run: StoredRun, folder: Location) -> StoredEvaluation | None:
+    file = folder / "evaluation.json"
+    data = file.read_if_present()
+    return None if data is None else StoredEvaluation(run, folder, Evaluation.parse(data, file))
+
+
+def evaluations_of(run: StoredRun, checkpoint_id: str | None = None) -> list[StoredEvaluation]:
+    """Of one checkpoint, or of all that the run ever had. Oldest first."""
+    in_store, at_home = _roots(run)
+    if checkpoint_id:
+        parents = [in_store / checkpoint_id, at_home / checkpoint_id]
+    else:
+        parents = [in_store / name for name in in_store.names()]
+    found = (read_evaluation(run, parent / name) for parent in parents for name in parent.names())
+    return sorted((stored for stored in found if stored), key=lambda stored: stored.record.time)
+
+
+def _roots(run: StoredRun) -> tuple[Location, Location]:
+    return run.folder / "evaluations", Location(str(home() / "evaluations"))

@@ -1,0 +1,153 @@
+"""A place in a store. URIs stay strings throughout, since `Path` damages `scheme://`."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+import fsspec
+
+from keepbest.errors import InputError, MissingFileError, StoreError
+from keepbest.home import default_storage
+from keepbest.store.backend import Backend, Chunks
+from keepbest.store.local import LocalBackend
+
+MAX_DOCUMENT_BYTES = 64 * 2**20
+
+
+def absolute_uri(given: str | os.PathLike[str], base: Path | None = None) -> str:
+    """The one complete spelling of a folder or URL. A relative folder starts at `base`."""
+    text = os.fspath(given).strip()
+    if not text or "\0" in text:
+        raise InputError("The storage address is empty or unreadable. Give a folder or s3://bucket/prefix.")
+    scheme, separator, rest = text.partition("://")
+    scheme = scheme.lower()
+    if not separator:
+        if re.match(r"s3a?:", text, re.IGNORECASE):
+            raise InputError(f'"{text}" is not a complete address. Write it as s3://bucket/prefix.')
+        return os.path.abspath((base or Path.cwd()) / os.path.expanduser(text))
+    if scheme == "file":
+        return absolute_uri(unquote(rest.removeprefix("localhost")), base)
+    if re.match(r"[^/]*:[^/]*@", rest):
+        raise InputError(
+            f"The {scheme}:// address holds a password, which would be recorded with every run. "
+            "Give credentials in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    if scheme in ("s3", "s3a"):
+        parts = [part for part in rest.split("/") if part]
+        if not parts or {".", ".."} & set(parts):
+            raise InputError(f'"{text}" is not a usable S3 address. Write it as s3://bucket/prefix.')
+        return "s3://" + "/".join(parts)
+    return f"{scheme}://{rest.rstrip('/')}"
+
+
+def open_storage(given: str | os.PathLike[str] | None = None) -> "Location":
+    """The root of the given store, or of the default one."""
+    return Location(absolute_uri(default_storage() if given is None else given))
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder. `Backend` describes the operations; failures here name the URI."""
+
+    uri: str
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def __truediv__(self, relative: str) -> "Location":
+        return Location(f"{self.uri.rstrip('/')}/{relative}")
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.uri.rpartition("/")[0] or "/")
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.uri
+
+    def read(self) -> bytes:
+        with self._using("read") as backend:
+            data = backend.read(self.uri, MAX_DOCUMENT_BYTES + 1)
+        if len(data) > MAX_DOCUMENT_BYTES:
+            raise InputError(f"{self} is over {MAX_DOCUMENT_BYTES >> 20} MiB, the limit for a file of its kind.")
+        return data
+
+    def read_if_present(self) -> bytes | None:
+        try:
+            return self.read()
+        except MissingFileError:
+            return None
+
+    def read_into(self, buffers: Sequence[memoryview]) -> bool:
+        with self._using("read") as backend:
+            return backend.read_into(self.uri, buffers)
+
+    def names(self) -> list[str]:
+        with self._using("list") as backend:
+            return backend.names(self.uri)
+
+    def first_names(self) -> list[str]:
+        with self._using("list") as backend:
+            return backend.first_names(self.uri)
+
+    def walk(self) -> list[str]:
+        with self._using("list") as backend:
+            return backend.walk(self.uri)
+
+    def write(self, chunks: Chunks) -> None:
+        with self._using("write") as backend:
+            backend.write(self.uri, chunks)
+
+    def replace(self, data: bytes) -> None:
+        with self._using("write") as backend:
+            backend.replace(self.uri, data)
+
+    def create(self, data: bytes) -> bool:
+        with self._using("write") as backend:
+            return backend.create(self.uri, data)
+
+    def delete(self) -> None:
+        with self._using("delete") as backend:
+            backend.delete(self.uri)
+
+    def remove_if_empty(self) -> None:
+        with self._using("delete") as backend:
+            backend.remove_if_empty(self.uri)
+
+    @contextlib.contextmanager
+    def _using(self, verb: str) -> Iterator[Backend]:
+        scheme = "file" if self.is_local else self.uri.partition("://")[0]
+        # s3fs is not fork-safe and reads its settings once, so each process and setting gets its own.
+        settings = tuple(map(os.environ.get, _S3_SETTINGS)) if scheme == "s3" else ()
+        try:
+            yield _backend(scheme, os.getpid(), settings)
+        except OSError as error:
+            absent = verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError)
+            kind = MissingFileError if absent else StoreError
+            raise kind(f"Cannot {verb} {self}: {error.strerror or error}.") from error
+
+
+_S3_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE")
+
+
+@functools.cache
+def _backend(scheme: str, pid: int, settings: tuple[str | None, ...]) -> Backend:
+    if scheme == "file":
+        return LocalBackend()
+    if scheme == "s3":
+        from keepbest.store.s3 import S3Backend  # Half a second of imports that a folder does not need.
+
+        return S3Backend()
+    try:
+        return Backend(fsspec.filesystem(scheme))
+    except (ImportError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot open {scheme}:// addresses: {error}. Use a folder or s3://bucket/prefix.") from None

@@ -1,0 +1,70 @@
+"""A checkpoint's manifest, and the description of each of its items."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
+
+from keepbest.store.documents import Document, Record, RelativePath
+
+Kind = Literal["module", "optimizer", "scheduler", "state", "files", "loop"]
+
+
+class File(Record):
+    size: NonNegativeInt
+    checksum: str
+
+
+class Item(Record):
+    kind: Kind
+    per_rank: bool = False
+    index: RelativePath  # The item's `Index`.
+    files: dict[RelativePath, File]  # Relative to the run's folder; the index is one of them.
+
+
+class Manifest(Document):
+    """Its checksum is the checkpoint's id."""
+
+    step: int
+    epoch: int | None = None
+    attempt: int
+    time: float
+    workers: int = 1
+    metrics: dict[str, float] = {}
+    data: str | None = None
+    seed: int | None = None
+    shuffle: int | None = None
+    recipe: str | None = None
+    params: dict[str, Any] | None = None
+    start: RelativePath | None = None
+    items: dict[str, Item]
+
+    @property
+    def files(self) -> dict[str, File]:
+        return {path: file for item in self.items.values() for path, file in item.files.items()}
+
+
+class Slice(Record):
+    """Elements `start` to `stop` of a tensor in row-major order, at a byte offset of a file."""
+
+    file: RelativePath
+    offset: NonNegativeInt
+    start: NonNegativeInt
+    stop: NonNegativeInt
+    digest: str | None = None  # Of these bytes alone, for weights that a later checkpoint may share.
+
+
+class TensorEntry(Record):
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    slices: tuple[Slice, ...] = ()
+
+
+class Part(Record):
+    """An item's state as tagged JSON, with the tensors that it refers to."""
+
+    state: Any
+    tensors: dict[str, TensorEntry]
+
+
+class Index(Record):
+    parts: tuple[Part, ...]  # One, or one per rank.

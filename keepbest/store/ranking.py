@@ -1,0 +1,64 @@
+"""Which checkpoints are best, and which to keep: pure functions over records."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from keepbest.store.records import Extreme, Mode, RunState, Saved
+
+
+@dataclass(frozen=True)
+class Retention:
+    """How many checkpoints to keep. None keeps all."""
+
+    keep_best: int | None = 3
+    keep_last: int | None = 2
+
+
+def cost(value: float, mode: Mode) -> float:
+    """A score as a number of which less is better."""
+    return value if mode == "min" else -value
+
+
+def scored(checkpoints: Iterable[Saved], metric: str) -> list[Saved]:
+    return [saved for saved in checkpoints if math.isfinite(saved.metrics.get(metric, math.nan))]
+
+
+def ranked(checkpoints: Iterable[Saved], metric: str, mode: Mode, data: str | None) -> list[Saved]:
+    """One run's checkpoints with a finite score on this data, best first. Ties go to the earlier."""
+    comparable = (saved for saved in scored(checkpoints, metric) if saved.data == data)
+    return sorted(comparable, key=lambda saved: (cost(saved.metrics[metric], mode), saved.step))
+
+
+def best_of_run(state: RunState) -> Saved | None:
+    """By the run's own metric, on the data that it scored last."""
+    if state.metric is None or state.mode is None:
+        return None
+    candidates = scored(state.checkpoints, state.metric)
+    return ranked(candidates, state.metric, state.mode, candidates[-1].data)[0] if candidates else None
+
+
+def to_keep(state: RunState, retention: Retention, now: float) -> set[str]:
+    """The ids that stay: the last, the best on each version of the validation data, and the pinned."""
+    by_step = list({saved.step: saved for saved in state.checkpoints}.values())  # A repeat replaces.
+    kept = by_step[-retention.keep_last :] if retention.keep_last else by_step[:]
+    if state.metric and state.mode and (candidates := scored(by_step, state.metric)):
+        for data in {saved.data for saved in candidates}:
+            count = retention.keep_best if data == candidates[-1].data else 1
+            kept += ranked(candidates, state.metric, state.mode, data)[:count]
+    return {saved.id for saved in kept} | state.pinned(now)
+
+
+def with_pruned(known: Sequence[Extreme], retired: Iterable[Saved]) -> tuple[Extreme, ...]:
+    """Remember the extremes of what is pruned, so that `@best` by another metric can warn."""
+    extremes = {(extreme.metric, extreme.mode): extreme for extreme in known}
+    modes: tuple[Mode, ...] = ("min", "max")
+    for saved in retired:
+        for metric, value in saved.metrics.items():
+            for mode in modes if math.isfinite(value) else ():
+                old = extremes.get((metric, mode))
+                if old is None or old.data != saved.data or cost(value, mode) < cost(old.value, mode):
+                    extremes[metric, mode] = Extreme(
+                        metric=metric, mode=mode, data=saved.data, value=value, step=saved.step
+                    )
+    return tuple(extremes.values())

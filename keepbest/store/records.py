@@ -1,0 +1,143 @@
+"""What a run's journal and its start records hold. docs/format.md describes each field."""
+
+from typing import Any, Literal
+
+from keepbest.store.documents import Document, Record, RelativePath
+
+Mode = Literal["min", "max"]
+Outcome = Literal["finished", "failed", "stopped"]
+
+
+class Saved(Record):
+    """A committed checkpoint, with all that choosing between checkpoints needs."""
+
+    id: str
+    step: int
+    epoch: int | None = None
+    manifest: RelativePath
+    time: float
+    size: int = 0
+    metrics: dict[str, float] = {}
+    data: str | None = None  # The fingerprint of the data that the metrics were scored on.
+
+
+class Damaged(Record):
+    checkpoint: Saved
+    reason: str
+
+
+class Extreme(Record):
+    """The lowest or highest value of a metric among the pruned checkpoints."""
+
+    metric: str
+    mode: Mode
+    data: str | None
+    value: float
+    step: int
+
+
+class Pin(Record):
+    checkpoint: str
+    holder: str
+    until: float | None  # An alias's pin has no end.
+
+
+class Owner(Record):
+    token: str
+    since: float
+    host: str
+    machine: str  # Equal only where process ids mean the same thing.
+    pid: int
+    process_start: float
+
+
+class Attempt(Record):
+    """One start of a worker group. What earlier attempts logged after `from_step` is superseded."""
+
+    number: int
+    from_step: int | None = None  # None until it has restored.
+    workers: int = 1
+
+
+class DataSample(Record):
+    """Identifies training data: its length, and a digest of `sampled` of its examples."""
+
+    length: int | None
+    sampled: int
+    digest: str
+
+
+class RunState(Record):
+    id: str
+    experiment: str
+    run: str
+    created: float
+    status: Literal["running"] | Outcome
+    message: str = ""
+    ended: float | None = None
+    owner: Owner
+    start: RelativePath
+    params: dict[str, Any] | None = None
+    metric: str | None = None
+    mode: Mode | None = None
+    total_steps: int | None = None
+    training_data: DataSample | None = None
+    attempts: tuple[Attempt, ...] = ()
+    checkpoints: tuple[Saved, ...] = ()
+    damaged: tuple[Damaged, ...] = ()
+    pruned: tuple[Extreme, ...] = ()
+    pins: tuple[Pin, ...] = ()
+    seconds: dict[str, float] = {}  # Where the last attempt's time went.
+
+    @property
+    def attempt(self) -> int:
+        return self.attempts[-1].number if self.attempts else 0
+
+    @property
+    def step(self) -> int:
+        return self.checkpoints[-1].step if self.checkpoints else 0
+
+    def pinned(self, now: float) -> set[str]:
+        return {pin.checkpoint for pin in self.pins if pin.until is None or pin.until > now}
+
+
+class Code(Record):
+    """Where a recipe or a training function comes from."""
+
+    name: str
+    module: str
+    root: str | None = None  # The folder that `files` are relative to; None for an installed module.
+    file: RelativePath | None = None
+    files: dict[RelativePath, str] = {}  # With their checksums.
+    digest: str
+
+    def __str__(self) -> str:
+        return f"{self.root}/{self.file}:{self.name}" if self.root else f"{self.module}:{self.name}"
+
+
+class Link(Record):
+    """Another checkpoint, as lineage."""
+
+    uri: str
+    id: str
+
+
+class FlowRun(Record):
+    id: str
+    name: str
+    url: str | None = None
+
+
+class Start(Document):
+    """What a run was started, resumed or extended with. The state names the newest."""
+
+    time: float
+    config: dict[str, Any] = {}
+    seed: int | None = None
+    code: Code | None = None
+    snapshot: Any = None
+    parent: Link | None = None
+    git: dict[str, Any] | None = None
+    packages: dict[str, str] = {}
+    user: str | None = None
+    flow_run: FlowRun | None = None

@@ -1,0 +1,150 @@
+"""Items: the named objects of a checkpoint, and their state at one moment."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from keepbest.errors import InputError
+from keepbest.store.manifest import Kind
+from keepbest.tensors.encoding import Encoder
+from keepbest.tensors.wrappers import replicated_parameters, without_wrappers
+
+
+class State(SimpleNamespace):
+    """Plain values that are saved with each checkpoint: `State(labels=[...], tokens_seen=0)`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).clear()
+        vars(self).update(state)
+
+
+class LoopState(State):
+    """keepbest's own record of the training loop."""
+
+
+class Files(State):
+    """Side files by name, such as a tokenizer's. They are stored once per run."""
+
+    @classmethod
+    def of(cls, contents: Mapping[str, bytes]) -> "Files":
+        return cls(**{name: torch.from_numpy(np.frombuffer(data, np.uint8).copy()) for name, data in contents.items()})
+
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def is_item(value: object) -> bool:
+    if isinstance(value, type):
+        return False
+    has_state = all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
+    return has_state or isinstance(value, GENERATORS)
+
+
+def kind_of(name: str, item: object) -> Kind:
+    if not is_item(item):
+        raise InputError(
+            f'"{name}" is a {type(item).__name__}, which has no state_dict and load_state_dict. '
+            "Give a module, an optimizer or the like, or put plain values in keepbest.State(...)."
+        )
+    kinds: list[tuple[Kind, Any]] = [
+        ("module", nn.Module),
+        ("optimizer", Optimizer),
+        ("scheduler", (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)),
+        ("loop", LoopState),
+        ("files", Files),
+    ]
+    return next((kind for kind, types in kinds if isinstance(item, types)), "state")
+
+
+def get_state(item: Any) -> Any:
+    match item:
+        case torch.Generator():
+            return item.get_state()
+        case np.random.Generator():
+            return item.bit_generator.state
+        case np.random.RandomState():
+            return item.get_state()
+        case random.Random():
+            return item.getstate()
+    return item.state_dict()
+
+
+def set_state(item: Any, state: Any) -> None:
+    match item:
+        case torch.Generator() | np.random.RandomState():
+            item.set_state(state)
+        case np.random.Generator():
+            item.bit_generator.state = state
+        case random.Random():
+            item.setstate(state)
+        case _:
+            item.load_state_dict(state)
+
+
+def parameter_names(items: Mapping[str, object]) -> dict[int, str]:
+    """`item.parameter` for each parameter of the modules, by id. A shared one takes its first name."""
+    names: dict[int, str] = {}
+    for item, module in sorted(items.items()):
+        if isinstance(module, nn.Module):
+            with without_wrappers(module) as plain:
+                for name, parameter in plain.named_parameters():
+                    names.setdefault(id(parameter), f"{item}.{name}")
+    return names
+
+
+@dataclass(frozen=True)
+class Captured:
+    """An item's state as JSON, and the live tensors that it refers to."""
+
+    kind: Kind
+    state: Any
+    tensors: dict[str, torch.Tensor]
+    replicated: frozenset[str] = frozenset()  # Keys of tensors that are known to be equal on all ranks.
+
+
+def capture(items: Mapping[str, Any]) -> dict[str, Captured]:
+    """Modules come first, so that their tensors are dealt to the same ranks at every save."""
+    kinds = {name: kind_of(name, item) for name, item in items.items()}
+    names = parameter_names(items) if "optimizer" in kinds.values() else {}
+    replicated = {found for name in items if kinds[name] == "module" for found in replicated_parameters(items[name])}
+    captured = {}
+    for name in sorted(items, key=lambda name: (kinds[name] != "module", name)):
+        item, same = items[name], replicated
+        if kinds[name] == "module":
+            with without_wrappers(item) as plain:
+                state = dict(plain.state_dict(keep_vars=True))
+        elif kinds[name] == "optimizer":
+            state = _keyed_by_name(item, names)
+            slots = (slots for parameter, slots in item.state.items() if id(parameter) in replicated)
+            same = {id(value) for values in slots if isinstance(values, dict) for value in values.values()}
+        else:
+            state = get_state(item)
+        encoder = Encoder(name)
+        encoded = encoder.encode(state)
+        shared = frozenset(key for key, tensor in encoder.tensors.items() if id(tensor) in same)
+        captured[name] = Captured(kinds[name], encoded, encoder.tensors, shared)
+    return captured
+
+
+def _keyed_by_name(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    """Positions shift when a model's code is reordered; names do not. `#n` stands in for a missing name."""
+    state = optimizer.state_dict()
+    renamed = {
+        index: names.get(id(parameter), f"#{index}")
+        for packed, live in zip(state["param_groups"], optimizer.param_groups, strict=True)
+        for index, parameter in zip(packed["params"], live["params"], strict=True)
+    }
+    return state | {
+        "state": {renamed.get(index, index): slots for index, slots in state["state"].items()},
+        "param_groups": [group | {"params": [renamed[i] for i in group["params"]]} for group in state["param_groups"]],
+    }

@@ -1,0 +1,1 @@
+"""MLflow and Prefect: views of the store, and the servers behind them."""

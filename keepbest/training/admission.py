@@ -1,0 +1,95 @@
+"""From a training job to a claimed run. All of this happens before Ray starts."""
+
+import logging
+import secrets
+import time
+from dataclasses import dataclass
+
+from keepbest.config.params import settle_params
+from keepbest.config.schema import Config
+from keepbest.errors import InputError
+from keepbest.jobs.spec import TrainJob
+from keepbest.provenance import package_versions
+from keepbest.recipes.inspection import load_recipe, take_snapshot
+from keepbest.store import resolution
+from keepbest.store.ownership import Claim, wait_until_free
+from keepbest.store.records import Link, Start
+from keepbest.store.runs import StoredCheckpoint, StoredRun
+from keepbest.training.assignment import Assignment
+from keepbest.training.sameness import check_finished_data, has_nothing_to_do, refuse_changes
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """A job that may go ahead. Nothing has been written yet."""
+
+    job: TrainJob
+    config: Config  # With its parameters settled.
+    start: Start
+    previous: StoredRun | None
+    parent: StoredCheckpoint | None  # Whose weights it has yet to read.
+
+    def claim(self) -> tuple[Claim, Assignment]:
+        claim = Claim(
+            self.job.folder,
+            self.previous,
+            self.start,
+            files=self.job.bundle.stored_files,
+            params=self.config.params,
+            metric=self.config.checkpoint.metric,
+            mode=self.config.checkpoint.mode,
+        )
+        return claim, Assignment(self.job.folder, claim.token, self.config, self.start)
+
+
+def admit(job: TrainJob) -> Admitted | None:
+    """None if the run has already done what is asked."""
+    validates = job.config.checkpoint.metric or job.config.validation
+    recipe = load_recipe(job.bundle, ["dataset", "train_step", *(["eval_step"] if validates else [])])
+    config = job.config.model_copy(update={"params": settle_params(recipe.Params, job.config.params, job.origins)})
+    previous = wait_until_free(job.folder)
+    if previous and (previous.state.checkpoints or previous.state.damaged):
+        refuse_changes(previous, config, job.bundle)
+        if has_nothing_to_do(previous, config):
+            check_finished_data(previous, recipe, config)
+            log.info("%s has already finished. Raise epochs or steps to extend it.", previous)
+            return None
+        parent, link, snapshot = None, previous.start.parent, previous.start.snapshot
+    else:
+        parent = _find_parent(config)
+        link = Link(uri=parent.uri, id=parent.saved.id) if parent else None
+        unchanged = previous and (previous.start.code, previous.state.params) == (job.bundle.code, config.params)
+        snapshot = previous.start.snapshot if previous and unchanged else take_snapshot(recipe, config.params)
+    seeds = (config.seed, previous.start.seed if previous else None, secrets.randbelow(2**31))
+    start = Start(
+        time=time.time(),
+        config=config.model_dump(mode="json"),
+        seed=next(seed for seed in seeds if seed is not None),
+        code=job.bundle.code,
+        snapshot=snapshot,
+        parent=link,
+        git=job.git,
+        packages=package_versions(),
+        user=job.user,
+        flow_run=job.flow_run,
+    )
+    return Admitted(job, config, start, previous, parent)
+
+
+def _find_parent(config: Config) -> StoredCheckpoint | None:
+    if config.init_from is None:
+        return None
+    try:
+        choice = resolution.resolve(config.init_from.ref, config.storage)
+    except InputError as error:
+        if not config.init_from.optional:
+            raise InputError(f"init_from: {error}") from None
+        log.info("Starting from scratch, since the optional init_from names nothing yet. %s", error)
+        return None
+    for note in choice.notes:
+        log.warning("init_from: %s", note)
+    for name in config.init_from.items or ():
+        choice.checkpoint.item(name)
+    return choice.checkpoint

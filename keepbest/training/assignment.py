@@ -1,0 +1,34 @@
+"""What the workers of a training attempt are told, and what they report."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from keepbest.config.schema import Config
+from keepbest.recipes.data import Stream
+from keepbest.store.location import Location
+from keepbest.store.records import Start
+
+
+@dataclass(frozen=True)
+class Assignment:
+    folder: Location
+    token: str  # The owner's, for whom the workers write.
+    config: Config  # With its parameters settled.
+    start: Start
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the loop needs from whatever runs it."""
+
+    progress: Callable[..., None] = lambda **fields: None
+    preempted: Callable[[], bool] = lambda: False  # Called on all ranks together.
+    streams: Mapping[str, Stream] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Literal["finished", "stopped"]
+    message: str = ""
+    seconds: dict[str, Any] = field(default_factory=dict)

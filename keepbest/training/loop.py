@@ -1,0 +1,235 @@
+"""The `run` that a recipe's `fit` is given."""
+
+import contextlib
+import functools
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from keepbest.errors import DivergedError, InputError
+from keepbest.evaluation.passes import Split
+from keepbest.evaluation.scoring import score
+from keepbest.recipes import randomness
+from keepbest.recipes.batches import to_device
+from keepbest.recipes.inspection import build, find_items, modules_of
+from keepbest.recipes.recipe import Place, Recipe, Run
+from keepbest.recipes.side_files import side_files
+from keepbest.store.curves import Curves, Point
+from keepbest.store.ranking import cost
+from keepbest.tensors.items import LoopState
+from keepbest.tensors.layout import local_part
+from keepbest.tensors.saving import Saver
+from keepbest.training.assignment import Assignment, Ending, Surroundings
+from keepbest.training.feed import SHUFFLE_VERSION, IndexedFeed, StreamedFeed
+from keepbest.training.logbook import Logbook, Pending, all_finite
+from keepbest.training.pacing import Pacer
+
+log = logging.getLogger(__name__)
+
+LOOP_ITEM = "keepbest-loop"  # No attribute can have this name.
+_HOPELESS_STEPS = 50
+
+
+class TrainingRun(Run):
+    def __init__(self, recipe_type: type[Recipe], job: Assignment, place: Place, surroundings: Surroundings) -> None:
+        super().__init__(place, job.start.snapshot)
+        self.recipe = build(recipe_type, job.config.params, self)
+        self.seed = job.start.seed or 0
+        self.loop_state = LoopState(random=None, best=None, stale=0)
+        self._job, self._config, self._surroundings = job, job.config, surroundings
+        self._trains = True
+        self._pending = Pending()
+        self._saver: Saver | None = None
+        self._scores: dict[str, Any] = {}  # This step's, as fields of its manifest.
+        self._latest: dict[str, float] = {}
+        self._stopped = self._warned_of_preemption = self._unsaved = False
+        self._bad_losses = 0
+        self._seconds = dict.fromkeys(("data", "compute", "validation", "saving"), 0.0)
+
+    @functools.cached_property
+    def feed(self) -> IndexedFeed | StreamedFeed:
+        arguments = (self.recipe, self._place, self._config.batch_size, self.seed)
+        stream = self._surroundings.streams.get("train")
+        return IndexedFeed(*arguments) if stream is None else StreamedFeed(*arguments, stream)
+
+    @functools.cached_property
+    def validation_split(self) -> Split:
+        size = self._config.batch_size // self.world_size
+        return Split(self.recipe, "val", self._place, size, self._surroundings.streams.get("val"))
+
+    @property
+    def total_steps(self) -> int:
+        return self._config.steps or (self._config.epochs or 0) * self.feed.steps_per_epoch
+
+    @property
+    def validates(self) -> bool:
+        return bool(self._config.checkpoint.metric or self._config.validation)
+
+    @property
+    def validation_due(self) -> bool:
+        own, per_epoch = self._config.validation, self.feed.steps_per_epoch
+        interval = (own and own.interval(per_epoch)) or self._config.checkpoint.interval(per_epoch) or per_epoch
+        return self.validates and self._is_due(interval)
+
+    @property
+    def checkpoint_due(self) -> bool:
+        schedule, per_epoch = self._config.checkpoint, self.feed.steps_per_epoch
+        interval = schedule.interval(per_epoch) or (self.total_steps if schedule.every_minutes else per_epoch)
+        return bool(self._scores) or self._is_due(interval)
+
+    def fit(self, step: int, saver: Saver, pacer: Pacer, logbook: Logbook | None) -> Ending:
+        """Run the recipe's `fit` from a restored step, and return once all is committed."""
+        self._saver, self._pacer, self._logbook = saver, pacer, logbook
+        self._item_names = set(find_items(self.recipe))
+        self._move_to(step)
+        started = time.perf_counter()
+        randomness.seed_all(randomness.derive_seed(self.seed, self.rank, "fit"), self.device)
+        self.recipe.fit(self)
+        if self.step == step == 0 and not self._stopped:
+            raise InputError("fit took no step. Loop over run.batches() in it.")
+        self.save()
+        with self._timing("saving"):
+            saver.wait()
+        self._seconds["compute"] = time.perf_counter() - started - sum(self._seconds.values())
+        if self._out_of_patience and self.step < self.total_steps:
+            message = f"Stopped early: {self._config.checkpoint.metric} had not improved for {self.loop_state.stale} validations."
+            return Ending("finished", message, self._seconds)
+        return Ending("stopped" if self._stopped and self.step < self.total_steps else "finished", "", self._seconds)
+
+    def batches(self) -> Iterator[Any]:
+        if self._saver is None:
+            self._only_in_training("batches()")
+        if self.loop_state.random is not None:  # Restored here, after whatever `fit` draws before its loop.
+            randomness.set_states(self.loop_state.random, self.device)
+            self.loop_state.random = None
+        source = self.feed.batches(self.step, self.total_steps)
+        while self.step < self.total_steps and not (self._stopped or self._out_of_patience):
+            began = time.perf_counter()
+            batch = to_device(next(source), self.device)
+            self._seconds["data"] += time.perf_counter() - began
+            self._move_to(self.step + 1)
+            self._unsaved = True
+            yield batch
+            self._end_step(self._saver)
+
+    def log(self, values: Mapping[str, Any] | None) -> None:
+        self._pending.add(self.step, values)
+
+    def validate(self) -> dict[str, float]:
+        self._flush()
+        with self._timing("validation"):
+            scores = score(self.validation_split)
+        first = not self._scores
+        self._scores, self._unsaved = {"metrics": scores.metrics, "data": scores.data}, True
+        self._record({name: [Point(self.step, value, time.time())] for name, value in scores.metrics.items()})
+        if first:
+            self._count_towards_patience(scores.metrics)
+        self._report(scored=True)
+        return dict(scores.metrics)
+
+    def save(self) -> None:
+        if self._saver is None:
+            self._only_in_training("save()")
+        if not self._unsaved:
+            return
+        self._flush()
+        items = find_items(self.recipe)
+        if late := sorted(set(items) - self._item_names):
+            raise InputError(
+                f"self.{late[0]} was created during fit, too late to be restored on a resume. "
+                "Create it in setup or setup_training."
+            )
+        with self._timing("saving"):
+            loop = LoopState(**vars(self.loop_state) | {"random": randomness.get_states(self.device)})
+            self._saver.save(
+                self.step,
+                items | self._side_files | {LOOP_ITEM: loop},
+                epoch=self.epoch,
+                seed=self.seed,
+                shuffle=SHUFFLE_VERSION,
+                recipe=str(self._job.start.code),
+                params=self._config.params,
+                start=f"starts/{self._job.token}.json",
+                **self._scores,
+            )
+        self._unsaved = False
+        self._pacer.saved()
+
+    @functools.cached_property
+    def _side_files(self) -> Mapping[str, Any]:
+        return side_files(vars(self.recipe))
+
+    @property
+    def _out_of_patience(self) -> bool:
+        rule = self._config.early_stopping
+        return rule is not None and self.loop_state.stale >= rule.patience
+
+    def _is_due(self, interval: int) -> bool:
+        return self.step % interval == 0 or self.step == self.total_steps
+
+    def _move_to(self, step: int) -> None:
+        self.step, self.epoch, self._scores = step, -(-step // self.feed.steps_per_epoch), {}
+
+    def _end_step(self, saver: Saver) -> None:
+        saver.raise_if_failed()
+        must_save = bool(self._scores)  # A validated step is always saved, whatever `fit` does.
+        if decision := self._pacer.decide(self.step):
+            self._stopped = decision.stop
+            must_save |= decision.stop or decision.save
+            if decision.flush:
+                self._flush()
+                must_save |= self._newly_preempted()
+            self._report()
+        if must_save:
+            self.save()
+
+    def _newly_preempted(self) -> bool:
+        warned, self._warned_of_preemption = self._warned_of_preemption, self._surroundings.preempted()
+        is_news = self._warned_of_preemption and not warned
+        if is_news and self.rank == 0:
+            log.warning("A node is about to be taken away. Saving step %d and carrying on.", self.step)
+        return is_news
+
+    def _flush(self) -> None:
+        self._record(self._pending.collect(self._place.peers))
+
+    def _record(self, curves: Curves) -> None:
+        if self._logbook is not None:
+            self._logbook.add(curves)
+        self._latest |= {name: points[-1].value for name, points in curves.items()}
+        for point in curves.get("train_loss", ()):
+            self._bad_losses = 0 if math.isfinite(point.value) else self._bad_losses + 1
+        # One bad number proves nothing: a gradient scaler skips such steps, and a ratio may be 0/0.
+        if not all_finite(curves) and any(self._place.peers.gather(self._weights_are_nan())):
+            raise DivergedError(f"The weights are NaN at step {self.step}.")
+        if self._bad_losses >= _HOPELESS_STEPS:
+            raise DivergedError(
+                f"The loss has been NaN or infinite for {self._bad_losses} steps, up to step {self.step}."
+            )
+
+    def _weights_are_nan(self) -> bool:
+        parameters = (parameter for module in modules_of(find_items(self.recipe)) for parameter in module.parameters())
+        return any(bool(local_part(parameter)[0].isnan().any()) for parameter in parameters)
+
+    def _count_towards_patience(self, metrics: Mapping[str, float]) -> None:
+        watched, rule, state = self._config.checkpoint, self._config.early_stopping, self.loop_state
+        if watched.metric and watched.mode:
+            value = cost(metrics[watched.metric], watched.mode)
+            improved = math.isfinite(value) and (
+                state.best is None or value < state.best - (rule.min_delta if rule else 0)
+            )
+            state.best, state.stale = (value, 0) if improved else (state.best, state.stale + 1)
+
+    def _report(self, *, scored: bool = False) -> None:
+        if self.rank == 0:
+            self._surroundings.progress(
+                done=self.step, total=self.total_steps, unit="step", metrics=dict(self._latest), scored=scored
+            )
+
+    @contextlib.contextmanager
+    def _timing(self, activity: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds[activity] += time.perf_counter() - began

@@ -1,0 +1,77 @@
+"""The tasks of the training flow."""
+
+import contextlib
+import logging
+from typing import Any
+
+from prefect.events import emit_event
+
+from keepbest import logs
+from keepbest.errors import KeepbestError
+from keepbest.jobs.planning import plan_training
+from keepbest.jobs.running import run_job
+from keepbest.jobs.spec import TrainJob
+from keepbest.store.runs import StoredRun, read_run
+from keepbest.tracking import artifacts
+from keepbest.tracking.prefect_runtime import current_flow_run, default_run_name, task
+from keepbest.tracking.publisher import Publisher
+
+log = logging.getLogger(__name__)
+
+
+@task
+def check_config(config: str, overrides: dict[str, Any] | None) -> TrainJob:
+    """Read the config, find the recipe's code, and try the store."""
+    return plan_training(config, overrides, default_run_name()).but(flow_run=current_flow_run())
+
+
+@task
+def train_on_ray(job: TrainJob, mlflow: Publisher) -> StoredRun:
+    """Run the TorchTrainer job, and publish each checkpoint as the store commits it."""
+    log.info("Training %s/%s in %s", job.config.experiment, job.config.run, job.config.storage)
+    live = artifacts.LiveArtifacts(job.folder)
+    mlflow.follow(job.folder)
+
+    def publish_news() -> None:
+        live.update()
+        if url := mlflow.new_link():
+            with artifacts.best_effort():
+                artifacts.record_link("MLflow run", url)
+
+    logs.log.addHandler(live)
+    try:
+        run_job(job, publish_news)
+    except BaseException:  # What was saved before a failure or a stop is published too.
+        with contextlib.suppress(KeepbestError):
+            if run := read_run(job.folder):
+                live.finish(run)
+                mlflow.publish_run(job.folder, patience=10)
+        raise
+    finally:
+        logs.log.removeHandler(live)
+    run = read_run(job.folder)
+    assert run is not None
+    live.finish(run)
+    return run
+
+
+@task
+def record_run(run: StoredRun, mlflow: Publisher) -> dict[str, Any]:
+    """Add the table of checkpoints and the learning curve, and let MLflow catch up."""
+    url = mlflow.publish_run(run.folder).get("run")
+    with artifacts.best_effort():
+        artifacts.record_summary(run)
+        if url and not mlflow.has_linked:
+            artifacts.record_link("MLflow run", url)
+    return run.to_json() | {"links": {"mlflow": url, "prefect": current_flow_run().url}}
+
+
+@task
+def announce_run(run: StoredRun) -> None:
+    """Emit the event that starts `evaluate/after-train`. A run with no best checkpoint has none to announce."""
+    if run.best:
+        emit_event(
+            "keepbest.run.finished",
+            resource={"prefect.resource.id": f"keepbest.run.{run.state.id}", "keepbest.experiment": run.experiment},
+            payload=run.best.to_json(),
+        )
