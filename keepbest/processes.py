@@ -46,6 +46,8 @@ class Child:
             self.kill()
 
     def kill(self) -> None:
+        if self._guard.returncode is not None:  # Done before; by now the session's number may be another's.
+            return
         _clear_up(self.process.pid, self._scratch)
         self.process.wait()
         self._guard.kill()

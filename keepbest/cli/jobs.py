@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from importlib import resources
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
@@ -14,16 +14,23 @@ from keepbest.cli import summaries, terminal
 from keepbest.cli.options import ConfigOption, Json, Ref, Storage
 from keepbest.logs import log_file
 
+if TYPE_CHECKING:
+    from keepbest.jobs.spec import Job
+
 log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def running_flows() -> Iterator[Any]:
+def running_flows(job: "Job | None" = None) -> Iterator[Any]:
     """Callers check their input first, so that a typo is reported before any server starts."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until Prefect installs a handler of its own.
     with terminal.messages(with_bar=True):
         if "keepbest.flows" not in sys.modules:
             log.info("Log: %s", log_file())
+        if job is not None:
+            from keepbest.jobs.local import warm_up
+
+            warm_up(job)
         from keepbest import flows
 
         terminal.send_chatter_to_file()
@@ -83,8 +90,7 @@ def _train(config: str, words: tuple[str, ...], storage: str | None) -> dict[str
     from keepbest.jobs.planning import plan_training
 
     overrides = parse_overrides([*words, *([f"storage={storage}"] if storage else [])])
-    plan_training(config, overrides, "unnamed")
-    with running_flows() as flows:
+    with running_flows(plan_training(config, overrides, "unnamed")) as flows:
         return dict(flows.train(config, overrides))
 
 
@@ -95,8 +101,8 @@ def _evaluate(ref: str, words: tuple[str, ...], config: str | None, storage: str
     overrides = parse_overrides(words)
     logging.disable(logging.WARNING)  # The flow gives the same warnings.
     try:
-        plan_evaluation(find_checkpoint(ref, storage, config), config, overrides)
+        job = plan_evaluation(find_checkpoint(ref, storage, config), config, overrides)
     finally:
         logging.disable(logging.NOTSET)
-    with running_flows() as flows:
+    with running_flows(job) as flows:
         return dict(flows.evaluate(ref, storage, overrides, config, force))

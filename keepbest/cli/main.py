@@ -9,6 +9,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from keepbest import __version__
 from keepbest.cli import jobs, reading, terminal
 from keepbest.errors import InputError, KeepbestError
+from keepbest.startup import collect_rarely
 
 app = App(
     name="keepbest",
@@ -25,7 +26,7 @@ _GROUPS = {
 for _title, _commands in _GROUPS.items():
     _group = Group.create_ordered(_title)
     for _position, _command in enumerate(_commands):
-        app.command(_command, group=_group, sort_key=_position)  # type: ignore[call-overload]
+        app.command(_command, group=_group, sort_key=_position)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -54,4 +55,5 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    collect_rarely()
     sys.exit(run(sys.argv[1:]))

@@ -1,4 +1,7 @@
-"""`python -m keepbest.driver JOB.json`: run one job, and report its result as the last event."""
+"""`python -m keepbest.driver JOB.json`: run one job, and report its result as the last event.
+
+With `-` for the file, the job is the first line of standard input, and the end of that input stops it.
+"""
 
 import os
 import sys
@@ -9,20 +12,20 @@ from keepbest.jobs.spec import AnyJob
 
 
 def main() -> None:
-    job = AnyJob.model_validate_json(Path(sys.argv[1]).read_bytes()).root
-    control = Control(job.resources.timeouts.stop_seconds)
-    if "--watch-stdin" in sys.argv:
-        control.stop_when(lambda: os.read(0, 1))
+    control = Control()
     with control.reporting():
         # Imported only now, so that a stop during these seconds is already heard.
-        if job.kind == "train":
-            from keepbest.driver.train import train
+        from keepbest.driver.evaluate import evaluate
+        from keepbest.driver.train import train
 
-            control.exit_with(train(job, control))
-        else:
-            from keepbest.driver.evaluate import evaluate
-
-            control.exit_with(evaluate(job, control))
+        from_flow = sys.argv[1] == "-"
+        job = AnyJob.model_validate_json(
+            sys.stdin.buffer.readline() if from_flow else Path(sys.argv[1]).read_bytes()
+        ).root
+        control.stop_seconds = job.resources.timeouts.stop_seconds
+        if from_flow:
+            control.stop_when(lambda: os.read(0, 1))
+        control.exit_with(train(job, control) if job.kind == "train" else evaluate(job, control))
 
 
 if __name__ == "__main__":

@@ -47,13 +47,8 @@ def wait_for_room(resources: Resources) -> None:
         if waited > 2 and not told:
             log.info("Waiting up to %g seconds for room for %s.", patience, capacity.describe(resources))
             told = True
-        if (
-            capacity.room_for(resources, _nodes_now())
-            < resources.workers
-            <= capacity.room_for(resources, _nodes_at_most(resources.workers))
-            and told
-        ):
-            return  # The autoscaler reacts only to a request, which starting the workers makes. It has the same deadline.
+        if told and _only_the_autoscaler_can_help(resources):
+            return  # It reacts only to a request, which starting the workers makes. That has the same deadline.
         if waited > patience:
             raise no_room(resources)
         time.sleep(0.2)
@@ -64,6 +59,11 @@ def no_room(resources: Resources) -> KeepbestError:
         f"The cluster had no room for {capacity.describe(resources)} within {resources.timeouts.startup_seconds:g} "
         "seconds. Free or add nodes, ask for less, or raise timeouts.startup_seconds."
     )
+
+
+def _only_the_autoscaler_can_help(resources: Resources) -> bool:
+    now, at_most = (capacity.room_for(resources, nodes) for nodes in (_nodes_free(), _nodes_at_most(resources.workers)))
+    return now < resources.workers <= at_most and len(_nodes_now()) < len(_nodes_at_most(resources.workers))
 
 
 def _join(address: str) -> None:
@@ -78,7 +78,7 @@ def _join(address: str) -> None:
 
 
 def _nodes_now() -> list[capacity.Node]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def _nodes_free() -> list[capacity.Node]:

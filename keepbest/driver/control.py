@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Control:
-    def __init__(self, stop_seconds: float) -> None:
+    def __init__(self) -> None:
         self.channel = events.Channel(sys.stdout)
         self.channel.listen_to("keepbest")
         self.stopping = threading.Event()
@@ -26,9 +26,9 @@ class Control:
         self.pass_on_stop: Callable[[], bool] = lambda: False
         #: Called once, before the exit, if the job did not come to its end.
         self.on_failure: Callable[[KeepbestError], None] = lambda error: None
-        self._stop_seconds = stop_seconds
+        self.stop_seconds = 0.0
         self._exiting = threading.RLock()
-        sys.stdout = self._output = _Forwarded(sys.stdout)  # type: ignore[assignment]
+        sys.stdout = self._output = _Forwarded(sys.stdout)
         self.hear_signals()
         threading.Thread(target=self._enforce_stop, name="keepbest-stop", daemon=True).start()
 
@@ -88,8 +88,8 @@ class Control:
         message = "Stopped."
         with contextlib.suppress(KeepbestError):
             if self.pass_on_stop():
-                time.sleep(self._stop_seconds)
-                message = f"Stopped without a last save, which did not finish within {self._stop_seconds:g} seconds."
+                time.sleep(self.stop_seconds)
+                message = f"Stopped without a last save, which did not finish within {self.stop_seconds:g} seconds."
         self.fail(StoppedError(message))
 
 

@@ -5,6 +5,7 @@ import secrets
 import site
 import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
@@ -66,13 +67,14 @@ def start(resources: Resources, *, data_cpus: int) -> None:
     taken = gpus.reserve(resources) if resources.device == "gpu" else 0
     os.environ.update(loopback_environment(scratch), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # Nobody can drain this Ray's only node.
+    quick_start: dict[str, Any] = {"worker_process_setup_hook": "keepbest.startup.collect_rarely"}
     try:
         ray.init(
             address="local",
             num_cpus=resources.workers * (resources.cpus_per_worker or 1) + data_cpus,
             num_gpus=taken,
             include_dashboard=False,
-            runtime_env={"env_vars": {"HOME": real_home}},
+            runtime_env={"env_vars": {"HOME": real_home}} | ({} if data_cpus else quick_start),
             _temp_dir=str(scratch),
         )
     finally:

@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from keepbest.config.params import settle_params
-from keepbest.driver import cluster
+from keepbest.driver import cluster, worker
 from keepbest.driver.control import Control
 from keepbest.driver.trainer import run_on_workers
 from keepbest.evaluation.task import Scored, Task, evaluate_checkpoint
@@ -45,6 +45,5 @@ def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
 
 
 def _evaluate_on_worker(bundle: Bundle, task: Task, place: Place, channel: Channel) -> Scored:
-    recipe = load_recipe(bundle)
-    channel.listen_to(recipe.__module__)
+    recipe = worker.import_recipe(bundle, channel)
     return evaluate_checkpoint(recipe, task, place, functools.partial(channel.send, "progress"))

@@ -11,7 +11,6 @@ from keepbest.driver.trainer import run_on_workers
 from keepbest.errors import DivergedError, KeepbestError, StoppedError, SupersededError
 from keepbest.jobs.events import Channel
 from keepbest.jobs.spec import TrainJob
-from keepbest.recipes.inspection import load_recipe
 from keepbest.recipes.recipe import Place
 from keepbest.recipes.source import Bundle
 from keepbest.store.ownership import Claim
@@ -61,8 +60,9 @@ def _train_on_workers(bundle: Bundle, assignment: Assignment, control: Control) 
 def _train_on_worker(
     bundle: Bundle, assignment: Assignment, preemptible: bool, place: Place, channel: Channel
 ) -> Ending:
-    recipe = load_recipe(bundle)
-    channel.listen_to(recipe.__module__)
+    import torch._dynamo  # noqa: F401  Every optimizer imports it, and it is quicker now than later.
+
+    recipe = worker.import_recipe(bundle, channel)
     preempted = worker.preempted if preemptible else lambda: False
     surroundings = Surroundings(functools.partial(channel.send, "progress"), preempted)
     return train_attempt(recipe, assignment, place, surroundings)

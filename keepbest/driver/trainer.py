@@ -10,7 +10,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchConfig, TorchTrainer
@@ -27,6 +27,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Work = Callable[[Place, events.Channel], T]
+
+
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """An embedded Ray ends with its job, so it needs no actor, and no two seconds, to tidy up after one."""
+        callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
+        needless = "PlacementGroupCleanerCallback" if cluster.is_embedded() else None
+        return [callback for callback in callbacks if type(callback).__name__ != needless]
 
 
 def run_on_workers(prepare: Callable[[], Work[T]], resources: Resources, control: Control) -> T:
@@ -70,15 +78,15 @@ def _attempt(work: Work[T], resources: Resources, control: Control) -> T:
     )
     scaling, backend = ray_configs(resources)
     with tempfile.TemporaryDirectory(dir=os.environ.get("KEEPBEST_SCRATCH"), ignore_cleanup_errors=True) as folder:
-        never_retry = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
-        trainer = TorchTrainer(
-            lambda: work_as_worker(work, resources, name),  # type: ignore[arg-type, return-value]
+        never_retry = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)  # type: ignore[call-arg]
+        trainer: Any = _Trainer(
+            lambda: work_as_worker(work, resources, name),  # type: ignore[arg-type]
             scaling_config=scaling,
             torch_config=backend,
             run_config=RunConfig(name=name, storage_path=folder, failure_config=never_retry),
         )
         try:
-            return trainer.fit().return_value  # type: ignore[no-any-return, return-value]
+            return trainer.fit().return_value  # type: ignore[no-any-return]
         except TrainingFailedError as error:
             raise _explain(error, resources) from error
         except SystemExit:  # How Ray's own handler of SIGINT leaves.

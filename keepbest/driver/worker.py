@@ -16,14 +16,18 @@ from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError, RecipeError, WorkerLostError
 from keepbest.jobs import events
 from keepbest.recipes.importing import user_traceback
-from keepbest.recipes.recipe import Place
+from keepbest.recipes.inspection import load_recipe
+from keepbest.recipes.recipe import Place, Recipe
+from keepbest.recipes.source import Bundle
+from keepbest.startup import collect_as_usual
 from keepbest.tensors.peers import Peers
 
 T = TypeVar("T")
 
 # When one worker dies, the others fail inside the user's backward pass. That is no mistake of the recipe.
 _LOST_PEER = re.compile(
-    r"gloo.*(Connection (closed|reset)|Timed out|Read error|Broken pipe|pair closure|Application timeout|Socket closed|connect)"
+    r"gloo.*(Connection (closed|reset)|Timed out|Read error|Broken pipe"
+    r"|pair closure|Application timeout|Socket closed|connect)"
     r"|NCCL (error|communicator was aborted)|DataLoader worker \(pid.*(killed by signal|exited unexpectedly)",
     re.IGNORECASE | re.DOTALL,
 )
@@ -55,6 +59,14 @@ def classify(error: BaseException, rank: int) -> KeepbestError:
             return WorkerLostError(f"Worker {rank} waited for another for longer than timeouts.collective_seconds.")
         return WorkerLostError(f"Worker {rank} lost contact with another process: {str(error).splitlines()[0][-200:]}")
     return RecipeError(f"The recipe failed on worker {rank}:\n{user_traceback(error)}")
+
+
+def import_recipe(bundle: Bundle, channel: events.Channel) -> type[Recipe]:
+    """The last of a worker's big imports. What the recipe's own module logs goes to the user."""
+    recipe = load_recipe(bundle)
+    channel.listen_to(recipe.__module__)
+    collect_as_usual()
+    return recipe
 
 
 def preempted() -> bool:

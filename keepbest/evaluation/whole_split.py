@@ -38,6 +38,7 @@ def from_states(key: str, metric: Any, peers: Peers) -> float:
         )
     for name, reduce in metric._reductions.items():
         values = [state[name] for state in states]
+        merged: Any
         if isinstance(values[0], list):
             merged = [entry for value in values for entry in value]
         else:

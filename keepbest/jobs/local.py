@@ -1,12 +1,13 @@
 """A driver as a child process of the flow."""
 
+import atexit
+import contextlib
 import os
 import queue
 import subprocess
 import sys
 import tempfile
 import threading
-from pathlib import Path
 
 from keepbest.jobs.spec import Job
 from keepbest.processes import Child
@@ -20,19 +21,35 @@ DRIVER_ENVIRONMENT = {
     "RAY_TRAIN_V2_ENABLED": "1",
 }
 
+_waiting: dict[tuple[str | None, float], "LocalDriver"] = {}
+
+
+def warm_up(job: Job) -> None:
+    """Start a driver for a job like this one, to import torch and Ray while the Prefect server starts."""
+    _waiting[_needs(job)] = driver = LocalDriver(*_needs(job))
+    atexit.register(driver.close)
+
+
+def start_local(job: Job) -> "LocalDriver":
+    driver = _waiting.pop(_needs(job), None) or LocalDriver(*_needs(job))
+    driver.give(job)
+    return driver
+
+
+def _needs(job: Job) -> tuple[str | None, float]:
+    return job.ray_address, job.resources.timeouts.stop_seconds
+
 
 class LocalDriver:
-    def __init__(self, job: Job, ray_address: str | None) -> None:
+    def __init__(self, ray_address: str | None, stop_seconds: float) -> None:
         # Ray keeps sockets in here, and a socket's path may have only about 100 bytes.
         scratch = tempfile.mkdtemp(prefix="kb-", dir=None if len(tempfile.gettempdir()) < 24 else "/tmp")
-        description = Path(scratch, "job.json")
-        description.write_bytes(job.to_bytes())
         environment = os.environ | DRIVER_ENVIRONMENT | {"RAY_ADDRESS": ray_address or "local"}
         if not ray_address:
             environment |= {"KEEPBEST_SCRATCH": scratch, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Loopback only.
         self._child = Child(
-            [sys.executable, "-P", "-m", "keepbest.driver", str(description), "--watch-stdin"],
-            grace=job.resources.timeouts.stop_seconds + 4,
+            [sys.executable, "-P", "-m", "keepbest.startup", "keepbest.driver", "-"],
+            grace=stop_seconds + 4,
             scratch=scratch,
             env=environment,
             stdin=subprocess.PIPE,
@@ -42,8 +59,14 @@ class LocalDriver:
         self._lines: queue.Queue[str | None] = queue.Queue()
         threading.Thread(target=self._read, name="keepbest-driver-output", daemon=True).start()
 
+    def give(self, job: Job) -> None:
+        pipe = self._child.process.stdin
+        assert pipe is not None
+        with contextlib.suppress(OSError, ValueError):  # A driver that has died already says why in its output.
+            pipe.write(job.to_bytes() + b"\n")
+            pipe.flush()
+
     def read_line(self, timeout: float) -> str | None:
-        """The next line; "" if there is none yet; None once the driver has ended."""
         try:
             return self._lines.get(timeout=timeout)
         except queue.Empty:
@@ -53,7 +76,6 @@ class LocalDriver:
         self._child.ask_to_stop()
 
     def close(self) -> str:
-        """End whatever is left of the job. Returns how the driver ended, in words."""
         self._child.kill()
         code = self._child.process.returncode
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
@@ -62,7 +84,7 @@ class LocalDriver:
         # The output ends when the driver and all that it started have ended, which the guard sees to.
         process = self._child.process
         assert process.stdout is not None and process.stdin is not None
-        with process.stdout, process.stdin:
+        with contextlib.suppress(OSError), process.stdout, process.stdin:
             for line in process.stdout:
                 self._lines.put(line.decode(errors="replace"))
         self._lines.put(None)

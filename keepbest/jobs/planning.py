@@ -31,7 +31,14 @@ def plan_training(config: str | os.PathLike[str], overrides: Overrides, default_
     bundle = _find(settings.recipe, origin)
     check_writable(Location(str(settings.storage)))
     git = git_state(bundle.code.root or origin.folder)
-    return TrainJob(config=settings, bundle=bundle, origins=dict(loaded.origins), git=git, user=user_name())
+    return TrainJob(
+        config=settings,
+        bundle=bundle,
+        origins=dict(loaded.origins),
+        git=git,
+        user=user_name(),
+        cluster=settings.cluster,
+    )
 
 
 def find_checkpoint(ref: str, storage: str | None, config: str | None = None) -> StoredCheckpoint:

@@ -1,14 +1,13 @@
 """Running a job to its end, and stopping it well when the flow is interrupted."""
 
 import logging
-import os
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from keepbest.errors import KeepbestError
 from keepbest.jobs import events
-from keepbest.jobs.local import LocalDriver
+from keepbest.jobs.local import start_local
 from keepbest.jobs.spec import Job
 from keepbest.logs import chatter, log_file, progress
 
@@ -16,26 +15,26 @@ log = logging.getLogger(__name__)
 
 
 class Driver(Protocol):
-    def read_line(self, timeout: float) -> str | None: ...
+    def read_line(self, timeout: float) -> str | None:
+        """The next line of its output; "" if there is none yet; None once it has ended."""
+
     def ask_to_stop(self) -> None: ...
-    def close(self) -> str: ...
 
-
-def ray_address(job: Job) -> str | None:
-    """The user's own cluster, or None for an embedded Ray."""
-    address = job.cluster.address if job.cluster else os.environ.get("RAY_ADDRESS")
-    return None if address in (None, "", "local") else address
+    def close(self) -> str:
+        """End whatever is left of the job. Returns how the driver ended, in words."""
 
 
 def run_job(job: Job, meanwhile: Callable[[], None] = lambda: None) -> dict[str, Any]:
     """The job's result. `meanwhile` is called a few times a second, on this thread."""
-    driver = LocalDriver(job, ray_address(job))
+    driver = start_local(job)
     try:
         last = _listen(driver, meanwhile, float("inf"))
     except BaseException:  # Ctrl-C, or the SIGTERM by which Prefect cancels. A second one cuts the wait short.
         log.warning("Stopping%s.", " after saving the current step" if job.kind == "train" else "")
         driver.ask_to_stop()
-        _listen(driver, lambda: None, time.monotonic() + job.resources.timeouts.stop_seconds + 3)
+        last = _listen(driver, lambda: None, time.monotonic() + job.resources.timeouts.stop_seconds + 3)
+        if last and last["kind"] == "error" and last["message"] != "Stopped.":
+            log.info("%s", last["message"])
         raise
     finally:
         ending = driver.close()

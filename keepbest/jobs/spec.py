@@ -1,5 +1,6 @@
 """The one JSON description that a driver is given."""
 
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, RootModel
@@ -18,6 +19,13 @@ class _Job(Record):
     origins: dict[str, Origin] = {}
     flow_run: FlowRun | None = None
     user: str | None = None
+    cluster: Cluster | None = None
+
+    @property
+    def ray_address(self) -> str | None:
+        """The user's own cluster, or None for an embedded Ray."""
+        address = self.cluster.address if self.cluster else os.environ.get("RAY_ADDRESS")
+        return None if address in (None, "", "local") else address
 
 
 class TrainJob(_Job):
@@ -30,10 +38,6 @@ class TrainJob(_Job):
         return self.config
 
     @property
-    def cluster(self) -> Cluster | None:
-        return self.config.cluster
-
-    @property
     def folder(self) -> Location:
         return run_folder(Location(str(self.config.storage)), self.config.experiment, str(self.config.run))
 
@@ -43,7 +47,6 @@ class CheckpointJob(_Job):
 
     checkpoint: Link
     resources: Scoring
-    cluster: Cluster | None = None
     params: dict[str, Any] = {}
 
 

@@ -31,7 +31,7 @@ class Replicated(DistributedDataParallel):
                 raise
             return getattr(self.module, name)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy, such as an average of the weights, is not trained and needs no wrapper."""
         return copy.deepcopy(self.module, memo)
 

@@ -30,7 +30,7 @@ def segment_file(run: Location, attempt: int, number: int) -> Location:
 
 def write_segment(run: Location, attempt: int, number: int, curves: Curves) -> None:
     plain = {name: [tuple(point) for point in points] for name, points in curves.items()}
-    segment_file(run, attempt, number).create(Segment.model_construct(curves=plain).to_bytes())  # type: ignore[arg-type]
+    segment_file(run, attempt, number).create(Segment.model_construct(curves=plain).to_bytes())
 
 
 def read_segment(run: Location, attempt: int, number: int) -> Curves | None:

@@ -103,7 +103,7 @@ class Claim:
         def claim(state: RunState | None) -> RunState:
             self._previous = state
             if state is None:
-                names = {"experiment": folder.parent.parent.name, "run": folder.name}
+                names: dict[str, Any] = {"experiment": folder.parent.parent.name, "run": folder.name}
                 return RunState(id=uuid.uuid4().hex, created=time.time(), status="running", **names, **facts)
             if previous is None or state.owner != previous.state.owner:
                 (folder / record).delete()

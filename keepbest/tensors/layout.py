@@ -56,7 +56,7 @@ def local_part(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:
     """The memory of a flat, contiguous CPU tensor. Nothing is copied."""
-    return memoryview(tensor.view(torch.uint8).numpy())
+    return tensor.view(torch.uint8).numpy().data
 
 
 def flattened(tensor: torch.Tensor) -> torch.Tensor:

@@ -118,7 +118,8 @@ def _optimizer_plan(optimizer: Optimizer, part: Part, names: Mapping[int, str], 
     if (stored_sizes := [*map(len, stored)]) != (live_sizes := [*map(len, live)]):
         raise InputError(f"{what} has parameter groups of sizes {stored_sizes}, and this optimizer has {live_sizes}.")
 
-    order, targets = [], {}
+    order = []
+    targets: dict[str, torch.Tensor] = {}
     for stored_names, parameters in zip(stored, live, strict=True):
         live_names = [names.get(id(parameter)) for parameter in parameters]
         # Without the modules, or for state that was saved without them, only the position is known.

@@ -76,8 +76,8 @@ class Mlflow:
         return self.client.create_run(experiment_id, milliseconds(started), {"keepbest.id": identity}, name)
 
     def describe(self, run: Any, params: Mapping[str, str], tags: Mapping[str, str | None]) -> None:
-        new_params = [Param(name, value) for name, value in params.items() if name not in run.data.params]  # type: ignore[no-untyped-call]
-        new_tags = [RunTag(name, value) for name, value in tags.items() if value and run.data.tags.get(name) != value]  # type: ignore[no-untyped-call]
+        new_params = [Param(name, value) for name, value in params.items() if name not in run.data.params]
+        new_tags = [RunTag(name, value) for name, value in tags.items() if value and run.data.tags.get(name) != value]
         for kind, entries in (("params", new_params), ("tags", new_tags)):
             for batch in _batched(entries, 100):
                 self.client.log_batch(run.info.run_id, **{kind: batch})

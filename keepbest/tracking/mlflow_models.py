@@ -22,7 +22,8 @@ def find_models(mlflow: Mlflow, run: Any, checkpoint_id: str | None = None) -> d
     """A training run's logged models, by checkpoint id."""
     query = f"source_run_id = '{run.info.run_id}'"
     query += f" AND tags.`{CHECKPOINT_TAG}` = '{checkpoint_id}'" if checkpoint_id and checkpoint_id.isalnum() else ""
-    models, token = {}, None
+    models: dict[str, Any] = {}
+    token = None
     while True:
         page = mlflow.client.search_logged_models([run.info.experiment_id], query, max_results=50, page_token=token)
         models |= {model.tags[CHECKPOINT_TAG]: model for model in page if CHECKPOINT_TAG in model.tags}

@@ -61,7 +61,8 @@ def task(function: Callable[P, R]) -> prefect.Task[P, R]:
                 summary.details = str(error)
                 raise summary from None
 
-    return prefect.task(logged, name=function.__name__.replace("_", "-"), cache_policy=NO_CACHE, persist_result=False)
+    name = function.__name__.replace("_", "-")
+    return prefect.Task(logged, name=name, cache_policy=NO_CACHE, persist_result=False)
 
 
 def current_flow_run() -> FlowRun:

@@ -49,7 +49,12 @@ def start_module(
     arguments: Sequence[str], environment: Mapping[str, str], grace: float = 8, **options: object
 ) -> Child:
     streams = {"stdin": subprocess.DEVNULL, "stdout": log_stream(), "stderr": log_stream()}
-    return Child([sys.executable, "-P", "-m", *arguments], grace=grace, env=environment, **(streams | options))  # type: ignore[arg-type]
+    return Child(
+        [sys.executable, "-P", "-m", "keepbest.startup", *arguments],
+        grace=grace,
+        env=environment,
+        **(streams | options),
+    )  # type: ignore[arg-type]
 
 
 def start_prefect(port: int | None = None) -> Server:

@@ -94,7 +94,8 @@ class TrainingRun(Run):
             saver.wait()
         self._seconds["compute"] = time.perf_counter() - started - sum(self._seconds.values())
         if self._out_of_patience and self.step < self.total_steps:
-            message = f"Stopped early: {self._config.checkpoint.metric} had not improved for {self.loop_state.stale} validations."
+            metric, count = self._config.checkpoint.metric, self.loop_state.stale
+            message = f"Stopped early: {metric} had not improved for {count} validations."
             return Ending("finished", message, self._seconds)
         return Ending("stopped" if self._stopped and self.step < self.total_steps else "finished", "", self._seconds)
 
@@ -158,7 +159,7 @@ class TrainingRun(Run):
         self._pacer.saved()
 
     @functools.cached_property
-    def _side_files(self) -> Mapping[str, Any]:
+    def _side_files(self) -> dict[str, Any]:
         return side_files(vars(self.recipe))
 
     @property

@@ -36,7 +36,8 @@ def refuse_changes(run: StoredRun, config: Config, bundle: Bundle) -> None:
         raise InputError(
             f"{run} exists, and was trained with other settings:\n"
             + "\n".join(f"  {line}" for line in lines)
-            + f"\nPut them back to continue it, or choose another run name; init_from={run}@latest starts from its weights."
+            + "\nPut them back to continue it, or choose another run name; "
+            + f"init_from={run}@latest starts from its weights."
         )
 
 

@@ -1,0 +1,67 @@
+"""The `keepbest` command, as a real process or in this one."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from keepbest import logs
+from keepbest.cli import main
+
+BIN = Path(sys.executable).parent
+REPOSITORY = Path(__file__).parents[2]
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+def cli(*arguments):
+    """In this process: for commands that start nothing."""
+    out, err = io.StringIO(), io.StringIO()
+    try:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            status = main.run([str(argument) for argument in arguments])
+    finally:
+        logs.log.propagate = True
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def start(*arguments, program="keepbest", prefix=(), cwd=None, **environment):
+    variables = {name: str(value) for name, value in (os.environ | environment).items() if value is not None}
+    command = [*prefix, BIN / program, *map(str, arguments)]
+    return subprocess.Popen(command, env=variables, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def finish(process, timeout=300):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return Outcome(process.returncode, out, err)
+
+
+def command(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def eventually(probe, timeout=120, what=""):
+    """The first true value of `probe()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := probe()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what or probe}"
+        time.sleep(0.1)
+    return value

@@ -1,0 +1,110 @@
+"""Real S3 servers on loopback, and a proxy that makes one misbehave."""
+
+import contextlib
+import http.client
+import http.server
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import botocore.session
+
+from keepbest.processes import Child, free_port
+
+
+class Servers(contextlib.ExitStack):
+    """Each kind is started on first use, with one bucket: keepbest."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder, self._urls = folder, {}
+
+    def url(self, kind):
+        if kind not in self._urls:
+            self._urls[kind] = self._start(kind, free_port())
+        return self._urls[kind]
+
+    def _start(self, kind, port):
+        commands = {
+            "moto": [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)],
+            "minio": ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", str(self._folder / "minio")],
+        }
+        environment = os.environ | {
+            "HOME": str(self._folder),
+            "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
+            "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+            "MINIO_CALLHOME_ENABLE": "off",
+        }
+        child = Child(commands[kind], grace=1, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        self.callback(child.kill)
+        for _ in range(600):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        url = f"http://127.0.0.1:{port}"
+        botocore.session.get_session().create_client("s3", endpoint_url=url).create_bucket(Bucket="keepbest")
+        return url
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    """`rule(method, path)` returns None to pass a request on, a status to answer with, or "lose the answer"."""
+
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream = upstream.removeprefix("http://")
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.rule = lambda method, path: None
+        self.requests = []
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """Clients are killed in mid-request on purpose."""
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def _serve(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append((self.command, self.path))
+        verdict = self.server.rule(self.command, self.path)
+        if isinstance(verdict, int):
+            code = {403: "AccessDenied", 503: "SlowDown"}[verdict]
+            self._answer(verdict, [], f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode())
+            return
+        with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
+            headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+            if verdict == "ignore conditions":
+                headers.pop("If-None-Match", None)
+            upstream.request(self.command, self.path, body, headers)
+            reply = upstream.getresponse()
+            data = reply.read()
+        if verdict == "lose the answer":
+            self.close_connection = True
+        else:
+            self._answer(reply.status, reply.getheaders(), data)
+
+    def _answer(self, status, headers, data):
+        self.send_response_only(status)
+        for name, value in headers:
+            if name.lower() not in ("content-length", "transfer-encoding", "connection"):
+                self.send_header(name, value)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_GET = do_PUT = do_POST = do_DELETE = _serve

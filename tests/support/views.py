@@ -1,0 +1,53 @@
+"""Reading what a command left in Prefect and MLflow, and which of its processes are left."""
+
+import contextlib
+import json
+import sqlite3
+
+import psutil
+
+
+def prefect_rows(home, query):
+    with contextlib.closing(sqlite3.connect(home / "prefect/prefect.db", timeout=30)) as database:
+        return database.execute(query).fetchall()
+
+
+def artifact_rows(home, key):
+    """The rows of the newest table artifact with this key."""
+    ((data,),) = prefect_rows(home, f"select data from artifact_collection where key = '{key}'")
+    return json.loads(json.loads(data))
+
+
+def mlflow_client(home):
+    from mlflow import MlflowClient
+
+    return MlflowClient(f"sqlite:///{home}/mlflow/mlflow.db")
+
+
+def mlflow_runs(client, experiment="toy"):
+    """Oldest first."""
+    found = client.get_experiment_by_name(experiment)
+    runs = client.search_runs([found.experiment_id], order_by=["attributes.start_time"]) if found else []
+    return [client.get_run(run.info.run_id) for run in runs]
+
+
+def family(pid):
+    """A process and all that it has started so far."""
+    parent = psutil.Process(pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def named(processes, text):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found += [process] if text in " ".join(process.cmdline()) else []
+    return found
+
+
+def living(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+    return found

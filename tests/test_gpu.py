@@ -1,0 +1,57 @@
+"""Run these where CUDA exists: `pytest -m gpu`. They need neither Ray, Prefect nor MLflow."""
+
+import pytest
+import torch
+
+from keepbest.recipes import batches
+from keepbest.tensors.items import capture
+from keepbest.tensors.pieces import Stage, my_pieces
+from tests.support.commands import command
+
+pytestmark = pytest.mark.gpu
+
+WATCHFUL = """
+    def eval_step(self, batch):
+        mine = self.run.device
+        assert batch["x"].device == next(self.model.parameters()).device == mine and mine.type == "cuda"
+        others = [index for index in range(torch.cuda.device_count()) if index != mine.index]
+        assert not any(torch.cuda.memory_allocated(index) for index in others)
+        return super().eval_step(batch)
+"""
+
+
+def test_each_worker_loads_onto_its_own_device_and_the_checkpoint_loads_without_a_gpu(project):
+    best = project.train(recipe=project.add(WATCHFUL), device="gpu", workers=2).best
+    record = project.evaluate(device="gpu", workers=2, split="val").record
+
+    assert [worker["device"] for worker in record.workers] == [f"cuda:{n % torch.cuda.device_count()}" for n in (0, 1)]
+    assert record.metrics == pytest.approx(best.saved.metrics, rel=1e-4)
+    script = f"import keepbest; print({{t.device.type for t in keepbest.resolve({best.uri!r}).state_dict().values()}})"
+    assert command("-c", script, program="python", CUDA_VISIBLE_DEVICES="").out.strip() == "{'cpu'}"
+
+
+def test_the_cuda_random_state_comes_back(project):
+    project.train(device="gpu", epochs=1)
+    project.train(device="gpu")
+    project.train(device="gpu", run="unbroken")
+    torch.testing.assert_close(project.weights(), project.weights("unbroken"), rtol=1e-4, atol=1e-5)
+
+
+def test_batches_move_and_numbers_are_logged_without_waiting_for_the_device():
+    from keepbest.training.logbook import Pending
+
+    loss = torch.ones((), device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        moved = batches.to_device({"x": torch.ones(4), "name": ["a"]}, torch.device("cuda", 0))
+        Pending().add(1, {"loss": loss})
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert moved["x"].is_cuda and moved["name"] == ["a"]
+
+
+def test_a_save_copies_into_pinned_memory():
+    model = torch.nn.Linear(64, 64, bias=False).cuda()
+    Stage().copy(pieces := my_pieces(capture({"model": model}), 0, 1))
+    assert pieces[0].data[0].is_pinned()
+    assert torch.equal(pieces[0].data[0].view(torch.float32), model.weight.cpu().flatten())
