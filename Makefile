@@ -23,6 +23,9 @@ format: .venv/dev-installed
 	$(BIN)/ruff check --fix --exit-zero --quiet .
 	$(BIN)/ruff format .
 
+chaos: .venv/dev-installed
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
 # Pins what .venv holds now. Local build tags are dropped, so that a pin fits CPU and CUDA builds alike.
 constraints:
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt

@@ -7,3 +7,4 @@ batch_size: 48
 workers: 2
 device: cpu
 checkpoint: {every_epochs: 2, metric: val_loss, mode: min}
+promote: {split: test, metric: test_loss, mode: min, floors: {test_accuracy: 0.9}}

@@ -4,7 +4,9 @@ from keepbest.tracking.services import keep_libraries_quiet
 
 keep_libraries_quiet()  # Before Prefect is imported.
 
-from keepbest.flows.evaluation import evaluate  # noqa: E402
+from keepbest.flows.evaluation import compare, evaluate  # noqa: E402
+from keepbest.flows.prediction import predict  # noqa: E402
+from keepbest.flows.promotion import promote  # noqa: E402
 from keepbest.flows.training import train  # noqa: E402
 
-__all__ = ["evaluate", "train"]
+__all__ = ["compare", "evaluate", "predict", "promote", "train"]

@@ -1,8 +1,15 @@
-"""The evaluation flow."""
+"""The evaluation and comparison flows."""
 
 from typing import Any
 
-from keepbest.tasks.evaluation import evaluate_on_ray, record_evaluation, resolve_checkpoint
+from keepbest.results import comparison
+from keepbest.tasks.evaluation import (
+    evaluate_on_ray,
+    evaluate_on_same_data,
+    nominate,
+    record_evaluation,
+    resolve_checkpoint,
+)
 from keepbest.tracking.prefect_runtime import flow
 from keepbest.tracking.publisher import Publisher
 
@@ -26,5 +33,29 @@ def evaluate(
     """
     checkpoint = resolve_checkpoint(ref, storage, config)
     with Publisher() as mlflow:
-        evaluation, reused = evaluate_on_ray(checkpoint, config, overrides, force)
-        return record_evaluation(evaluation, mlflow) | {"reused": reused}
+        scored = evaluate_on_ray(checkpoint, config, overrides, force)
+        result = record_evaluation(scored.evaluation, mlflow)
+    nominate(checkpoint, config, overrides)
+    return result | {"reused": scored.reused}
+
+
+@flow
+def compare(
+    a: str, b: str, storage: str | None = None, overrides: dict[str, Any] | None = None, config: str | None = None
+) -> dict[str, Any]:
+    """Score two checkpoints on one snapshot of the first one's data, and give their paired difference.
+
+    Args:
+        a: The challenger.
+        b: The checkpoint to compare it with.
+        storage: A folder or s3://bucket/prefix. Default: the config's, else KEEPBEST_STORAGE, else the home store.
+        overrides: As for evaluate. They apply to both checkpoints.
+        config: A YAML config whose evaluate block to use, in place of the runs' own.
+    """
+    challenger, other = resolve_checkpoint(a, storage, config), resolve_checkpoint(b, storage, config)
+    with Publisher() as mlflow:
+        ours = evaluate_on_ray(challenger, config, overrides)
+        theirs = evaluate_on_same_data(other, ours, config, overrides)
+        for evaluation in (theirs, ours.evaluation):
+            record_evaluation(evaluation, mlflow)
+    return comparison.compare(ours.evaluation, theirs).to_json()

@@ -1,22 +1,35 @@
-"""The tasks of the evaluation flow."""
+"""The tasks of the evaluation and comparison flows."""
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect.artifacts import create_markdown_artifact
+from prefect.runtime import deployment
 
+from keepbest.config.loading import load_config
+from keepbest.errors import InputError, KeepbestError
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation
 from keepbest.jobs.running import run_job
+from keepbest.jobs.spec import EvaluateJob
+from keepbest.results.report import render_report
 from keepbest.results.wording import score_rows
-from keepbest.store.evaluations import StoredEvaluation, read_evaluation
+from keepbest.store.evaluations import StoredEvaluation, known_evaluations, read_evaluation
 from keepbest.store.location import Location
 from keepbest.store.pins import pinned
 from keepbest.store.runs import StoredCheckpoint
 from keepbest.tracking import artifacts, markdown
-from keepbest.tracking.prefect_runtime import current_flow_run, task
+from keepbest.tracking.prefect_runtime import announce, current_flow_run, task
 from keepbest.tracking.publisher import Publisher
 
 log = logging.getLogger(__name__)
+
+Overrides = dict[str, Any] | None
+
+
+class Scored(NamedTuple):
+    evaluation: StoredEvaluation
+    reused: bool
+    snapshot: Any
 
 
 @task
@@ -29,28 +42,73 @@ def resolve_checkpoint(ref: str, storage: str | None, config: str | None) -> Sto
 
 @task
 def evaluate_on_ray(
-    checkpoint: StoredCheckpoint, config: str | None, overrides: dict[str, Any] | None, force: bool
-) -> tuple[StoredEvaluation, bool]:
-    """Score the checkpoint on Ray workers. Also says whether an earlier result was reused."""
-    job = plan_evaluation(checkpoint, config, overrides).but(force=force, flow_run=current_flow_run())
-    with pinned(checkpoint):
-        result = run_job(job)
-    evaluation = read_evaluation(checkpoint.run, Location(result["folder"]))
-    assert evaluation is not None
-    return evaluation, result["reused"]
+    checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides, force: bool = False
+) -> Scored:
+    """Score the checkpoint on Ray workers, unless they find that this data was scored before."""
+    return _score(checkpoint, plan_evaluation(checkpoint, config, overrides).but(force=force))
+
+
+@task
+def evaluate_on_same_data(
+    checkpoint: StoredCheckpoint, like: Scored, config: str | None, overrides: Overrides
+) -> StoredEvaluation:
+    """Another checkpoint's result on the same snapshot of the data: the stored one, or a new one."""
+    record, overrides = like.evaluation.record, {**(overrides or {}), "split": like.evaluation.record.split}
+
+    def with_recipe(changes: dict[str, Any]) -> StoredEvaluation:
+        job = plan_evaluation(checkpoint, config, overrides | changes)
+        for known in reversed(known_evaluations(checkpoint, record.split, job.params)):
+            if (known.record.data, known.record.code.digest) == (record.data, job.bundle.code.digest):
+                return known
+        return _score(checkpoint, job.but(snapshot=like.snapshot)).evaluation
+
+    try:
+        return with_recipe({})
+    except InputError as error:  # Today's recipe may no longer fit an older model.
+        code = checkpoint.run.start.code
+        if overrides.get("recipe") or not (code and code.files) or code.digest == record.code.digest:
+            raise
+        log.warning("Scoring %s with the copy of its recipe that its run keeps. %s", checkpoint, error)
+        return with_recipe({"recipe": "stored"})
 
 
 @task
 def record_evaluation(evaluation: StoredEvaluation, mlflow: Publisher) -> dict[str, Any]:
-    """Publish the scores, with their lineage."""
-    record, checkpoint = evaluation.record, evaluation.checkpoint
+    """Write the report, and publish the scores with their lineage."""
+    record, checkpoint, report = evaluation.record, evaluation.checkpoint, evaluation.report_file
+    try:
+        if report.read_if_present() is None:
+            report.create(render_report(evaluation).encode())
+    except KeepbestError as error:
+        log.warning("The report was not written. %s", error)
     links = mlflow.publish_evaluation(evaluation)
     paragraphs = [
         f"{markdown.code(checkpoint.uri)} on {record.examples:,} examples of {markdown.code(record.split)}",
         markdown.table(("metric", "score", "95% interval"), score_rows(record.metrics, record.intervals)),
-        *([markdown.link("MLflow run", links["run"])] if links else []),
+        *([markdown.link("Report", links["report"]), markdown.link("MLflow run", links["run"])] if links else []),
+        f"The report in the store: {markdown.code(report.uri)}",
     ]
     with artifacts.best_effort():
         key = artifacts.artifact_key("evaluation", checkpoint.run.experiment)
         create_markdown_artifact("\n\n".join(paragraphs), key=key, description=f"Scores of {markdown.text(checkpoint)}")
-    return evaluation.to_json() | {"links": {"mlflow": links.get("run"), "prefect": current_flow_run().url}}
+    links = {"mlflow": links.get("run", ""), "prefect": current_flow_run().url or ""}
+    return evaluation.to_json() | {"report": report.uri, "links": {name: url or None for name, url in links.items()}}
+
+
+@task
+def nominate(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> None:
+    """Emit the event that starts `promote/after-evaluate`. Looking at a checkpoint by hand promotes nothing."""
+    settings = load_config(config).config.as_given() if config else checkpoint.run.start.config
+    if deployment.id and settings.get("promote") is not None and not overrides:
+        announce("keepbest.candidate.evaluated", checkpoint)
+
+
+def _score(checkpoint: StoredCheckpoint, job: EvaluateJob) -> Scored:
+    with pinned(checkpoint):
+        result = run_job(job.but(flow_run=current_flow_run()))
+    evaluation = read_evaluation(checkpoint.run, Location(result["folder"]))
+    if evaluation is None:
+        raise KeepbestError(
+            f"The evaluation was kept on the cluster, in {result['folder']}. Let it write to the store."
+        )
+    return Scored(evaluation, result["reused"], result["snapshot"])

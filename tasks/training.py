@@ -4,8 +4,6 @@ import contextlib
 import logging
 from typing import Any
 
-from prefect.events import emit_event
-
 from keepbest import logs
 from keepbest.errors import KeepbestError
 from keepbest.jobs.planning import plan_training
@@ -13,7 +11,7 @@ from keepbest.jobs.running import run_job
 from keepbest.jobs.spec import TrainJob
 from keepbest.store.runs import StoredRun, read_run
 from keepbest.tracking import artifacts
-from keepbest.tracking.prefect_runtime import current_flow_run, default_run_name, task
+from keepbest.tracking.prefect_runtime import announce, current_flow_run, default_run_name, task
 from keepbest.tracking.publisher import Publisher
 
 log = logging.getLogger(__name__)
@@ -70,8 +68,4 @@ def record_run(run: StoredRun, mlflow: Publisher) -> dict[str, Any]:
 def announce_run(run: StoredRun) -> None:
     """Emit the event that starts `evaluate/after-train`. A run with no best checkpoint has none to announce."""
     if run.best:
-        emit_event(
-            "keepbest.run.finished",
-            resource={"prefect.resource.id": f"keepbest.run.{run.state.id}", "keepbest.experiment": run.experiment},
-            payload=run.best.to_json(),
-        )
+        announce("keepbest.run.finished", run.best)

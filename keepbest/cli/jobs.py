@@ -2,11 +2,10 @@
 
 import contextlib
 import logging
-import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import resources
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from cyclopts import Parameter
 
@@ -19,11 +18,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 @contextlib.contextmanager
 def running_flows(job: "Job | None" = None) -> Iterator[Any]:
     """Callers check their input first, so that a typo is reported before any server starts."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until Prefect installs a handler of its own.
+    terminal.stop_on_signals()
     with terminal.messages(with_bar=True):
         if "keepbest.flows" not in sys.modules:
             log.info("Log: %s", log_file())
@@ -35,6 +36,15 @@ def running_flows(job: "Job | None" = None) -> Iterator[Any]:
 
         terminal.send_chatter_to_file()
         yield flows
+
+
+def checked_quietly(plan: Callable[[], T]) -> T:
+    """Plan a job for its errors' sake. The flow will give the warnings."""
+    logging.disable(logging.WARNING)
+    try:
+        return plan()
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def train(
@@ -61,6 +71,30 @@ def evaluate(
     """Score a checkpoint on Ray workers, every example exactly once."""
     result = _evaluate(ref, overrides, config, storage, force)
     terminal.show_json(result) if json else summaries.show_evaluation(result)
+
+
+def predict(
+    ref: Ref,
+    /,
+    *overrides: Annotated[str, Parameter(help="KEY=VALUE, such as split=val workers=2 batch_size=512.")],
+    out: Annotated[str, Parameter(help="A new folder or s3://bucket/prefix for the Parquet files.")],
+    input: Annotated[str | None, Parameter(help="A Parquet file or folder, in place of a split.")] = None,
+    config: ConfigOption = None,
+    storage: Storage = None,
+    json: Json = False,
+) -> None:
+    """Run the recipe's predict_step on Ray workers, and write Parquet with every row once."""
+    from keepbest.config.loading import parse_overrides
+    from keepbest.jobs.planning import find_checkpoint, plan_prediction
+
+    changes = parse_overrides(overrides)
+    job = checked_quietly(lambda: plan_prediction(find_checkpoint(ref, storage, config), out, input, config, changes))
+    with running_flows(job) as flows:
+        result = flows.predict(ref, out, storage, changes, config, input)
+    if json:
+        terminal.show_json(result)
+    else:
+        print(f"\n{summaries.reference(result['checkpoint'])} predicted {result['rows']:,} rows into {result['out']}")
 
 
 def demo(*, storage: Storage = None, json: Json = False) -> None:
@@ -99,10 +133,6 @@ def _evaluate(ref: str, words: tuple[str, ...], config: str | None, storage: str
     from keepbest.jobs.planning import find_checkpoint, plan_evaluation
 
     overrides = parse_overrides(words)
-    logging.disable(logging.WARNING)  # The flow gives the same warnings.
-    try:
-        job = plan_evaluation(find_checkpoint(ref, storage, config), config, overrides)
-    finally:
-        logging.disable(logging.NOTSET)
+    job = checked_quietly(lambda: plan_evaluation(find_checkpoint(ref, storage, config), config, overrides))
     with running_flows(job) as flows:
         return dict(flows.evaluate(ref, storage, overrides, config, force))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from keepbest import __version__
-from keepbest.cli import jobs, reading, terminal
+from keepbest.cli import deciding, jobs, reading, terminal, up, upkeep
 from keepbest.errors import InputError, KeepbestError
 from keepbest.startup import collect_rarely
 
@@ -20,8 +20,10 @@ app = App(
     result_action="return_value",
 )
 _GROUPS = {
-    "Run": (jobs.demo, jobs.train, jobs.evaluate),
+    "Run": (jobs.demo, jobs.train, jobs.evaluate, jobs.predict),
+    "Decide": (deciding.compare, deciding.promote),
     "Look": (reading.ls, reading.resolve, reading.show, reading.verify),
+    "Operate": (upkeep.init, up.up, upkeep.doctor, upkeep.sync),
 }
 for _title, _commands in _GROUPS.items():
     _group = Group.create_ordered(_title)
@@ -38,8 +40,9 @@ def run(arguments: Sequence[str]) -> int:
 
     try:
         command, bound, _ = app.parse_args(list(arguments), exit_on_error=False, print_error=False)
-        command(*bound.args, **bound.kwargs)
+        status = command(*bound.args, **bound.kwargs)
         sys.stdout.flush()
+        return int(status or 0)
     except CycloptsError as error:
         known = arguments[0] + " " if arguments and arguments[0] in app else ""
         return fail(f'{error} See "keepbest {known}--help".', 2)

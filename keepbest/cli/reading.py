@@ -14,6 +14,7 @@ from keepbest.errors import DamagedCheckpointError
 from keepbest.logs import format_metrics
 from keepbest.results.wording import number
 from keepbest.store import resolution
+from keepbest.store.aliases import Alias, aliases_of
 from keepbest.store.evaluations import evaluations_of
 from keepbest.store.location import Location, open_storage
 from keepbest.store.references import Reference, parse_reference
@@ -30,16 +31,19 @@ def resolve(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None
 
 
 def ls(
-    scope: Annotated[str | None, Parameter(help="EXPERIMENT, or EXPERIMENT/RUN.")] = None,
+    scope: Annotated[str | None, Parameter(help="EXPERIMENT, EXPERIMENT/RUN, or EXPERIMENT@ALIAS.")] = None,
     /,
     *,
     storage: Storage = None,
     json: Json = False,
 ) -> None:
-    """List the experiments, an experiment's runs (best first), or a run's checkpoints."""
+    """List the experiments, an experiment's runs (best first), a run's checkpoints, or an alias's history."""
     root = open_storage(storage)
     if scope is None:
         _list_experiments(root, json)
+        return
+    if "@" in scope:
+        _list_decisions(Alias(root, *scope.split("@", 1)), json)
         return
     experiment, _, pattern = scope.rstrip("/").partition("/")
     runs = find_runs(root, experiment, pattern or "*")
@@ -161,7 +165,8 @@ def _list_checkpoints(run: StoredRun, json: bool) -> None:
         return
     names = list(dict.fromkeys(name for saved in run.state.checkpoints for name in saved.metrics))
     marks = [(found.saved.id, label) for label, found in (("best", run.best), ("latest", run.latest)) if found]
-    marks += [(pin.checkpoint, pin.holder.split(":")[1]) for pin in run.state.pins if pin.until is None]
+    aliases = {alias.name: alias.state().current for alias in aliases_of(run.storage, run.experiment)}
+    marks += [(holder.checkpoint.id, name) for name, holder in aliases.items() if holder]
     rows = [
         (
             saved.step,
@@ -176,6 +181,19 @@ def _list_checkpoints(run: StoredRun, json: bool) -> None:
     terminal.show_table(rows, ("step", "epoch", *names, "size", ""))
     for damaged in run.state.damaged:
         print(terminal.printable(damaged.reason))
+
+
+def _list_decisions(alias: Alias, json: bool) -> None:
+    history = alias.history()
+    if not history:
+        alias.resolve()  # Says what there is instead.
+    if json:
+        terminal.show_json([decision.to_json() for decision in history])
+        return
+    rows = [
+        (_when(found.time), found.action, found.candidate, found.user or "", found.verdict.reason) for found in history
+    ]
+    terminal.show_table(rows, ("when", "decision", "checkpoint", "by", "reason"))
 
 
 def _params(params: dict[str, Any]) -> str:

@@ -67,3 +67,4 @@ def show_evaluation(result: Mapping[str, Any]) -> None:
         f"{len(workers)} worker{'s' * (len(workers) > 1)} ({devices})"
     )
     show_table(score_rows(result["metrics"], result["intervals"]), ("metric", "score", "95% interval"), "  ")
+    print(f"  report: {result['report']}")

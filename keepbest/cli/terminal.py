@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -96,6 +97,12 @@ def messages(*, with_bar: bool = False) -> Iterator[None]:
     finally:
         logs.log.removeHandler(display)
         display.close()
+
+
+def stop_on_signals() -> None:
+    """Both act as Ctrl-C does, even in a shell's background job, which starts with SIGINT ignored."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
 
 
 def send_chatter_to_file() -> None:

@@ -155,7 +155,7 @@ class Floor(Block):
 class Promotion(Scoring):
     metric: Text | None = None
     mode: Direction | None = None
-    margin: Margin | None = None
+    margin: Margin = 0
     floors: dict[
         str, Annotated[Floor, BeforeValidator(lambda v: v if isinstance(v, dict | Floor) else {"at_least": v})]
     ] = {}
@@ -185,6 +185,11 @@ class Config(Resources):
     predict: Scoring | None = None
     promote: Promotion | None = None
     cluster: Cluster | None = None
+
+    def as_given(self) -> dict[str, Any]:
+        """As JSON. The blocks of later jobs hold only what was given, so that one can be laid over another."""
+        blocks = self.model_dump(mode="json", include={"evaluate", "predict", "promote"}, exclude_unset=True)
+        return self.model_dump(mode="json") | blocks
 
     @model_validator(mode="after")
     def _trainable(self) -> Self:

@@ -16,7 +16,8 @@ def main() -> None:
     with control.reporting():
         # Imported only now, so that a stop during these seconds is already heard.
         from keepbest.driver.evaluate import evaluate
-        from keepbest.driver.train import train
+        from keepbest.driver.predict import predict
+        from keepbest.driver.train import check, train
 
         from_flow = sys.argv[1] == "-"
         job = AnyJob.model_validate_json(
@@ -25,7 +26,9 @@ def main() -> None:
         control.stop_seconds = job.resources.timeouts.stop_seconds
         if from_flow:
             control.stop_when(lambda: os.read(0, 1))
-        control.exit_with(train(job, control) if job.kind == "train" else evaluate(job, control))
+        if job.kind == "train":
+            control.exit_with(check(job) if job.check_only else train(job, control))
+        control.exit_with(evaluate(job, control) if job.kind == "evaluate" else predict(job, control))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """An evaluation job: score a checkpoint, and keep the result."""
 
+import dataclasses
 import functools
 import logging
 from typing import Any
@@ -10,9 +11,9 @@ from keepbest.driver.control import Control
 from keepbest.driver.trainer import run_on_workers
 from keepbest.evaluation.task import Scored, Task, evaluate_checkpoint
 from keepbest.jobs.events import Channel
-from keepbest.jobs.spec import EvaluateJob
+from keepbest.jobs.spec import CheckpointJob, EvaluateJob
 from keepbest.recipes.inspection import load_recipe, take_snapshot
-from keepbest.recipes.recipe import Place
+from keepbest.recipes.recipe import Place, Recipe
 from keepbest.recipes.source import Bundle
 from keepbest.store import resolution
 from keepbest.store.evaluations import evaluations_of, keep_evaluation
@@ -21,27 +22,31 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
-    recipe = load_recipe(job.bundle, ["dataset", "eval_step"])
-    params = settle_params(recipe.Params, job.params, job.origins)
-    cluster.check_early(job.resources)
-    snapshot = take_snapshot(recipe, params) if job.snapshot is None else job.snapshot
+    task = task_for(job, load_recipe(job.bundle, ["dataset", "eval_step"]))
     checkpoint = resolution.follow(job.checkpoint)
-    code, split = job.bundle.code, job.resources.split
     known = {
         stored.record.data: stored
         for stored in ([] if job.force else evaluations_of(checkpoint.run, checkpoint.saved.id))
-        if (stored.record.code.digest, stored.record.params, stored.record.split) == (code.digest, params, split)
+        if (stored.record.code.digest, stored.record.params, stored.record.split)
+        == (task.code.digest, task.params, task.split)
     }
-    task = Task(job.checkpoint, code, params, snapshot, split, job.resources.batch_size or 1, frozenset(known))
+    task = dataclasses.replace(task, already_scored=frozenset(known))
 
     resources = cluster.connect(job.resources, uses_ray_data=False)
     control.hear_signals()
     scored = run_on_workers(lambda: functools.partial(_evaluate_on_worker, job.bundle, task), resources, control)
     if scored.record is None:
         log.info("%s was scored before with this code on this data; --force scores it again.", checkpoint)
-        return {"folder": known[scored.data].folder.uri, "reused": True}
-    record = scored.record.but(flow_run=job.flow_run, user=job.user)
-    return {"folder": keep_evaluation(checkpoint.run, record, scored.table).folder.uri, "reused": False}
+        return {"folder": known[scored.data].folder.uri, "reused": True, "snapshot": task.snapshot}
+    stored = keep_evaluation(checkpoint.run, scored.record.but(flow_run=job.flow_run, user=job.user), scored.table)
+    return {"folder": stored.folder.uri, "reused": False, "snapshot": task.snapshot}
+
+
+def task_for(job: CheckpointJob, recipe: type[Recipe]) -> Task:
+    params = settle_params(recipe.Params, job.params, job.origins)
+    cluster.check_early(job.resources)
+    snapshot = take_snapshot(recipe, params) if job.snapshot is None else job.snapshot
+    return Task(job.checkpoint, job.bundle.code, params, snapshot, job.resources.split, job.resources.batch_size or 1)
 
 
 def _evaluate_on_worker(bundle: Bundle, task: Task, place: Place, channel: Channel) -> Scored:

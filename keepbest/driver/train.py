@@ -5,7 +5,7 @@ import functools
 import logging
 from typing import Any
 
-from keepbest.driver import cluster, worker
+from keepbest.driver import capacity, cluster, worker
 from keepbest.driver.control import Control
 from keepbest.driver.trainer import run_on_workers
 from keepbest.errors import DivergedError, KeepbestError, StoppedError, SupersededError
@@ -16,7 +16,7 @@ from keepbest.recipes.source import Bundle
 from keepbest.store.ownership import Claim
 from keepbest.store.pins import pinned
 from keepbest.store.runs import read_run
-from keepbest.training.admission import admit
+from keepbest.training.admission import admit, checked_recipe
 from keepbest.training.assignment import Assignment, Ending, Surroundings
 from keepbest.training.attempt import train_attempt
 
@@ -40,6 +40,11 @@ def train(job: TrainJob, control: Control) -> dict[str, Any]:
         if ending.outcome == "stopped":
             control.fail(StoppedError(f"{run} stopped at step {run.state.step}. Train with run={run.name} to resume."))
         control.exit_with({})
+
+
+def check(job: TrainJob) -> dict[str, Any]:
+    checked_recipe(job)
+    return {"description": capacity.describe(cluster.connect(job.config, uses_ray_data=False))}
 
 
 def _train_on_workers(bundle: Bundle, assignment: Assignment, control: Control) -> Ending:

@@ -43,8 +43,9 @@ def work_as_worker(work: Callable[[Place, events.Channel], T], resources: Resour
             return work(_find_place(resources), channel)
     except BaseException as error:
         traceback.print_exc()
-        # As text, which survives whatever Ray wraps an exception in.
-        raise RuntimeError(events.encode("error", **events.describe_error(classify(error, rank)))) from None
+        # As text, which survives whatever Ray wraps an exception in. Ray also prints it, so it must not be
+        # the "error" event by which a driver ends.
+        raise RuntimeError(events.encode("failure", **events.describe_error(classify(error, rank)))) from None
     finally:
         printed.write("\n")
         channel.send("end", attempt=attempt)

@@ -92,7 +92,7 @@ class Split:
                     yield self._block_of_rows(rows)
             return
         peers, total = self.place.peers, len(self._dataset)
-        start, stop = (0, min(total, self._batch_size)) if first_only else _share(total, peers.rank, peers.size)
+        start, stop = (0, min(total, self._batch_size)) if first_only else share_of(total, peers.rank, peers.size)
         requests = (
             Request(range(at, min(at + self._batch_size, stop)), "") for at in range(start, stop, self._batch_size)
         )
@@ -153,7 +153,7 @@ class Split:
         self._warned = True
 
 
-def _share(total: int, rank: int, ranks: int) -> tuple[int, int]:
+def share_of(total: int, rank: int, ranks: int) -> tuple[int, int]:
     return -(-total * rank // ranks), -(-total * (rank + 1) // ranks)
 
 

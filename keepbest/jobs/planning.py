@@ -8,13 +8,13 @@ from typing import Any
 
 from keepbest.config.loading import load_config, with_overrides
 from keepbest.config.origins import Origin, origin_of, validate
-from keepbest.config.schema import Cluster, Scoring, Text
+from keepbest.config.schema import Block, Cluster, Promotion, Scoring, Text
 from keepbest.errors import InputError
-from keepbest.jobs.spec import EvaluateJob, TrainJob
+from keepbest.jobs.spec import EvaluateJob, PredictJob, TrainJob
 from keepbest.provenance import git_state, user_name
 from keepbest.recipes.source import Bundle, find_again, find_code, stored_copy
 from keepbest.store import resolution
-from keepbest.store.location import Location
+from keepbest.store.location import Location, absolute_uri
 from keepbest.store.ownership import check_writable
 from keepbest.store.records import Link
 from keepbest.store.runs import StoredCheckpoint
@@ -30,59 +30,105 @@ def plan_training(config: str | os.PathLike[str], overrides: Overrides, default_
     origin = origin_of(loaded.origins, "recipe")
     bundle = _find(settings.recipe, origin)
     check_writable(Location(str(settings.storage)))
-    git = git_state(bundle.code.root or origin.folder)
     return TrainJob(
         config=settings,
         bundle=bundle,
         origins=dict(loaded.origins),
-        git=git,
-        user=user_name(),
         cluster=settings.cluster,
+        git=git_state(bundle.code.root or origin.folder),
+        user=user_name(),
     )
 
 
+def storage_of(storage: str | None, config: str | None) -> str | None:
+    return storage or (load_config(config).config.storage if config else None)
+
+
 def find_checkpoint(ref: str, storage: str | None, config: str | None = None) -> StoredCheckpoint:
-    choice = resolution.resolve(ref, storage or (load_config(config).config.storage if config else None))
+    choice = resolution.resolve(ref, storage_of(storage, config))
     for note in choice.notes:
         log.warning("%s", note)
     return choice.checkpoint
 
 
-class _Request(Scoring):
-    """What may be overridden when a checkpoint is used."""
+def plan_evaluation(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> EvaluateJob:
+    request, origins = _request(_Use, ["evaluate"], checkpoint, config, overrides)
+    return EvaluateJob(**_job_fields(checkpoint, request, origins))
 
+
+def plan_prediction(
+    checkpoint: StoredCheckpoint, out: str, source: str | None, config: str | None, overrides: Overrides
+) -> PredictJob:
+    if source and "split" in (overrides or {}):
+        raise InputError("Predict over a split or over Parquet input, not both.")
+    request, origins = _request(_Use, ["predict"], checkpoint, config, overrides)
+    fields, folder = _job_fields(checkpoint, request, origins), Location(absolute_uri(out))
+    if folder.first_names():
+        raise InputError(f"{folder} is not empty, and its files would mix with the predictions. Choose a new folder.")
+    check_writable(folder)
+    return PredictJob(out=folder.uri, input=source and absolute_uri(source), **fields)
+
+
+def plan_promotion(
+    checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides
+) -> tuple[Promotion, dict[str, Any]]:
+    """The settings, and the overrides with which to evaluate both challenger and champion."""
+    request, _ = _request(_Promote, ["evaluate", "promote"], checkpoint, config, overrides)
+    if request.metric is None:
+        state = checkpoint.run.state
+        if state.metric is None:
+            raise InputError(f"{checkpoint.run} has no metric to judge by. Give one: metric=test_loss mode=min.")
+        request = request.model_copy(
+            update={"metric": f"{request.split}_{state.metric.removeprefix('val_')}", "mode": state.mode}
+        )
+    # In full, so that the champion's own config has no say in how it is scored.
+    shared = request.model_dump(mode="json", include={*Scoring.model_fields, "cluster", "recipe"})
+    return request, shared | {key: value for key, value in (overrides or {}).items() if key.split(".")[0] == "params"}
+
+
+class _Code(Block):
     recipe: Text | None = None
     params: dict[str, Any] = {}
     cluster: Cluster | None = None
 
 
-def plan_evaluation(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> EvaluateJob:
-    start = checkpoint.run.start
+class _Use(Scoring, _Code):
+    """What may be overridden when a checkpoint is used."""
+
+
+class _Promote(Promotion, _Code):
+    pass
+
+
+def _request(
+    model: type[Block], blocks: list[str], checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides
+) -> tuple[Any, dict[str, Origin]]:
     origins = {"": Origin(label=f"the config of {checkpoint.run}", folder=str(Path.cwd()))}
-    source = start.config
+    source = checkpoint.run.start.config
     if config is not None:
         loaded = load_config(config)
-        source, origins = loaded.config.model_dump(exclude_unset=True), {"": loaded.origins[""]}
-    values = {
-        **(source.get("evaluate") or {}),
-        "cluster": source.get("cluster"),
-        "params": checkpoint.run.state.params or {},
-    }
+        source, origins = loaded.config.as_given(), {"": loaded.origins[""]}
+    values = {key: value for block in blocks for key, value in (source.get(block) or {}).items()}
+    values |= {"cluster": source.get("cluster"), "params": checkpoint.run.state.params or {}}
     values, origins = with_overrides(values, origins, overrides or {})
-    request = validate(_Request, values, origins)
+    return validate(model, values, origins), origins
+
+
+def _job_fields(checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, Origin]) -> dict[str, Any]:
     resources = Scoring(**{name: getattr(request, name) for name in Scoring.model_fields})
     if resources.batch_size is None:  # What one training worker took is known to fit.
-        each = start.config.get("batch_size", 32) // start.config.get("workers", 1)
+        trained = checkpoint.run.start.config
+        each = trained["batch_size"] // trained.get("workers", 1) if trained.get("batch_size") else 32
         resources = resources.model_copy(update={"batch_size": each * resources.workers})
-    return EvaluateJob(
-        checkpoint=Link(uri=checkpoint.uri, id=checkpoint.saved.id),
-        bundle=_recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe")),
-        resources=resources,
-        cluster=request.cluster,
-        params=request.params,
-        origins=origins,
-        user=user_name(),
-    )
+    return {
+        "checkpoint": Link(uri=checkpoint.uri, id=checkpoint.saved.id),
+        "bundle": _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe")),
+        "resources": resources,
+        "cluster": request.cluster,
+        "params": request.params,
+        "origins": origins,
+        "user": user_name(),
+    }
 
 
 def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin) -> Bundle:
@@ -96,9 +142,7 @@ def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin) 
     elif found := find_again(recorded):
         bundle = found
     else:
-        copy = (
-            "Add recipe=stored to run the copy kept with the run, or" if recorded.files else "Install its package, or"
-        )
+        copy = "Add recipe=stored to run the copy kept with the run, or" if recorded.files else "Install it, or"
         raise InputError(
             f"The recipe of {run}, {recorded}, cannot be read here. {copy} name it: recipe=file.py:{recorded.name}."
         )

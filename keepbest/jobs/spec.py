@@ -1,5 +1,6 @@
 """The one JSON description that a driver is given."""
 
+import json
 import os
 from typing import Annotated, Any, Literal
 
@@ -32,6 +33,11 @@ class TrainJob(_Job):
     kind: Literal["train"] = "train"
     config: Config  # With its run's name and its storage filled in.
     git: dict[str, Any] | None = None
+    check_only: bool = False  # Try the recipe and the resources, and train nothing.
+
+    def to_bytes(self) -> bytes:
+        # The driver records the config, and must still know which of its keys were given.
+        return json.dumps(json.loads(super().to_bytes()) | {"config": self.config.as_given()}).encode()
 
     @property
     def resources(self) -> Config:
@@ -48,15 +54,21 @@ class CheckpointJob(_Job):
     checkpoint: Link
     resources: Scoring
     params: dict[str, Any] = {}
+    snapshot: Any = None  # Another evaluation's, to score the very same data.
 
 
 class EvaluateJob(CheckpointJob):
     kind: Literal["evaluate"] = "evaluate"
     force: bool = False
-    snapshot: Any = None  # Another evaluation's, to score the very same data.
 
 
-Job = TrainJob | EvaluateJob
+class PredictJob(CheckpointJob):
+    kind: Literal["predict"] = "predict"
+    out: str
+    input: str | None = None
+
+
+Job = TrainJob | EvaluateJob | PredictJob
 
 
 class AnyJob(RootModel[Annotated[Job, Field(discriminator="kind")]]):

@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -61,10 +61,8 @@ def _import_files(bundle: Bundle) -> ModuleType:
     code = bundle.code
     root = Path(code.root) if code.root and _holds(Path(code.root), code.files) else _unpack(bundle)
     file = root / str(code.file)
-    if str(root) not in sys.path:
-        sys.path.insert(0, str(root))
-        importlib.invalidate_caches()
-    if "/" in str(code.file):
+    _put_first(root, code.files)
+    if "/" in str(code.file) and not code.module.startswith("keepbest."):
         return importlib.import_module(code.module)
     # By its plain name where that is free, so that sibling modules and loader processes can import it.
     name = code.module
@@ -81,6 +79,16 @@ def _import_files(bundle: Bundle) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _put_first(root: Path, paths: Iterable[str]) -> None:
+    """Make this version's modules the ones that get imported, though another's had the same names."""
+    sys.path[:] = [str(root), *(entry for entry in sys.path if entry != str(root))]
+    importlib.invalidate_caches()
+    tops = {path.split("/")[0].removesuffix(".py") for path in paths} - {"keepbest", *sys.stdlib_module_names}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in tops and not str(getattr(module, "__file__", "")).startswith(f"{root}{os.sep}"):
+            del sys.modules[name]
 
 
 def _holds(root: Path, files: dict[str, str]) -> bool:

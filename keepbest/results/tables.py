@@ -16,7 +16,10 @@ def to_arrow(array: np.ndarray) -> Any:
     """One row per example. Further dimensions become nested lists."""
     if array.ndim == 1:
         return pa.array(array)
-    return pa.FixedSizeListArray.from_arrays(to_arrow(array.reshape(-1, *array.shape[2:])), array.shape[1])
+    rows, width = array.shape[:2]
+    return pa.LargeListArray.from_arrays(
+        np.arange(rows + 1) * width, to_arrow(array.reshape(rows * width, *array.shape[2:]))
+    )
 
 
 def to_parquet(columns: Mapping[tuple[str, str], np.ndarray]) -> bytes:

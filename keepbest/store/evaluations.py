@@ -1,6 +1,7 @@
 """Evaluations: kept with the run whose checkpoint they scored, and outliving that checkpoint."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,6 +112,19 @@ def evaluations_of(run: StoredRun, checkpoint_id: str | None = None) -> list[Sto
         parents = [in_store / name for name in in_store.names()]
     found = (read_evaluation(run, parent / name) for parent in parents for name in parent.names())
     return sorted((stored for stored in found if stored), key=lambda stored: stored.record.time)
+
+
+def known_evaluations(
+    checkpoint: StoredCheckpoint, split: str, params: Mapping[str, Any] | None = None
+) -> list[StoredEvaluation]:
+    """Those on this split with these parameters, by default the run's own. Oldest first."""
+    wanted = (checkpoint.run.state.params or {}) if params is None else params
+    return [
+        stored
+        for stored in evaluations_of(checkpoint.run, checkpoint.saved.id)
+        if stored.record.split == split
+        and all(stored.record.params.get(name) == value for name, value in wanted.items())
+    ]
 
 
 def _roots(run: StoredRun) -> tuple[Location, Location]:

@@ -4,6 +4,7 @@ import os
 import socket
 
 from keepbest.errors import InputError, KeepbestError, listing
+from keepbest.store.aliases import Alias
 from keepbest.store.location import open_storage
 from keepbest.store.records import Link
 from keepbest.store.references import Address, parse_reference
@@ -24,7 +25,7 @@ def resolve(text: str, storage: str | os.PathLike[str] | None = None) -> Choice:
 
     root = open_storage(storage)
     if reference.alias is not None:
-        raise InputError(f'"{text}" names the alias "{reference.alias}", which does not exist. Try @best or @latest.')
+        return Choice(Alias(root, reference.experiment, reference.alias).resolve())
     runs = find_runs(root, reference.experiment, reference.runs)
     scope = reference.experiment if reference.runs == "*" else f"{reference.experiment}/{reference.runs}"
     if reference.step is not None:

@@ -105,6 +105,13 @@ class Mlflow:
                 self.client.set_terminated(run.info.run_id, status, milliseconds(ended) if ended else None)
 
 
+def explain(error: Exception) -> str:
+    text = str(error) or type(error).__name__
+    return (
+        "it does not answer" if "Max retries" in text or "timed out" in text else text.splitlines()[0][:200].rstrip(".")
+    )
+
+
 def dataset_digest(fingerprint: str) -> str:
     return fingerprint[-8:] or "unknown"
 

@@ -3,11 +3,13 @@
 import contextlib
 
 from keepbest.errors import KeepbestError
+from keepbest.store.aliases import aliases_of
 from keepbest.store.evaluations import evaluations_of
 from keepbest.store.location import Location
 from keepbest.store.runs import find_runs, read_run
 from keepbest.tracking.mlflow_client import Mlflow
 from keepbest.tracking.mlflow_evaluations import publish_evaluation
+from keepbest.tracking.mlflow_registry import publish_alias
 from keepbest.tracking.mlflow_runs import URI_TAG, RunMirror
 
 
@@ -18,14 +20,17 @@ def mirror_of(mlflow: Mlflow, folder: Location) -> RunMirror:
 
 
 def sync_experiment(mlflow: Mlflow, storage: Location, experiment: str) -> dict[str, int]:
-    """Returns how many runs and evaluations it has."""
-    counts = {"runs": 0, "evaluations": 0}
+    """Returns how many runs, evaluations and aliases it has."""
+    counts = {"runs": 0, "evaluations": 0, "aliases": 0}
     for run in find_runs(storage, experiment):
         mirror = mirror_of(mlflow, run.folder)
         counts["runs"] += 1
         for evaluation in evaluations_of(run):
             publish_evaluation(mlflow, mirror, evaluation)
             counts["evaluations"] += 1
+    for alias in aliases_of(storage, experiment):
+        publish_alias(mlflow, alias, lambda folder: mirror_of(mlflow, folder))
+        counts["aliases"] += 1
     return counts
 
 

@@ -14,6 +14,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
 from prefect.context import FlowRunContext, TaskRunContext
+from prefect.events import emit_event
 from prefect.events.worker import EventsWorker
 from prefect.logging import get_run_logger
 from prefect.logging.handlers import APILogWorker
@@ -23,6 +24,7 @@ from keepbest import logs
 from keepbest.errors import InputError, RecipeError
 from keepbest.home import home
 from keepbest.store.records import FlowRun
+from keepbest.store.runs import StoredCheckpoint
 from keepbest.tracking import servers, services
 
 P = ParamSpec("P")
@@ -35,7 +37,7 @@ class _Flow(prefect.Flow[P, R]):
     """A flow that, called with no server configured, brings its own."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _connected():
+        with connected():
             return super().__call__(*args, **kwargs)
 
 
@@ -54,6 +56,8 @@ def task(function: Callable[P, R]) -> prefect.Task[P, R]:
             try:
                 return function(*args, **kwargs)
             except RecipeError as error:
+                if error.details:  # A task within this one has logged it.
+                    raise
                 # Prefect repeats an exception's message four times, so the traceback is logged apart from it.
                 get_run_logger().error("%s", error)
                 lines = str(error).splitlines()
@@ -69,6 +73,13 @@ def current_flow_run() -> FlowRun:
     run = _flow_run()
     ui = services.without_password(get_current_settings().ui_url or "").rstrip("/")
     return FlowRun(id=str(run.id), name=run.name, url=f"{ui}/runs/flow-run/{run.id}")
+
+
+def announce(event: str, checkpoint: StoredCheckpoint) -> None:
+    """An event for the triggers in prefect.yaml. Its payload is the checkpoint's JSON."""
+    run = checkpoint.run
+    resource = {"prefect.resource.id": f"keepbest.run.{run.state.id}", "keepbest.experiment": run.experiment}
+    emit_event(event, resource=resource, payload=checkpoint.to_json())
 
 
 def default_run_name() -> str:
@@ -97,19 +108,20 @@ class _ToPrefect(logging.Handler):
 @contextlib.contextmanager
 def _messages_to_prefect() -> Iterator[None]:
     handler, level, propagate = _ToPrefect(), logs.log.level, logs.log.propagate
-    logs.log.addHandler(handler)
+    outer = [found for found in logs.log.handlers if isinstance(found, _ToPrefect)]  # Of the task around this one.
+    logs.log.handlers = [found for found in logs.log.handlers if found not in outer] + [handler]
     logs.log.setLevel(logging.INFO)
     logs.log.propagate = False
     try:
         yield
     finally:
-        logs.log.removeHandler(handler)
+        logs.log.handlers = [found for found in logs.log.handlers if found is not handler] + outer
         logs.log.setLevel(level)
         logs.log.propagate = propagate
 
 
 @contextlib.contextmanager
-def _connected() -> Iterator[None]:
+def connected() -> Iterator[None]:
     if FlowRunContext.get():
         yield
         return
@@ -125,13 +137,14 @@ def _connected() -> Iterator[None]:
         yield
 
 
-def check_server() -> None:
+def check_server() -> str:
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             raise InputError(
                 f"Cannot reach the Prefect server at {services.without_password(str(client.api_url))} ({error}). "
                 "Start it, or unset PREFECT_API_URL (or change the Prefect profile) to use the embedded one."
             )
+        return services.without_password(str(client.api_url))
 
 
 @functools.cache

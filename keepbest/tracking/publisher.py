@@ -11,6 +11,7 @@ import time
 from typing import Any, Self
 
 from keepbest.jobs import events
+from keepbest.store.aliases import Alias
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.location import Location
 from keepbest.tracking import servers, services
@@ -23,11 +24,13 @@ PATIENCE_SECONDS = 60  # How long a flow waits at its end for MLflow to catch up
 class Publisher:
     """Start it early: it imports MLflow and opens the database while the job starts."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, warn: bool = True) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._child = servers.start_module(["keepbest.tracking.publisher_process"], os.environ, grace=45, **pipes)
         self._events: queue.Queue[dict[str, Any]] = queue.Queue()
-        self.has_linked = self._warned = self._gone = False
+        self.has_linked = self._gone = False
+        self._warns = warn
+        self._trouble: str | None = None
         threading.Thread(target=self._read, name="keepbest-publisher", daemon=True).start()
 
     def __enter__(self) -> Self:
@@ -53,12 +56,22 @@ class Publisher:
     def publish_evaluation(self, evaluation: StoredEvaluation) -> dict[str, str]:
         return self._ask(PATIENCE_SECONDS, do="evaluation", uri=evaluation.run.folder.uri, folder=evaluation.folder.uri)
 
+    def publish_alias(self, alias: Alias) -> dict[str, str]:
+        return self._ask(
+            PATIENCE_SECONDS, do="alias", storage=alias.storage.uri, experiment=alias.experiment, name=alias.name
+        )
+
+    def check(self) -> str | None:
+        """What is wrong with MLflow, if anything."""
+        self._ask(PATIENCE_SECONDS, do="check")
+        return self._trouble
+
     def _ask(self, patience: float, **request: str) -> dict[str, str]:
         self._send(**request)
         asked = time.monotonic()
         with contextlib.suppress(queue.Empty):
             while not self._gone:
-                left = asked + (min(patience, 3) if self._warned else patience) - time.monotonic()
+                left = asked + (min(patience, 3) if self._trouble else patience) - time.monotonic()
                 if (event := self._next_event(max(left, 0)))["kind"] == "done":
                     return dict(event["links"])
         self._gone = True  # Its answer, should it come, would be taken for the next request's.
@@ -73,10 +86,10 @@ class Publisher:
         return event
 
     def _warn(self, reason: str) -> None:
-        if not self._warned:
+        if self._warns and not self._trouble:
             uri = services.without_password(services.mlflow_uri())
             log.warning('MLflow at %s is behind: %s. Nothing is lost; "keepbest sync" fills the gap.', uri, reason)
-        self._warned = True
+        self._trouble = self._trouble or reason
 
     def _send(self, **request: str) -> None:
         assert self._child.process.stdin is not None

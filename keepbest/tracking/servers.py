@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from urllib.parse import quote
 
 from filelock import FileLock
 
@@ -28,16 +29,16 @@ class Server:
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _STARTUP_SECONDS
-        while not self._answers():
+        while not self.answers(self._health):
             if self.child.process.poll() is not None or time.monotonic() > deadline:
                 self.child.kill()
                 raise KeepbestError(f"The embedded {self.name} server did not start. Its output is in {log_file()}.")
             time.sleep(0.05)
 
-    def _answers(self) -> bool:
+    def answers(self, path: str) -> bool:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=5)
         try:
-            connection.request("GET", self._health)
+            connection.request("GET", quote(path))
             return connection.getresponse().status == 200
         except (OSError, http.client.HTTPException):
             return False

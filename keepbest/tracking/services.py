@@ -91,3 +91,13 @@ def prefect_server_environment() -> dict[str, str]:
         "PREFECT_UI_STATIC_DIRECTORY": str(folder / "ui"),
         "PREFECT__SERVER_FINAL": "1",
     }
+
+
+def prefect_client_environment(url: str) -> dict[str, str]:
+    """For the worker of `keepbest up`, and so for the flows that it runs."""
+    return {"PREFECT_WORKER_QUERY_SECONDS": "1", **os.environ} | {
+        "KEEPBEST_HOME": str(home()),
+        "PREFECT_HOME": str(home_folder("prefect")),
+        "PREFECT_API_URL": f"{url}/api",
+        "PREFECT_UI_URL": url,
+    }

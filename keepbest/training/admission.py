@@ -11,6 +11,7 @@ from keepbest.errors import InputError
 from keepbest.jobs.spec import TrainJob
 from keepbest.provenance import package_versions
 from keepbest.recipes.inspection import load_recipe, take_snapshot
+from keepbest.recipes.recipe import Recipe
 from keepbest.store import resolution
 from keepbest.store.ownership import Claim, wait_until_free
 from keepbest.store.records import Link, Start
@@ -44,11 +45,17 @@ class Admitted:
         return claim, Assignment(self.job.folder, claim.token, self.config, self.start)
 
 
-def admit(job: TrainJob) -> Admitted | None:
-    """None if the run has already done what is asked."""
+def checked_recipe(job: TrainJob) -> tuple[type[Recipe], Config]:
+    """The recipe, and the config with its parameters settled."""
     validates = job.config.checkpoint.metric or job.config.validation
     recipe = load_recipe(job.bundle, ["dataset", "train_step", *(["eval_step"] if validates else [])])
     config = job.config.model_copy(update={"params": settle_params(recipe.Params, job.config.params, job.origins)})
+    return recipe, config
+
+
+def admit(job: TrainJob) -> Admitted | None:
+    """None if the run has already done what is asked."""
+    recipe, config = checked_recipe(job)
     previous = wait_until_free(job.folder)
     if previous and (previous.state.checkpoints or previous.state.damaged):
         refuse_changes(previous, config, job.bundle)
@@ -65,7 +72,7 @@ def admit(job: TrainJob) -> Admitted | None:
     seeds = (config.seed, previous.start.seed if previous else None, secrets.randbelow(2**31))
     start = Start(
         time=time.time(),
-        config=config.model_dump(mode="json"),
+        config=config.as_given(),
         seed=next(seed for seed in seeds if seed is not None),
         code=job.bundle.code,
         snapshot=snapshot,

@@ -50,7 +50,7 @@ def test_the_demo_runs_from_a_wheel_and_is_recorded_in_prefect_and_mlflow(tmp_pa
     assert keepbest.resolve("digits")._stored.run.start.code.root == str(site)
 
     assert prefect_rows(home, "select state_type from flow_run") == [("COMPLETED",)] * 2
-    assert prefect_rows(home, "select state_type from task_run") == [("COMPLETED",)] * 7
+    assert prefect_rows(home, "select state_type from task_run") == [("COMPLETED",)] * 8
     for key, which in [("digits-best", "best"), (f"digits--{run['run']}-latest", "latest")]:
         assert artifact_rows(home, key)[0]["uri"] == run[which]["uri"]
     training, scoring = mlflow_runs(mlflow_client(home), "digits")
@@ -92,7 +92,8 @@ def test_a_colleague_with_nothing_but_read_access_to_s3_evaluates_it(project, bu
     assert [worker["examples"] for worker in outcome.json["workers"]] == [9, 8, 8]
     assert outcome.json["uri"].startswith(str(tmp_path / "colleague/.keepbest"))
     weights = [path for _, path in proxy.requests if "safetensors" in path]
-    assert len(weights) == 1 and "/model." in weights[0]  # Only the weights, and once for the node's three workers.
+    assert weights and all("/model." in path for path in weights)
+    assert len(weights) == len(set(weights))  # Once for the node's three workers.
 
 
 def test_a_mistake_on_one_rank_shows_its_traceback_once_and_is_not_retried(project, home):

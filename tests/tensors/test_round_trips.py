@@ -107,7 +107,7 @@ def test_a_mismatch_names_the_keys_and_changes_nothing(tmp_path):
     with pytest.raises(InputError, match=r"lacks 2.weight, 2.bias.*no place for 1.weight.*0.weight \(stored \[2, 2\]"):
         keepbest.load_checkpoint(uri, a=fitting, model=other)
     assert same_weights(fitting.state_dict(), before)
-    with pytest.raises(InputError, match='no item "modle". Did you mean "model"'):
+    with pytest.raises(InputError, match=r'no item "modle". Did you mean "model"'):
         keepbest.load_checkpoint(uri, modle=other)
 
 

@@ -60,8 +60,9 @@ def test_auto_takes_this_machines_gpus_if_it_has_any(monkeypatch):
 
 def test_two_jobs_on_one_machine_never_take_the_same_gpu(tmp_path):
     assert gpus.take(["0", "1", "2"], 2, 0, tmp_path) == ["0", "1"]
-    script = f"import pathlib; from keepbest.driver.gpus import take; print(take(list('012'), 1, 0, pathlib.Path({str(tmp_path)!r})))"
-    assert command("-c", script, program="python").out.strip() == "['2']"
+    script = "import pathlib, sys; from keepbest.driver.gpus import take; "
+    script += "print(take(list('012'), 1, 0, pathlib.Path(sys.argv[1])))"
+    assert command("-c", script, tmp_path, program="python").out.strip() == "['2']"
     with pytest.raises(KeepbestError, match="other keepbest jobs hold 2"):
         gpus.take(["0", "1", "2"], 2, 0, tmp_path)
     assert gpus.take(["0", "1", "2"], 1, 0, tmp_path) == ["2"]  # The other process has ended, and its lock with it.

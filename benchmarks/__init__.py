@@ -1,0 +1,1 @@
+"""Measurements. They use the tests' servers and recipes, and run from the repository's root."""

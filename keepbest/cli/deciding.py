@@ -1,0 +1,101 @@
+"""The commands that compare checkpoints and move aliases."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from keepbest.cli import summaries, terminal
+from keepbest.cli.jobs import checked_quietly, running_flows
+from keepbest.cli.options import ConfigOption, Json, Ref, Storage
+from keepbest.results.wording import interval, number
+from keepbest.store.aliases import Alias
+from keepbest.store.evaluations import known_evaluations
+from keepbest.store.runs import StoredCheckpoint
+
+
+def compare(
+    a: Ref,
+    b: Annotated[str, Parameter(help="The checkpoint to compare it with, such as digits@champion.")],
+    /,
+    *overrides: Annotated[str, Parameter(help="KEY=VALUE, as for evaluate.")],
+    config: ConfigOption = None,
+    storage: Storage = None,
+    json: Json = False,
+) -> None:
+    """Give the paired difference A - B on the same examples, scoring them first if need be."""
+    from keepbest.config.loading import parse_overrides
+    from keepbest.jobs.planning import find_checkpoint, plan_evaluation
+
+    changes = parse_overrides(overrides)
+    with terminal.messages():
+        first, second = (find_checkpoint(ref, storage, config) for ref in (a, b))
+    split = changes.get("split") or (first.run.start.config.get("evaluate") or {}).get("split", "test")
+    result = None if config or set(changes) - {"split"} else _from_stored_results(first, second, split)
+    if result is None:
+        with running_flows(checked_quietly(lambda: plan_evaluation(first, config, changes))) as flows:
+            result = flows.compare(first.uri, second.uri, None, changes, config)
+    terminal.show_json(result) if json else _show_comparison(result)
+
+
+def promote(
+    ref: Ref,
+    /,
+    *overrides: Annotated[str, Parameter(help="KEY=VALUE, such as margin=0.01 floors.test_accuracy=0.9.")],
+    alias: Annotated[str, Parameter(help="The alias to move. Default: champion.")] = "champion",
+    force: Annotated[bool, Parameter(help="Move it without any comparison.")] = False,
+    rollback: Annotated[bool, Parameter(help="Move it back to its previous holder. REF is the experiment.")] = False,
+    config: ConfigOption = None,
+    storage: Storage = None,
+    json: Json = False,
+) -> None:
+    """Move an alias to a checkpoint, if that is shown to be better than the present holder."""
+    from keepbest.config.loading import parse_overrides
+    from keepbest.jobs.planning import find_checkpoint, plan_evaluation, plan_promotion
+
+    changes = parse_overrides(overrides)
+
+    def plan() -> Any:
+        challenger = find_checkpoint(ref, storage, config)
+        Alias.beside(challenger, alias)
+        return None if force else plan_evaluation(challenger, config, plan_promotion(challenger, config, changes)[1])
+
+    with running_flows(None if rollback else checked_quietly(plan)) as flows:
+        result = flows.promote(ref, storage, changes, config, alias, force, rollback)
+    if json:
+        terminal.show_json(result)
+        return
+    name = f"{result['checkpoint']['experiment']}@{result['alias']}"
+    print(
+        f"\n{summaries.reference(result['checkpoint'])} {'is now' if result['promoted'] else 'did not become'} {name}"
+    )
+    print(f"  {terminal.printable(result['reason'])}")
+
+
+def _from_stored_results(a: StoredCheckpoint, b: StoredCheckpoint, split: str) -> dict[str, Any] | None:
+    from keepbest.results import comparison
+
+    for ours in known_evaluations(a, split)[-1:]:
+        for theirs in reversed(known_evaluations(b, split)):
+            if theirs.record.data == ours.record.data:
+                return comparison.compare(ours, theirs).to_json()
+    return None
+
+
+def _show_comparison(result: Mapping[str, Any]) -> None:
+    print(f"\nA  {summaries.reference(result['a'])}\nB  {summaries.reference(result['b'])}")
+    print(f"Paired on {result['examples']:,} examples of {result['split']}\n")
+
+    def cells(found: Mapping[str, Any]) -> tuple[str, ...]:
+        return number(found["a"]), number(found["b"]), number(found["difference"], signed=True)
+
+    rows = [
+        (name, *cells(found), interval(found["interval"], signed=True), found["reading"])
+        for name, found in result["metrics"].items()
+    ]
+    terminal.show_table(rows, ("metric", "A", "B", "A - B", "95% interval", ""), "  ")
+    if changed := result["changed"]:
+        print(f"\nExamples whose {terminal.printable(result['changed_metric'])} changed most")
+        notes = [[" ".join(note.split())[:50] for note in found["notes"].values()] for found in changed]
+        examples = [(found["id"], *cells(found), *own) for found, own in zip(changed, notes, strict=True)]
+        terminal.show_table(examples, ("example", "A", "B", "A - B", *changed[0]["notes"]), "  ")

@@ -1,0 +1,134 @@
+"""`keepbest up`: the servers and a worker, for as long as it runs."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import psutil
+from cyclopts import Parameter
+from filelock import Timeout
+
+from keepbest.cli import terminal
+from keepbest.errors import InputError, KeepbestError
+from keepbest.logs import log_file
+from keepbest.processes import Child
+from keepbest.tracking import servers, services
+
+
+def up(
+    *,
+    prefect_port: Annotated[int, Parameter(help="Default: 4200.")] = services.PREFECT_PORT,
+    mlflow_port: Annotated[int, Parameter(help="Default: 5000.")] = services.MLFLOW_PORT,
+) -> None:
+    """Start Prefect, a worker and MLflow on 127.0.0.1, and register the deployments of ./prefect.yaml."""
+    services.keep_libraries_quiet()
+    pools = _work_pools(Path("prefect.yaml"))
+    own_mlflow = os.environ.get("MLFLOW_TRACKING_URI")
+    terminal.stop_on_signals()
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(services.up_lock().acquire(timeout=1))
+        except Timeout:
+            raise InputError(
+                f"keepbest up already runs for this home folder, at {services.last_address('prefect')}."
+            ) from None
+        _check_port(prefect_port, "--prefect-port")
+        if not own_mlflow:
+            _check_port(mlflow_port, "--mlflow-port", taken=prefect_port)
+        services.note_addresses({})  # Until the servers answer, commands use their own.
+        print(f"Starting. Log: {log_file()}", flush=True)
+
+        started = [] if own_mlflow else [servers.start_mlflow(mlflow_port)]
+        stack.callback(lambda: [server.child.stop() for server in started])
+        started.append(prefect := servers.start_prefect(prefect_port))
+        for server in started:
+            server.wait_until_ready()
+        services.note_addresses({server.name.lower(): server.url for server in started})
+        parts = {f"{server.name} server": server.child for server in started}
+
+        environment = services.prefect_client_environment(prefect.url)
+        for pool in pools:
+            arguments = ["prefect", "worker", "start", "--pool", pool, "--type", "process", "--install-policy", "never"]
+            parts[f'worker of "{pool}"'] = worker = servers.start_module(arguments, environment)
+            stack.callback(_stop_worker, worker)
+        if pools:
+            _wait(parts, lambda: all(prefect.answers(f"/api/work_pools/{pool}") for pool in pools))
+            _deploy(environment)
+        _announce(prefect.url, bool(pools))
+        stack.callback(print, "Stopping.", flush=True)
+        _wait(parts, lambda: False)
+
+
+def _work_pools(file: Path) -> list[str]:
+    from keepbest.config import text
+
+    if not file.exists():
+        return []
+    document, _ = text.parse(text.read_text(file), str(file))
+    try:
+        return sorted({str(deployment["work_pool"]["name"]) for deployment in document["deployments"]})
+    except (TypeError, KeyError):
+        raise InputError(f'{file} must list "deployments", each with a work_pool name. See "keepbest init".') from None
+
+
+def _check_port(port: int, option: str, taken: int | None = None) -> None:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            if port == taken or not 0 < port < 65536:
+                raise OSError(0, "it is no port, or is given twice")
+            probe.bind(("127.0.0.1", port))
+        except OSError as error:
+            reason = str(error.strerror).lower()
+            raise InputError(
+                f"Port {port} is not free ({reason}). Stop what uses it, or choose another with {option}."
+            ) from None
+
+
+def _wait(parts: dict[str, Child], until: Callable[[], bool]) -> None:
+    while not until():
+        for name, child in parts.items():
+            if child.process.poll() is not None:
+                raise KeepbestError(f"The {name} has ended. Its output is in {log_file()}.")
+        time.sleep(0.25)
+
+
+def _deploy(environment: dict[str, str]) -> None:
+    child = servers.start_module(["prefect", "--no-prompt", "deploy", "--all"], environment)
+    try:
+        if child.process.wait():
+            raise InputError(
+                f'"prefect deploy --all" failed on prefect.yaml. Its output is at the end of {log_file()}.'
+            )
+    finally:
+        child.kill()
+
+
+def _announce(prefect_url: str, has_deployments: bool) -> None:
+    print()
+    terminal.show_table([("Prefect", prefect_url), ("MLflow", services.mlflow_ui())], indent="  ")
+    print("\nkeepbest commands use these servers now. For the prefect command:\n")
+    print(f"  export PREFECT_API_URL={prefect_url}/api")
+    if has_deployments:
+        print("  prefect deployment ls")
+    else:
+        print('\nThere is no prefect.yaml in this folder, so there are no deployments. "keepbest init DIR" writes one.')
+    print("\nCtrl-C stops everything.", flush=True)
+
+
+def _stop_worker(worker: Child) -> None:
+    """A worker that is stopped kills its flows outright, so they are asked first, to save and to report."""
+    flows = []
+    with contextlib.suppress(psutil.Error):
+        flows = psutil.Process(worker.process.pid).children()
+    for flow in flows:
+        with contextlib.suppress(psutil.Error):
+            flow.terminate()
+    try:
+        psutil.wait_procs(flows, timeout=35)
+    finally:
+        worker.stop()

@@ -1,0 +1,142 @@
+"""The commands that set a project up, and keep its services sound."""
+
+import contextlib
+import re
+import shlex
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from keepbest.cli import terminal
+from keepbest.cli.options import Json, Storage
+from keepbest.errors import InputError, KeepbestError
+from keepbest.logs import log_file, log_stream
+from keepbest.store.location import open_storage
+from keepbest.store.ownership import check_writable
+from keepbest.store.runs import experiments
+from keepbest.tracking import services
+
+
+def init(folder: Annotated[Path, Parameter(help="Where to write it.")], /) -> None:
+    """Write a working project: a recipe, a config and prefect.yaml."""
+
+    def packaged(path: str) -> str:
+        return (resources.files("keepbest") / path).read_text("utf-8")
+
+    files = {
+        "recipe.py": packaged("examples/digits.py"),
+        "config.yaml": re.sub(r"(?m)^recipe: .*:", "recipe: recipe.py:", packaged("configs/digits.yaml")),
+        "prefect.yaml": packaged("prefect.yaml").replace("configs/digits.yaml", "config.yaml"),
+    }
+    if existing := [name for name in files if (folder / name).exists()]:
+        raise InputError(f"{folder} already has {', '.join(existing)}, and nothing was written. Choose another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (folder / name).write_text(content, "utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+    print(f"Wrote {', '.join(files)} in {folder}. Next:\n\n  cd {shlex.quote(str(folder))}")
+    print("  keepbest train config.yaml\n  keepbest evaluate digits@best\n  keepbest up")
+
+
+def sync(
+    experiment: Annotated[str | None, Parameter(help="Default: every experiment in the store.")] = None,
+    /,
+    *,
+    storage: Storage = None,
+    json: Json = False,
+) -> None:
+    """Bring MLflow level with the store: runs, curves, checkpoints, evaluations and aliases."""
+    root = open_storage(storage)
+    names = [experiment] if experiment else experiments(root)
+    services.keep_libraries_quiet()
+    uri = services.without_password(services.mlflow_uri())
+    with contextlib.redirect_stdout(log_stream()), contextlib.redirect_stderr(log_stream()):
+        from mlflow.exceptions import MlflowException
+
+        from keepbest.tracking.mlflow_client import Mlflow, explain
+        from keepbest.tracking.mlflow_sync import sync_experiment
+
+        try:
+            mlflow = Mlflow()
+            counts = {name: sync_experiment(mlflow, root, name) for name in names}
+        except MlflowException as error:
+            raise KeepbestError(
+                f"Cannot sync with MLflow at {uri}: {explain(error)}. Check MLFLOW_TRACKING_URI."
+            ) from error
+    if json:
+        terminal.show_json({"mlflow": uri, "experiments": counts, "changes": mlflow.changes})
+        return
+    terminal.show_table(
+        [(name, *found.values()) for name, found in counts.items()], ("experiment", "runs", "evaluations", "aliases")
+    )
+    print(f"{mlflow.changes} changes made in MLflow at {uri}" if mlflow.changes else f"MLflow at {uri} was up to date.")
+
+
+def doctor(
+    config: Annotated[str | None, Parameter(help="A config whose recipe, store and resources to check.")] = None,
+    /,
+    *,
+    storage: Storage = None,
+    json: Json = False,
+) -> int:
+    """Check the store, Ray's resources, MLflow and Prefect, and say how to fix what fails."""
+    from keepbest.config.loading import load_config
+
+    services.keep_libraries_quiet()
+    root = open_storage(storage or (load_config(config).config.storage if config else None))
+
+    def check_storage() -> str:
+        check_writable(root)
+        return f"{root} is writable, with atomic creation, and has {len(experiments(root))} experiments"
+
+    checks: dict[str, Callable[[], str]] = {
+        "storage": check_storage,
+        "ray": lambda: _check_ray(config),
+        "mlflow": _check_mlflow,
+        "prefect": _check_prefect,
+    }
+    results = []
+    for name, check in checks.items():
+        try:
+            ok, detail = True, check()
+        except KeepbestError as error:
+            ok, detail = False, str(error)
+        results.append({"check": name, "ok": ok, "detail": detail})
+        if not json:
+            print(f"{'ok  ' if ok else 'FAIL'}  {name:8} {terminal.printable(detail)}", flush=True)
+    terminal.show_json(results) if json else print(f"Log: {log_file()}")
+    return 0 if all(result["ok"] for result in results) else 1
+
+
+def _check_ray(config: str | None) -> str:
+    from keepbest.home import home_folder
+    from keepbest.jobs.planning import plan_training
+    from keepbest.jobs.running import run_job
+
+    overrides = {"storage": str(home_folder("."))} | ({} if config else {"workers": 1, "device": "auto"})
+    job = plan_training(config or str(resources.files("keepbest") / "configs/digits.yaml"), overrides, "doctor")
+    found = run_job(job.but(check_only=True))["description"]
+    return f"{job.ray_address or 'the embedded Ray'} has room for {found}" + ("; the recipe imports" if config else "")
+
+
+def _check_mlflow() -> str:
+    from keepbest.tracking.publisher import Publisher
+
+    uri = services.without_password(services.mlflow_uri())
+    with Publisher(warn=False) as mlflow:
+        if trouble := mlflow.check():
+            raise KeepbestError(f"{uri}: {trouble}. Start it, or unset MLFLOW_TRACKING_URI to use the embedded one.")
+    return f"{uri} answers"
+
+
+def _check_prefect() -> str:
+    from keepbest.tracking.prefect_runtime import check_server, connected
+
+    terminal.send_chatter_to_file()
+    with connected():
+        return f"{check_server()} answers"

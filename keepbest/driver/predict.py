@@ -1,0 +1,64 @@
+"""A prediction job. Its output folder ends up with one attempt's parts and a summary, or with nothing."""
+
+import functools
+import json
+import uuid
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from keepbest.driver import cluster, worker
+from keepbest.driver.control import Control
+from keepbest.driver.evaluate import task_for
+from keepbest.driver.trainer import Work, run_on_workers
+from keepbest.errors import InputError
+from keepbest.evaluation.parquet_input import ParquetRows, list_parquet
+from keepbest.evaluation.prediction import predict_checkpoint
+from keepbest.evaluation.task import Task
+from keepbest.jobs.events import Channel
+from keepbest.jobs.spec import PredictJob
+from keepbest.recipes.inspection import load_recipe
+from keepbest.recipes.recipe import Place
+from keepbest.store.location import Location
+
+SUMMARY = "_keepbest.json"  # Written last. Parquet readers skip names that start with an underscore.
+
+
+def predict(job: PredictJob, control: Control) -> dict[str, Any]:
+    recipe = load_recipe(job.bundle, ["predict_step", *([] if job.input else ["dataset"])])
+    task, out = task_for(job, recipe), Location(job.out)
+    files = list_parquet(Location(job.input)) if job.input else None
+    mine = f"part-{uuid.uuid4().hex[:8]}"
+    control.on_failure = lambda error: _remove_parts(out, mine, ())
+
+    def prepare() -> Work[list[dict[str, Any]]]:
+        return functools.partial(_predict_on_worker, job, task, files, f"{mine}{uuid.uuid4().hex[:4]}")
+
+    resources = cluster.connect(job.resources, uses_ray_data=False)
+    control.hear_signals()
+    workers = run_on_workers(prepare, resources, control)
+    parts = [name for found in workers for name in found.pop("files")]
+    _remove_parts(out, mine, parts)
+    if not set(parts) <= set(out.names()):
+        raise InputError(f"The workers wrote to another {out} than the driver sees. Use S3, or a shared mount.")
+    source = {"input": job.input} if job.input else {"split": task.split}
+    result = {"out": job.out, "rows": sum(found["examples"] for found in workers), "files": parts, "workers": workers}
+    with control.finishing():
+        if not (out / SUMMARY).create(json.dumps({"checkpoint": dict(job.checkpoint)} | source | result).encode()):
+            raise InputError(f"Another prediction has finished into {out} meanwhile. Choose another folder.")
+        control.exit_with(source | result)
+
+
+def _predict_on_worker(
+    job: PredictJob, task: Task, files: Mapping[str, int] | None, prefix: str, place: Place, channel: Channel
+) -> list[dict[str, Any]]:
+    recipe = worker.import_recipe(job.bundle, channel)
+    rows = ParquetRows(files, place.peers.rank, place.peers.size) if files else None
+    progress = functools.partial(channel.send, "progress")
+    return predict_checkpoint(recipe, task, Location(job.out), prefix, place, progress, rows)
+
+
+def _remove_parts(out: Location, prefix: str, keep: Collection[str]) -> None:
+    for name in set(out.names()) - set(keep):
+        if name.startswith(prefix):
+            (out / name).delete()
+    out.remove_if_empty()

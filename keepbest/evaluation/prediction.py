@@ -1,0 +1,89 @@
+"""Predictions, written as Parquet parts while they are made."""
+
+import io
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from keepbest.errors import InputError
+from keepbest.evaluation.outputs import per_example
+from keepbest.evaluation.passes import Split
+from keepbest.evaluation.restoring import load_weights, set_up
+from keepbest.evaluation.task import Task, counting
+from keepbest.recipes.data import Stream
+from keepbest.recipes.recipe import Place, Recipe
+from keepbest.results.tables import to_arrow
+from keepbest.store import resolution
+from keepbest.store.location import Location
+
+PART_BYTES = 16 * 2**20
+_PART_BATCHES = 2000  # Each batch has an overhead of its own, however few its bytes.
+
+
+def predict_checkpoint(
+    recipe_type: type[Recipe],
+    task: Task,
+    out: Location,
+    prefix: str,
+    place: Place,
+    progress: Callable[..., None],
+    stream: Stream | None = None,
+) -> list[dict[str, Any]]:
+    """Each worker's rows and files. Every file's name starts with `prefix`."""
+    peers = place.peers
+    checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
+    recipe = set_up(recipe_type, task.params, task.snapshot, checkpoint, place)
+    split = Split(recipe, task.split, place, math.ceil(task.batch_size / peers.size), stream, keyed=False)
+    load_weights(recipe, checkpoint, place)
+    parts = _Parts(out, f"{prefix}-r{peers.rank:03d}")
+    for block, output in split.run(recipe.predict_step, counting(progress, split)):
+        parts.add(to_table(block.ids, output))
+    parts.flush()
+    return peers.gather({"rank": peers.rank, "device": str(place.device), "examples": parts.rows, "files": parts.names})
+
+
+def to_table(ids: Sequence[Any], output: Any) -> Any:
+    columns = dict(output) if isinstance(output, Mapping) else {"prediction": output}
+    if "id" in columns:
+        raise InputError('predict_step returns "id", which is the column that identifies each row. Rename it.')
+    return pa.table({"id": list(ids)} | {str(key): _column(key, value, len(ids)) for key, value in columns.items()})
+
+
+def _column(key: str, value: Any, size: int) -> Any:
+    if isinstance(value, list | tuple) and len(value) == size:  # Its entries may differ in length.
+        try:
+            return pa.array([entry.tolist() if hasattr(entry, "tolist") else entry for entry in value])
+        except pa.ArrowException as error:
+            raise InputError(f'predict_step\'s "{key}" cannot be a Parquet column: {error}') from None
+    return to_arrow(per_example("predict_step", key, value, size))
+
+
+class _Parts:
+    def __init__(self, out: Location, stem: str) -> None:
+        self.names: list[str] = []
+        self.rows = 0
+        self._out, self._stem = out, stem
+        self._tables: list[Any] = []
+        self._bytes = 0
+
+    def add(self, table: Any) -> None:
+        self._tables.append(table)
+        self._bytes += table.nbytes
+        self.rows += len(table)
+        if self._bytes >= PART_BYTES or len(self._tables) >= _PART_BATCHES:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._tables:
+            return
+        try:
+            table = pa.concat_tables(self._tables, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise InputError(f"predict_step's outputs change type between batches: {error}") from None
+        pq.write_table(table, buffer := io.BytesIO())
+        self.names.append(f"{self._stem}-{len(self.names):05d}.parquet")
+        (self._out / self.names[-1]).write([buffer.getbuffer()])
+        self._tables, self._bytes = [], 0

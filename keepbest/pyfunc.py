@@ -1,0 +1,68 @@
+"""What `mlflow.pyfunc.load_model` calls. Logged models name this module, so its path is a promise."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from keepbest.errors import InputError
+from keepbest.evaluation.parquet_input import rows_of
+from keepbest.evaluation.restoring import load_weights, set_up
+from keepbest.recipes import randomness
+from keepbest.recipes.batches import to_device
+from keepbest.recipes.inspection import find_items, load_recipe, modules_of
+from keepbest.recipes.parallel import scoring_mode
+from keepbest.recipes.recipe import Place
+from keepbest.recipes.source import Bundle, stored_copy
+from keepbest.store import resolution
+from keepbest.store.records import Link
+
+
+class Model:
+    """A checkpoint's weights in the run's own copy of its recipe, in this process."""
+
+    def __init__(self, link: Link) -> None:
+        checkpoint = resolution.follow(link)
+        run, code = checkpoint.run, checkpoint.run.start.code
+        if code is None:
+            raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
+        recipe_type = load_recipe(stored_copy(run.folder, code) if code.files else Bundle(code=code), ["predict_step"])
+        self._place = Place(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        with randomness.preserved(self._place.device):
+            self.recipe = set_up(recipe_type, run.state.params or {}, run.start.snapshot, checkpoint, self._place)
+        load_weights(self.recipe, checkpoint, self._place)
+
+    def predict(self, model_input: Any, params: Any = None) -> Any:
+        """Rows of a table become dicts, and rows of an array 1-tuples. A list holds the examples themselves."""
+        is_frame = hasattr(model_input, "to_dict") and hasattr(model_input, "columns")
+        if is_frame or isinstance(model_input, Mapping):
+            columns = model_input.to_dict("list") if is_frame else model_input
+            examples: list[Any] = rows_of({name: [_value(cell) for cell in cells] for name, cells in columns.items()})
+        elif isinstance(model_input, np.ndarray | torch.Tensor):
+            examples = [(row,) for row in model_input]
+        else:
+            examples = list(model_input)
+        with scoring_mode(modules_of(find_items(self.recipe)), self._place.peers):
+            output = self.recipe.predict_step(to_device(self.recipe.collate(examples), self._place.device))
+        named = output if isinstance(output, Mapping) else {"prediction": output}
+        plain = {
+            key: value.numpy(force=True) if isinstance(value, torch.Tensor) else value for key, value in named.items()
+        }
+        return (
+            type(model_input)({key: list(value) for key, value in plain.items()}, model_input.index)
+            if is_frame
+            else plain
+        )
+
+
+def _value(cell: Any) -> Any:
+    """A list of numbers as an array, which the default collate stacks where it would transpose a list."""
+    array = np.array(cell) if isinstance(cell, list) else None
+    return array if array is not None and array.dtype.kind in "biuf" else cell
+
+
+def _load_pyfunc(pointer: str) -> Model:
+    return Model(Link(**json.loads(Path(pointer).read_text())))

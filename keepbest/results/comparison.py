@@ -1,0 +1,125 @@
+"""The paired difference between two evaluations of the same examples."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keepbest.errors import InputError
+from keepbest.results.columns import ID, KEY, Columns
+from keepbest.results.intervals import difference_interval, percentile_interval
+from keepbest.results.tables import read_columns
+from keepbest.store.evaluations import Evaluation, Interval, StoredEvaluation
+from keepbest.store.runs import json_numbers
+
+SHOWN_EXAMPLES = 10
+
+
+@dataclass(frozen=True)
+class Difference:
+    a: float
+    b: float
+    interval: Interval | None  # Of a - b.
+
+    @property
+    def value(self) -> float:
+        return self.a - self.b
+
+    @property
+    def reading(self) -> str:
+        if self.interval is None:
+            return ""
+        return "higher" if self.interval[0] > 0 else "lower" if self.interval[1] < 0 else "within noise"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: StoredEvaluation
+    b: StoredEvaluation
+    differences: dict[str, Difference]
+    changed_metric: str | None
+    changed: list[dict[str, Any]]  # The examples on which that metric changed most.
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "a": self.a.checkpoint.to_json(),
+            "b": self.b.checkpoint.to_json(),
+            "split": self.a.record.split,
+            "examples": self.a.record.examples,
+            "metrics": {
+                name: json_numbers({"a": found.a, "b": found.b, "difference": found.value})
+                | {"interval": found.interval and list(found.interval), "reading": found.reading}
+                for name, found in self.differences.items()
+            },
+            "changed_metric": self.changed_metric,
+            "changed": self.changed,
+        }
+
+
+def compare(a: StoredEvaluation, b: StoredEvaluation) -> Comparison:
+    # Rows are stored in the order of their keys, so equal keys mean that the rows are paired.
+    ours, theirs = read_columns(a), read_columns(b)
+    if a.record.data != b.record.data or not np.array_equal(ours[KEY], theirs[KEY]):
+        raise _unpaired(a, b, len(np.intersect1d(ours[KEY], theirs[KEY])))
+    differences = {
+        name: Difference(
+            a.record.metrics[name], b.record.metrics[name], _interval(name, a.record, b.record, ours, theirs)
+        )
+        for name in a.record.metrics
+        if name in b.record.metrics
+    }
+    if not differences:
+        raise InputError(f"{a.checkpoint} and {b.checkpoint} have no metric in common. Score both with one recipe=...")
+    key = main_key(a, {key for key, role in ours if role == "value" and (key, role) in theirs})
+    changed = _most_changed(ours, theirs, key) if key else []
+    return Comparison(a, b, differences, key and f"{a.record.split}_{key}", changed)
+
+
+def main_key(evaluation: StoredEvaluation, keys: set[str]) -> str | None:
+    """The per-example score that best tells examples apart: the run's own metric, else the loss."""
+    watched = (evaluation.run.state.metric or "").partition("_")[2]
+    return next((key for key in (watched, "loss", *sorted(keys)) if key in keys), None)
+
+
+def per_example(columns: Columns, key: str) -> np.ndarray:
+    """Each example's own mean. One with nothing to count has 0."""
+    values, counts = columns[key, "value"], columns.get((key, "count"))
+    return values if counts is None else np.divide(values, counts, out=np.zeros_like(values), where=counts != 0)
+
+
+def notes_at(columns: Columns, row: int) -> dict[str, str]:
+    return {key: str(values[row])[:300] for (key, role), values in columns.items() if role == "note"}
+
+
+def _interval(name: str, a: Evaluation, b: Evaluation, ours: Columns, theirs: Columns) -> Interval | None:
+    key = name.removeprefix(f"{a.split}_")
+    if (key, "value") in ours and (key, "value") in theirs:
+        return difference_interval(*((side[key, "value"], side.get((key, "count"))) for side in (ours, theirs)))
+    if name in a.resamples and name in b.resamples:
+        return percentile_interval(np.subtract(a.resamples[name], b.resamples[name]))
+    return None
+
+
+def _most_changed(ours: Columns, theirs: Columns, key: str) -> list[dict[str, Any]]:
+    a, b = per_example(ours, key), per_example(theirs, key)
+    with np.errstate(invalid="ignore"):
+        change = np.nan_to_num(np.abs(a - b), nan=math.inf)
+    return [
+        {"id": ours[ID][row : row + 1].tolist()[0]}
+        | json_numbers({"a": float(a[row]), "b": float(b[row]), "difference": float(a[row]) - float(b[row])})
+        | {"notes": notes_at(ours, row)}
+        for row in np.argsort(-change, kind="stable")[:SHOWN_EXAMPLES]
+        if change[row]
+    ]
+
+
+def _unpaired(a: StoredEvaluation, b: StoredEvaluation, shared: int) -> InputError:
+    ours, theirs = a.record, b.record
+    differing = [f"params.{name}" for name, value in ours.params.items() if theirs.params.get(name, value) != value]
+    fix = f"If one of {', '.join(differing)} chooses the data, override it for both. " if differing else ""
+    return InputError(
+        f'The examples of "{ours.split}" cannot be paired: {a.checkpoint} sees {ours.examples:,} and {b.checkpoint} '
+        f"sees {theirs.examples:,}, with {shared:,} in common. {fix}"
+        "If only the preprocessing differs, give the recipe an example_ids(split) method."
+    )

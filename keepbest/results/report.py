@@ -1,0 +1,84 @@
+"""An evaluation as one self-contained HTML page."""
+
+import time
+from importlib import resources
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from keepbest.errors import InputError, KeepbestError
+from keepbest.results import wording
+from keepbest.results.charts import learning_curve
+from keepbest.results.columns import ID, Columns
+from keepbest.results.comparison import SHOWN_EXAMPLES, Comparison, compare, main_key, notes_at, per_example
+from keepbest.results.tables import read_columns
+from keepbest.store.aliases import Alias
+from keepbest.store.evaluations import StoredEvaluation, known_evaluations
+
+_MOST_CLASSES = 25
+
+
+def render_report(evaluation: StoredEvaluation) -> str:
+    record, run, columns = evaluation.record, evaluation.run, read_columns(evaluation)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(number=wording.number, interval=wording.interval)
+    template = environment.from_string((resources.files(__package__) / "report.html").read_text("utf-8"))
+    return template.render(
+        record=record,
+        checkpoint=evaluation.checkpoint,
+        when=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(record.time)),
+        curve=learning_curve(run.history(), record.checkpoint.step, run.state.metric),
+        champion=_against_champion(evaluation),
+        worst=_worst(evaluation, columns),
+        confusion=_confusion(columns),
+    )
+
+
+def _against_champion(evaluation: StoredEvaluation) -> Comparison | str:
+    """A comparison, or why there is none."""
+    run, record = evaluation.run, evaluation.record
+    try:
+        champion = Alias(run.storage, run.experiment, "champion").resolve()
+    except InputError:
+        return f"{run.experiment} has no champion yet."
+    except KeepbestError as error:
+        return str(error)
+    if champion.saved.id == record.checkpoint.id:
+        return "This checkpoint is the champion."
+    paired = [found for found in known_evaluations(champion, record.split) if found.record.data == record.data]
+    if not paired:
+        return f'The champion, {champion}, has not been scored on this data. "keepbest compare" does that.'
+    try:
+        return compare(evaluation, paired[-1])
+    except KeepbestError as error:
+        return str(error)
+
+
+def _worst(evaluation: StoredEvaluation, columns: Columns) -> dict[str, Any] | None:
+    state = evaluation.run.state
+    directions = {"loss": "min", (state.metric or "").partition("_")[2]: state.mode}
+    key = main_key(evaluation, {key for key, role in columns if role == "value" and key in directions})
+    if key is None:  # Which end is the bad one is never guessed.
+        return None
+    values = per_example(columns, key)
+    badness = np.nan_to_num(values if directions[key] == "min" else -values, nan=np.inf)
+    rows = np.argsort(-badness, kind="stable")[:SHOWN_EXAMPLES]
+    return {"key": key, "rows": [(columns[ID][row], float(values[row]), notes_at(columns, row)) for row in rows]}
+
+
+def _confusion(columns: Columns) -> dict[str, Any] | None:
+    pair = [columns.get((name, "note")) for name in ("label", "prediction")]
+    if any(side is None or side.dtype.kind == "f" or isinstance(side[0], np.ndarray) for side in pair):
+        return None
+    sides = [side.astype(np.int64) if side.dtype.kind == "b" else side for side in pair if side is not None]
+    if len({side.dtype.kind == "O" for side in sides}) > 1:
+        sides = [side.astype(str) for side in sides]
+    classes, codes, counts = np.unique(np.concatenate(sides), return_inverse=True, return_counts=True)
+    shown = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CLASSES])
+    position = np.full(len(classes), len(shown))
+    position[shown] = np.arange(len(shown))
+    names = [str(name)[:40] for name in classes[shown]] + ["all others"] * (len(classes) > len(shown))
+    labels, predictions = position[codes].reshape(2, -1)
+    matrix = np.bincount(labels * len(names) + predictions, minlength=len(names) ** 2).reshape(len(names), -1)
+    return {"names": names, "rows": matrix.tolist()}

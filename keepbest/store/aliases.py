@@ -1,0 +1,173 @@
+"""Aliases such as "champion". Each has a journal of its own, whose entries are its decisions."""
+
+import contextlib
+import math
+import re
+import time
+import uuid
+from typing import Any, Literal
+
+from keepbest.errors import InputError, KeepbestError, did_you_mean, listing
+from keepbest.store import pins
+from keepbest.store.documents import Record, RelativePath
+from keepbest.store.evaluations import Interval
+from keepbest.store.journal import Journal
+from keepbest.store.location import Location
+from keepbest.store.names import check_name
+from keepbest.store.records import FlowRun, Saved
+from keepbest.store.runs import StoredCheckpoint, read_run
+
+ROLLBACK_DEPTH = 5  # This many former holders stay pinned, so that rolling back finds them.
+
+
+class Holder(Record):
+    """A checkpoint of the experiment, by its run's name, so that a copied store still works."""
+
+    run: RelativePath
+    checkpoint: Saved
+    pin: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.run}@step={self.checkpoint.step}"
+
+
+class Verdict(Record):
+    promoted: bool
+    reason: str
+    metric: str | None = None
+    difference: float | None = None  # The challenger's score less the champion's.
+    interval: Interval | None = None
+
+
+class Decision(Record):
+    action: Literal["promote", "force", "reject", "rollback"]
+    time: float
+    candidate: Holder
+    verdict: Verdict
+    evaluations: tuple[str, ...] = ()
+    user: str | None = None
+    flow_run: FlowRun | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        facts = {"action": self.action, "time": self.time, "candidate": str(self.candidate), "user": self.user}
+        difference = self.verdict.difference
+        finite = {"difference": difference if difference is not None and math.isfinite(difference) else None}
+        return self.verdict.model_dump(mode="json") | finite | facts
+
+
+class AliasState(Record):
+    holders: tuple[Holder, ...] = ()  # The last is the present one.
+    rolled_back: tuple[str, ...] = ()  # Ids that only force can promote again.
+    decision: Decision | None = None
+
+    @property
+    def current(self) -> Holder | None:
+        return self.holders[-1] if self.holders else None
+
+
+class AliasMovedError(KeepbestError):
+    """Another promotion moved the alias first, so the comparison was with the wrong champion."""
+
+
+class Alias:
+    def __init__(self, storage: Location, experiment: str, name: str) -> None:
+        # MLflow's registry keeps "latest" and "v1" for itself.
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name) or re.fullmatch(r"best|latest|v\d+", name.lower()):
+            raise InputError(
+                f'"{name[:80]}" cannot name an alias. Use up to 64 letters, digits, _ and -, starting with a letter; '
+                "best, latest and v1, v2... are reserved."
+            )
+        self.storage, self.experiment, self.name = storage, check_name(experiment, "an experiment"), name
+        self._journal = Journal(storage / experiment / "aliases" / name / "journal", AliasState)
+
+    @classmethod
+    def beside(cls, checkpoint: StoredCheckpoint, name: str) -> "Alias":
+        """The alias of this name in the checkpoint's own store and experiment."""
+        run = checkpoint.run
+        if run.folder.parent.name != "runs":
+            raise InputError(f"{run.folder} is not inside a store, so it has no experiment in which to keep an alias.")
+        return cls(run.storage, run.experiment, name)
+
+    def __str__(self) -> str:
+        return f"{self.experiment}@{self.name}"
+
+    def state(self) -> AliasState:
+        entry = self._journal.newest()
+        return entry.state if entry else AliasState()
+
+    def history(self) -> list[Decision]:
+        return [entry.state.decision for entry in self._journal.since(0) if entry.state.decision]
+
+    def resolve(self) -> StoredCheckpoint:
+        holder = self.state().current
+        if holder is None:
+            known = [alias.name for alias in aliases_of(self.storage, self.experiment) if alias.name != self.name]
+            raise InputError(
+                f'"{self.experiment}" in {self.storage} has no alias "{self.name}".'
+                f"{did_you_mean(self.name, [*known, 'best', 'latest'])} Its aliases: {listing(known)}. "
+                f'"keepbest promote {self.experiment}@best --alias {self.name}" would make it.'
+            )
+        return self.checkpoint_of(holder)
+
+    def checkpoint_of(self, holder: Holder) -> StoredCheckpoint:
+        run = read_run(self._run_folder(holder))
+        if run is None:
+            raise KeepbestError(f"{self} names {holder}, whose run has been removed. Promote another with --force.")
+        return StoredCheckpoint(run, holder.checkpoint)
+
+    def record(
+        self, seen: AliasState, candidate: StoredCheckpoint, verdict: Verdict, *, forced: bool, **facts: object
+    ) -> Decision:
+        """Record a verdict that was reached against `seen`, and move the alias if it says so."""
+        holder = Holder(run=candidate.run.name, checkpoint=candidate.saved)
+        if verdict.promoted:  # Pinned first: an alias must never name what retention could remove.
+            holder = holder.but(pin=f"alias:{self.name}:{uuid.uuid4().hex[:12]}")
+            pins.pin(candidate, str(holder.pin), until=None)
+        action = "reject" if not verdict.promoted else "force" if forced else "promote"
+        decision = Decision.model_validate(
+            dict(action=action, time=time.time(), candidate=holder, verdict=verdict, **facts)
+        )
+        holders = (*seen.holders, holder) if verdict.promoted else seen.holders
+        try:
+            self._append(seen, decision, holders[-ROLLBACK_DEPTH - 1 :])
+        except AliasMovedError:
+            self._unpin(holder)
+            raise
+        for dropped in holders[: -ROLLBACK_DEPTH - 1]:
+            self._unpin(dropped)
+        return decision
+
+    def roll_back(self, **facts: object) -> Decision:
+        seen = self.state()
+        if len(seen.holders) < 2:
+            raise InputError(f"{self} has no earlier holder to go back to. Name one: keepbest promote REF --force.")
+        *_, back_to, leaving = seen.holders
+        verdict = Verdict(promoted=True, reason=f"Rolled back from {leaving}.")
+        decision = Decision.model_validate(
+            dict(action="rollback", time=time.time(), candidate=back_to, verdict=verdict, **facts)
+        )
+        self._append(seen, decision, seen.holders[:-1], leaving.checkpoint.id)
+        self._unpin(leaving)
+        return decision
+
+    def _append(self, seen: AliasState, decision: Decision, holders: tuple[Holder, ...], *rolled_back: str) -> None:
+        def change(found: AliasState | None) -> AliasState:
+            state = found or AliasState()
+            if state.holders != seen.holders:
+                raise AliasMovedError(f"{self} has just moved to {state.current}.")
+            return AliasState(holders=holders, rolled_back=(*state.rolled_back, *rolled_back), decision=decision)
+
+        # A fresh journal: one that remembers its own last entry would show `change` a stale state.
+        Journal(self._journal.folder, AliasState).append(decision.action, change)
+
+    def _unpin(self, holder: Holder) -> None:
+        if holder.pin:
+            with contextlib.suppress(KeepbestError):  # A pin that stays costs only space.
+                pins.unpin(self._run_folder(holder), holder.pin)
+
+    def _run_folder(self, holder: Holder) -> Location:
+        return self.storage / self.experiment / "runs" / holder.run
+
+
+def aliases_of(storage: Location, experiment: str) -> list[Alias]:
+    return [Alias(storage, experiment, name) for name in (storage / experiment / "aliases").names()]
