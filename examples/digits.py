@@ -55,6 +55,6 @@ class Digits(keepbest.Recipe):
 
     def predict_step(self, batch: Any) -> dict[str, Any]:
         """Takes a batch of a split, or of rows with a "pixels" column."""
-        x = batch["pixels"].float() if isinstance(batch, dict) else batch[0]
-        confidence, digit = self.model(x).softmax(1).max(1)
+        x = batch["pixels"] if isinstance(batch, dict) else batch[0]
+        confidence, digit = self.model(x.float()).softmax(1).max(1)
         return {"digit": digit, "confidence": confidence}

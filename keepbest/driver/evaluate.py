@@ -5,15 +5,14 @@ import functools
 import logging
 from typing import Any
 
-from keepbest.config.params import settle_params
 from keepbest.driver import cluster, worker
 from keepbest.driver.control import Control
 from keepbest.driver.trainer import run_on_workers
 from keepbest.evaluation.task import Scored, Task, evaluate_checkpoint
 from keepbest.jobs.events import Channel
-from keepbest.jobs.spec import CheckpointJob, EvaluateJob
-from keepbest.recipes.inspection import load_recipe, take_snapshot
-from keepbest.recipes.recipe import Place, Recipe
+from keepbest.jobs.spec import EvaluateJob
+from keepbest.recipes.inspection import load_recipe
+from keepbest.recipes.recipe import Place
 from keepbest.recipes.source import Bundle
 from keepbest.store import resolution
 from keepbest.store.evaluations import evaluations_of, keep_evaluation
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
-    task = task_for(job, load_recipe(job.bundle, ["dataset", "eval_step"]))
+    task = Task.of(job, load_recipe(job.bundle, ["dataset", "eval_step"]))
     checkpoint = resolution.follow(job.checkpoint)
     known = {
         stored.record.data: stored
@@ -40,13 +39,6 @@ def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
         return {"folder": known[scored.data].folder.uri, "reused": True, "snapshot": task.snapshot}
     stored = keep_evaluation(checkpoint.run, scored.record.but(flow_run=job.flow_run, user=job.user), scored.table)
     return {"folder": stored.folder.uri, "reused": False, "snapshot": task.snapshot}
-
-
-def task_for(job: CheckpointJob, recipe: type[Recipe]) -> Task:
-    params = settle_params(recipe.Params, job.params, job.origins)
-    cluster.check_early(job.resources)
-    snapshot = take_snapshot(recipe, params) if job.snapshot is None else job.snapshot
-    return Task(job.checkpoint, job.bundle.code, params, snapshot, job.resources.split, job.resources.batch_size or 1)
 
 
 def _evaluate_on_worker(bundle: Bundle, task: Task, place: Place, channel: Channel) -> Scored:

@@ -8,7 +8,6 @@ from typing import Any
 
 from keepbest.driver import cluster, worker
 from keepbest.driver.control import Control
-from keepbest.driver.evaluate import task_for
 from keepbest.driver.trainer import Work, run_on_workers
 from keepbest.errors import InputError
 from keepbest.evaluation.parquet_input import ParquetRows, list_parquet
@@ -25,7 +24,7 @@ SUMMARY = "_keepbest.json"  # Written last. Parquet readers skip names that star
 
 def predict(job: PredictJob, control: Control) -> dict[str, Any]:
     recipe = load_recipe(job.bundle, ["predict_step", *([] if job.input else ["dataset"])])
-    task, out = task_for(job, recipe), Location(job.out)
+    task, out = Task.of(job, recipe), Location(job.out)
     files = list_parquet(Location(job.input)) if job.input else None
     mine = f"part-{uuid.uuid4().hex[:8]}"
     control.on_failure = lambda error: _remove_parts(out, mine, ())

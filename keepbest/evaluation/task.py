@@ -7,11 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from keepbest.config.params import settle_params
 from keepbest.evaluation.passes import Split
 from keepbest.evaluation.restoring import load_weights, set_up
 from keepbest.evaluation.scoring import score
 from keepbest.evaluation.uncertainty import estimate
+from keepbest.jobs.spec import CheckpointJob
 from keepbest.recipes.data import Stream
+from keepbest.recipes.inspection import take_snapshot
 from keepbest.recipes.recipe import Place, Recipe
 from keepbest.results.tables import to_parquet
 from keepbest.store import resolution
@@ -30,6 +33,14 @@ class Task:
     split: str
     batch_size: int  # Over all workers.
     already_scored: frozenset[str] = frozenset()  # Fingerprints of data on which the result is known.
+
+    @classmethod
+    def of(cls, job: CheckpointJob, recipe: type[Recipe]) -> "Task":
+        params = settle_params(recipe.Params, job.params, job.origins)
+        snapshot = take_snapshot(recipe, params) if job.snapshot is None else job.snapshot
+        return cls(
+            job.checkpoint, job.bundle.code, params, snapshot, job.resources.split, job.resources.batch_size or 1
+        )
 
 
 @dataclass(frozen=True)

@@ -18,16 +18,9 @@ from keepbest.store.ownership import Claim, check_reachable, wait_until_free
 from keepbest.store.records import Start
 from keepbest.store.runs import read_run, run_journal
 from tests.support.commands import cli, command
-from tests.support.stores import Writer, steps, unreferenced_files, write_run
+from tests.support.stores import Writer, pause, steps, unreferenced_files, write_run
 
 OPERATIONS = ("read", "read_into", "first_names", "names", "walk", "write", "create", "delete", "remove_if_empty")
-
-
-def pause(writer):
-    """As if its process were frozen for longer than its lease."""
-    writer.claim._released.set()
-    writer.claim._heart.join()
-    liveness.heartbeat_file(writer.folder, writer.claim.token).replace(liveness.Heartbeat(time=0, lease=1).to_bytes())
 
 
 def elsewhere(writer):

@@ -1,6 +1,7 @@
 """A user's project folder, and its jobs run through the product's own code but without Ray or Prefect."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -8,15 +9,16 @@ from pathlib import Path
 import torch
 
 import keepbest
-from keepbest.config.params import settle_params
 from keepbest.errors import KeepbestError
+from keepbest.evaluation.prediction import predict_checkpoint
 from keepbest.evaluation.task import Task, evaluate_checkpoint
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation, plan_training
-from keepbest.recipes.inspection import load_recipe, take_snapshot
+from keepbest.recipes.inspection import load_recipe
 from keepbest.recipes.recipe import Place
 from keepbest.store.evaluations import keep_evaluation
 from keepbest.store.location import Location
 from keepbest.store.pins import pinned
+from keepbest.store.resolution import follow
 from keepbest.store.runs import read_run, run_folder
 from keepbest.training.admission import admit
 from keepbest.training.assignment import Surroundings
@@ -64,15 +66,15 @@ class Project:
             claim.finish(ending.outcome, ending.message, ending.seconds)
         return read_run(job.folder)
 
-    def evaluate(self, ref="toy", **overrides):
-        checkpoint = find_checkpoint(ref, self.storage)
-        job = plan_evaluation(checkpoint, None, {"device": "cpu"} | self._dotted(overrides))
-        recipe = load_recipe(job.bundle)
-        params = settle_params(recipe.Params, job.params, job.origins)
-        snapshot = take_snapshot(recipe, params)
-        task = Task(job.checkpoint, job.bundle.code, params, snapshot, job.resources.split, job.resources.batch_size)
-        scored = _on_workers(job.resources, False, _evaluate, job.bundle, task)
-        return keep_evaluation(checkpoint.run, scored.record, scored.table)
+    def evaluate(self, ref="toy", already_scored=frozenset(), **overrides):
+        return evaluate_here(self._reading_job(ref, overrides), already_scored)
+
+    def predict(self, out, ref="toy", **overrides):
+        job = self._reading_job(ref, overrides)
+        return _on_workers(job.resources, False, _predict, job.bundle, _task(job), out)
+
+    def _reading_job(self, ref, overrides):
+        return plan_evaluation(find_checkpoint(ref, self.storage), None, {"device": "cpu"} | self._dotted(overrides))
 
     def run(self, name="first"):
         return read_run(run_folder(Location(self.storage), "toy", name))
@@ -94,6 +96,16 @@ class Project:
         return dotted
 
 
+def evaluate_here(job, already_scored=frozenset()):
+    task = dataclasses.replace(_task(job), already_scored=already_scored)
+    scored = _on_workers(job.resources, False, _evaluate, job.bundle, task)
+    return scored.record and keep_evaluation(follow(job.checkpoint).run, scored.record, scored.table)
+
+
+def _task(job):
+    return Task.of(job, load_recipe(job.bundle))
+
+
 def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
@@ -112,6 +124,10 @@ def _train(place, bundle, assignment, surroundings):
 
 def _evaluate(place, bundle, task):
     return evaluate_checkpoint(load_recipe(bundle), task, place, _ignore)
+
+
+def _predict(place, bundle, task, out):
+    return predict_checkpoint(load_recipe(bundle), task, out, "part", place, _ignore)
 
 
 def _ignore(**fields):

@@ -2,6 +2,7 @@
 
 import torch
 
+from keepbest.store import liveness
 from keepbest.store.location import open_storage
 from keepbest.store.ownership import Claim, wait_until_free
 from keepbest.store.ranking import Retention
@@ -32,6 +33,13 @@ class Writer:
         metrics |= {} if loss is None else {"val_loss": loss}
         self.saver.save(self.step, items or {"model": self.model}, metrics=metrics, data=data if metrics else None)
         return StoredCheckpoint(read_run(self.folder), self.attempt.state.checkpoints[-1])
+
+
+def pause(writer):
+    """As if its process were frozen for longer than its lease."""
+    writer.claim._released.set()
+    writer.claim._heart.join()
+    liveness.heartbeat_file(writer.folder, writer.claim.token).replace(liveness.Heartbeat(time=0, lease=1).to_bytes())
 
 
 def write_run(storage, run, losses, outcome="finished", data="1-a", **options):

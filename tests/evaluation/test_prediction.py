@@ -1,0 +1,76 @@
+import datetime
+import io
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from keepbest.errors import InputError
+from keepbest.evaluation import prediction
+from keepbest.evaluation.parquet_input import ParquetRows, list_parquet
+from keepbest.store.location import Location
+
+
+def read_parts(out):
+    return pa.concat_tables(pq.read_table(io.BytesIO((out / name).read())) for name in out.names()).sort_by("id")
+
+
+def write(file, table, **options):
+    pq.write_table(table, buffer := io.BytesIO(), **options)
+    file.write([buffer.getvalue()])
+
+
+def test_a_split_is_predicted_with_every_row_once_in_parts(project, storage, monkeypatch):
+    project.train(epochs=1)
+    monkeypatch.setattr(prediction, "PART_BYTES", 200)
+    project.predict(alone := Location(storage) / "alone")
+    project.predict(shared := Location(storage) / "shared", workers=3)
+
+    assert len(alone.names()) > 1 and read_parts(shared)["id"].to_pylist() == list(range(25))
+    np.testing.assert_allclose(*(read_parts(out)["logits"].to_pylist() for out in (alone, shared)), atol=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 30])
+def test_parquet_rows_reach_exactly_one_worker_however_the_files_are_cut(storage, ranks):
+    source = Location(storage) / "input"
+    for name, (start, stop), group in [("a", (0, 10), 3), ("b", (10, 10), 1), ("c/d", (10, 23), 100)]:
+        write(
+            source / f"{name}.parquet", pa.table({"n": pa.array(range(start, stop), pa.int64())}), row_group_size=group
+        )
+    (source / "_SUCCESS").write([b""])
+
+    files = list_parquet(source)
+    rows = [row for rank in range(ranks) for some in ParquetRows(files, rank, ranks).rows(4) for row in some]
+    assert rows == [{"id": n, "n": n} for n in range(23)]
+
+
+def test_parquet_columns_collate_as_people_expect_and_keep_their_own_ids(tmp_path):
+    day = datetime.date(2026, 1, 5)
+    table = pa.table(
+        {"id": ["x", "y"], "image": [[[1, 2]], [[3, 4]]], "v": [[0.5], [1.5]], "f": [0.1, 0.2], "day": [day] * 2}
+    )
+    write(file := Location(str(tmp_path / "in.parquet")), table)
+    (rows,) = ParquetRows(list_parquet(file), 0, 1).rows(8)
+    batch = torch.utils.data.default_collate(rows)
+    assert (batch["id"], batch["image"].shape, batch["v"].shape, batch["day"][0]) == (
+        ["x", "y"],
+        (2, 1, 2),
+        (2, 1),
+        "2026-01-05",
+    )
+
+
+def test_bad_input_and_bad_outputs_are_refused(tmp_path):
+    (tmp_path / "table.csv").write_text("a,b\n1,2\n")
+    for name, message in [("table.csv", "as Parquet"), ("absent", "no Parquet file")]:
+        with pytest.raises(InputError, match=message):
+            list_parquet(Location(str(tmp_path / name)))
+    for output, message in [({"id": [1, 2]}, "Rename it"), ({"y": torch.ones(3)}, "3 values for a batch of 2")]:
+        with pytest.raises(InputError, match=message):
+            prediction.to_table([0, 1], output)
+    assert prediction.to_table([0, 1], {"tokens": [torch.ones(1), torch.ones(2)]})["tokens"].to_pylist() == [
+        [1],
+        [1, 1],
+    ]

@@ -1,0 +1,151 @@
+"""MLflow as a view of the store, against a real SQLite database."""
+
+import contextlib
+import math
+import re
+import shutil
+import sqlite3
+import subprocess
+
+import pytest
+
+from keepbest.processes import free_port
+from keepbest.store.aliases import Alias, Verdict
+from keepbest.store.location import Location
+from keepbest.tracking import markdown
+from keepbest.tracking.artifacts import artifact_key
+from keepbest.tracking.mlflow_client import Mlflow
+from keepbest.tracking.mlflow_runs import RunMirror
+from keepbest.tracking.mlflow_sync import notice_dead_runs
+from tests.support.commands import cli
+from tests.support.stores import Writer, pause
+from tests.support.views import mlflow_client, mlflow_runs
+
+
+@pytest.fixture(scope="module")
+def empty_database(tmp_path_factory):
+    home = tmp_path_factory.mktemp("empty")
+    (home / "mlflow").mkdir()
+    mlflow_client(home).search_experiments()
+    return home / "mlflow"
+
+
+@pytest.fixture
+def client(home, empty_database):
+    shutil.copytree(empty_database, home / "mlflow")
+    return mlflow_client(home)
+
+
+def dump(home):
+    with contextlib.closing(sqlite3.connect(home / "mlflow/mlflow.db")) as database:
+        return list(database.iterdump())
+
+
+def models_by_step(client, run):
+    return {
+        int(model.params["checkpoint_step"]): model for model in client.search_logged_models([run.info.experiment_id])
+    }
+
+
+def test_sync_rebuilds_the_whole_lineage_and_a_second_sync_changes_nothing(project, home, client):
+    for step in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m all"):
+        subprocess.run(["git", *step.split()], cwd=project.folder, check=True, capture_output=True)
+    keep = {"checkpoint__keep_best": 1, "checkpoint__keep_last": 1}
+    stored = project.train(epochs=3, params__losses=[0.5, 0.2, math.nan], **keep)
+    project.evaluate()
+    alias = Alias(Location(project.storage), "toy", "champion")
+    alias.record(alias.state(), stored.best, Verdict(promoted=True, reason="Why not."), forced=True)
+
+    first = cli("sync", "--storage", project.storage, "--json").json
+    before = dump(home)
+    assert first["experiments"] == {"toy": {"runs": 1, "evaluations": 1, "aliases": 1}} and first["changes"]
+    assert cli("sync", "--storage", project.storage, "--json").json["changes"] == 0 and dump(home) == before
+
+    training, evaluation = mlflow_runs(client)
+    assert {"lr": "0.05", "batch_size": "6", "seed": "1"}.items() <= training.data.params.items()
+    assert training.data.tags["mlflow.source.git.commit"] == stored.start.git["commit"]
+    assert {found.dataset.name for found in training.inputs.dataset_inputs} == {"train", "val"}
+    assert [found.path for found in client.list_artifacts(training.info.run_id)] == ["config.yaml"]
+    models = models_by_step(client, training)
+    assert {step: "pruned" in model.params for step, model in models.items()} == {10: True, 20: False, 30: False}
+    assert models[20].params["checkpoint_uri"] == stored.best.uri
+    assert "val_loss" not in {metric.key for metric in models[30].metrics}  # MLflow would have made its NaN a 0.
+    assert [found.model_id for found in evaluation.inputs.model_inputs] == [models[20].model_id]
+    assert client.get_model_version_by_alias("toy", "champion").source == f"models:/{models[20].model_id}"
+    assert not list((home / "mlflow").rglob("*.safetensors"))
+
+
+def test_a_followed_run_has_each_step_once_through_a_failure_and_an_extension(project, client, monkeypatch):
+    mirror = RunMirror(Mlflow(), project.plan().folder)
+    with monkeypatch.context() as broken, pytest.raises(ValueError, match="broke"):
+        broken.setenv("TOY_FAULT", "raise:18")
+        broken.setattr("keepbest.training.pacing._FLUSH_SECONDS", 0)  # So that steps past the checkpoint are logged.
+        project.train()
+    mirror.update()
+    (run,) = mlflow_runs(client)
+    assert run.info.status == "FAILED" and len(client.get_metric_history(run.info.run_id, "train_loss")) > 10
+
+    for epochs in (2, 3):
+        project.train(epochs=epochs)
+        mirror.update()
+    (run,) = mlflow_runs(client)
+    assert (run.info.status, run.data.tags["epochs"]) == ("FINISHED", "3")
+    for metric, every in (("train_loss", 1), ("val_loss", 10)):
+        assert sorted(point.step for point in client.get_metric_history(run.info.run_id, metric)) == [
+            *range(every, 31, every)
+        ]
+
+
+def test_a_run_killed_with_its_publisher_is_marked_once_noticed(tmp_path, client):
+    writer = Writer(tmp_path)
+    RunMirror(Mlflow(), writer.folder).update()
+    notice_dead_runs(Mlflow(), "toy")
+    assert mlflow_runs(client)[0].info.status == "RUNNING"
+    pause(writer)
+    notice_dead_runs(Mlflow(), "toy")
+    assert mlflow_runs(client)[0].info.status == "KILLED"
+
+
+def test_any_name_that_keepbest_accepts_gets_through(project, client):
+    names = ["top@5 (%)", "top#5 (%)", "../up", "a//b", "损失", "x" * 200]
+    recipe = project.add(f"""
+    class Params(Toy.Params):
+        extra: dict
+    def train_step(self, batch): return super().train_step(batch) | dict.fromkeys({names}, 1.0)
+    def eval_step(self, batch): return super().eval_step(batch) | dict.fromkeys({names}, batch["y"])
+""")
+    extra = {"long": "y" * 9000, 'we\'ird "key"': [1], "k" * 300: None} | {f"many{n}": n for n in range(150)}
+    project.train(recipe=recipe, experiment="Ünï.code+1", run="v1.0=été", params__extra=extra, epochs=1)
+    project.evaluate("Ünï.code+1")
+    assert cli("sync", "--storage", project.storage).status == 0
+
+    training, evaluation = mlflow_runs(client, "Ünï.code+1")
+    assert training.info.run_name == "v1.0=été" and len(training.data.metrics) == 2 * len(names) + 5
+    assert sum(name.startswith("extra") for name in evaluation.data.params) == len(extra)
+    keys = {
+        artifact_key("best", *parts)
+        for parts in [("Ünï.code+1", "é"), ("a_b",), ("a-b",), ("a", "b"), ("a--b",), ("A-B",)]
+    }
+    assert len(keys) == 6 and all(re.fullmatch("[a-z0-9-]+", key) for key in keys)
+
+
+def test_sync_with_mlflow_down_fails_clearly(project, monkeypatch):
+    project.train(epochs=1)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
+    outcome = cli("sync", "--storage", project.storage)
+    assert outcome.status == 1 and "it does not answer. Check MLFLOW_TRACKING_URI" in outcome.err
+
+
+def test_users_text_stays_text_in_markdown():
+    from markdown_it import MarkdownIt
+    from markupsafe import Markup
+
+    hostile = "<img src=x onerror=alert(1)> **b** _i_ [l](http://x) | `c` www.example.com \\ &amp;"
+    render = MarkdownIt("commonmark").enable("table").render
+    for source, tags in [
+        (markdown.text(hostile), {"p"}),
+        (markdown.code(hostile), {"p", "code"}),
+        (markdown.link(hostile, "http://host/a b)"), {"p", "a"}),
+        (markdown.table(["h"], [[hostile]]), {"table", "thead", "tbody", "tr", "th", "td"}),
+    ]:
+        assert set(re.findall(r"<(\w+)", render(source))) == tags and hostile in Markup(render(source)).striptags()
