@@ -44,6 +44,9 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     if config.init_from and isinstance(parse_reference(config.init_from.ref), Address):
         ref = absolute_uri(config.init_from.ref, _base(origins, "init_from.ref"))
         changes["init_from"] = config.init_from.model_copy(update={"ref": ref})
+    if config.cluster:
+        runtime_env = _with_absolute_paths(config.cluster.runtime_env, origins)
+        changes["cluster"] = config.cluster.model_copy(update={"runtime_env": runtime_env})
     return Loaded(config.model_copy(update=changes), origins)
 
 
@@ -52,6 +55,16 @@ _BLOCKS = ("params", "checkpoint", "timeouts", "resources_per_worker")
 
 def _base(origins: Origins, key: str) -> Path:
     return Path(origin_of(origins, key).folder)
+
+
+def _with_absolute_paths(runtime_env: Mapping[str, Any], origins: Origins) -> dict[str, Any]:
+    def absolute(key: str, value: Any) -> Any:
+        if key == "py_modules" and isinstance(value, list):
+            return [absolute(key, path) for path in value]
+        is_path = key in ("working_dir", "py_modules", "pip") and isinstance(value, str) and "://" not in value
+        return absolute_uri(value, _base(origins, f"cluster.runtime_env.{key}")) if is_path else value
+
+    return {key: absolute(key, value) for key, value in runtime_env.items()}
 
 
 def with_overrides(

@@ -186,6 +186,10 @@ class Config(Resources):
     promote: Promotion | None = None
     cluster: Cluster | None = None
 
+    @property
+    def validates(self) -> bool:
+        return bool(self.checkpoint.metric or self.validation)
+
     def as_given(self) -> dict[str, Any]:
         """As JSON. The blocks of later jobs hold only what was given, so that one can be laid over another."""
         blocks = self.model_dump(mode="json", include={"evaluate", "predict", "promote"}, exclude_unset=True)

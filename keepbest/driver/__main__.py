@@ -1,14 +1,16 @@
-"""`python -m keepbest.driver JOB.json`: run one job, and report its result as the last event.
+"""`python -m keepbest.driver`: run one job, and report its result as the last event.
 
-With `-` for the file, the job is the first line of standard input, and the end of that input stops it.
+The job is the first line of standard input, and the end of that input stops it. On a cluster, with
+`--shipped`, it is a file inside the package, and the lapse of its flow's lease stops it.
 """
 
 import os
 import sys
-from pathlib import Path
+from importlib import resources
 
 from keepbest.driver.control import Control
-from keepbest.jobs.spec import AnyJob
+from keepbest.jobs.lease import Lease
+from keepbest.jobs.spec import SHIPPED_JOB, AnyJob
 
 
 def main() -> None:
@@ -19,15 +21,18 @@ def main() -> None:
         from keepbest.driver.predict import predict
         from keepbest.driver.train import check, train
 
-        from_flow = sys.argv[1] == "-"
-        job = AnyJob.model_validate_json(
-            sys.stdin.buffer.readline() if from_flow else Path(sys.argv[1]).read_bytes()
-        ).root
+        shipped = "--shipped" in sys.argv
+        text = (resources.files("keepbest") / SHIPPED_JOB).read_bytes() if shipped else sys.stdin.buffer.readline()
+        job = AnyJob.model_validate_json(text).root
         control.stop_seconds = job.resources.timeouts.stop_seconds
-        if from_flow:
+        if not shipped:
             control.stop_when(lambda: os.read(0, 1))
+        elif job.lease:
+            lease = Lease(job.storage, job.lease, job.grace_seconds)
+            lease.check_visible()
+            control.stop_when(lease.wait_until_lapsed)
         if job.kind == "train":
-            control.exit_with(check(job) if job.check_only else train(job, control))
+            control.exit_with(check(job, control) if job.check_only else train(job, control))
         control.exit_with(evaluate(job, control) if job.kind == "evaluate" else predict(job, control))
 
 

@@ -3,13 +3,17 @@
 import logging
 import os
 import socket
+import sys
 import time
+from typing import Any
 
 import ray
 
 from keepbest.config.schema import Resources
 from keepbest.driver import capacity, embedded
+from keepbest.driver.control import Control
 from keepbest.errors import InputError, KeepbestError
+from keepbest.jobs.spec import Job
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +28,17 @@ def check_early(resources: Resources) -> None:
         embedded.settle(resources)
 
 
-def connect(resources: Resources, *, uses_ray_data: bool) -> Resources:
-    """Start or join Ray. Returns the request with its device and CPUs filled in."""
+def connect(job: Job, control: Control, *, uses_ray_data: bool = False) -> Resources:
+    """Start or join Ray. Returns the job's request with its device and CPUs filled in."""
     if is_embedded():
-        settled = embedded.settle(resources)
+        settled = embedded.settle(job.resources)
         embedded.start(settled, data_cpus=max(2, embedded.cores()) if uses_ray_data else 0)
     else:
-        _join(os.environ.get("RAY_ADDRESS") or "auto")
-        nodes = max(_nodes_now(), _nodes_at_most(resources.workers), key=len)
-        settled = capacity.settle(resources, nodes, data_cpus=int(uses_ray_data))
+        # A Ray Job has been given its environment already.
+        _join(os.environ.get("RAY_ADDRESS") or "auto", None if "--shipped" in sys.argv else job.runtime_env)
+        nodes = max(_nodes_now(), _nodes_at_most(job.resources.workers), key=len)
+        settled = capacity.settle(job.resources, nodes, data_cpus=int(uses_ray_data))
+    control.hear_signals()
     if settled.backend == "nccl" and settled.device != "gpu":
         raise InputError("backend: nccl needs GPUs, and there are none. Use gloo, or leave backend out.")
     return settled
@@ -66,13 +72,13 @@ def _only_the_autoscaler_can_help(resources: Resources) -> bool:
     return now < resources.workers <= at_most and len(_nodes_now()) < len(_nodes_at_most(resources.workers))
 
 
-def _join(address: str) -> None:
+def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
     advice = "Check RAY_ADDRESS or cluster.address, or leave both out to run on this machine."
     host, _, port = address.rpartition(":")
     try:
         if port.isdigit() and "//" not in host:  # Ray would go on trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address=address)
+        ray.init(address=address, runtime_env=runtime_env)
     except (OSError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address}: {str(error).splitlines()[0]}. {advice}") from None
 

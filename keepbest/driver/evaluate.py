@@ -7,7 +7,8 @@ from typing import Any
 
 from keepbest.driver import cluster, worker
 from keepbest.driver.control import Control
-from keepbest.driver.trainer import run_on_workers
+from keepbest.driver.streams import Sources, Streams, of_rank, uses_ray_data
+from keepbest.driver.trainer import Work, run_on_workers
 from keepbest.evaluation.task import Scored, Task, evaluate_checkpoint
 from keepbest.jobs.events import Channel
 from keepbest.jobs.spec import EvaluateJob
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
-    task = Task.of(job, load_recipe(job.bundle, ["dataset", "eval_step"]))
+    recipe = load_recipe(job.bundle, ["dataset", "eval_step"])
+    task = Task.of(job, recipe)
     checkpoint = resolution.follow(job.checkpoint)
     known = {
         stored.record.data: stored
@@ -31,9 +33,13 @@ def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
     }
     task = dataclasses.replace(task, already_scored=frozenset(known))
 
-    resources = cluster.connect(job.resources, uses_ray_data=False)
-    control.hear_signals()
-    scored = run_on_workers(lambda: functools.partial(_evaluate_on_worker, job.bundle, task), resources, control)
+    resources = cluster.connect(job, control, uses_ray_data=uses_ray_data(recipe))
+    sources = Sources(recipe, task.code, task.params, [task.split])
+
+    def prepare() -> Work[Scored]:
+        return functools.partial(_evaluate_on_worker, job.bundle, task, sources.for_scoring(resources.workers))
+
+    scored = run_on_workers(prepare, resources, control)
     if scored.record is None:
         log.info("%s was scored before with this code on this data; --force scores it again.", checkpoint)
         return {"folder": known[scored.data].folder.uri, "reused": True, "snapshot": task.snapshot}
@@ -41,6 +47,7 @@ def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
     return {"folder": stored.folder.uri, "reused": False, "snapshot": task.snapshot}
 
 
-def _evaluate_on_worker(bundle: Bundle, task: Task, place: Place, channel: Channel) -> Scored:
+def _evaluate_on_worker(bundle: Bundle, task: Task, streams: Streams, place: Place, channel: Channel) -> Scored:
     recipe = worker.import_recipe(bundle, channel)
-    return evaluate_checkpoint(recipe, task, place, functools.partial(channel.send, "progress"))
+    stream = of_rank(streams, place.peers.rank).get(task.split)
+    return evaluate_checkpoint(recipe, task, place, functools.partial(channel.send, "progress"), stream)

@@ -3,11 +3,12 @@
 import functools
 import json
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from keepbest.driver import cluster, worker
 from keepbest.driver.control import Control
+from keepbest.driver.streams import Sources, Streams, of_rank, uses_ray_data
 from keepbest.driver.trainer import Work, run_on_workers
 from keepbest.errors import InputError
 from keepbest.evaluation.parquet_input import ParquetRows, list_parquet
@@ -29,11 +30,15 @@ def predict(job: PredictJob, control: Control) -> dict[str, Any]:
     mine = f"part-{uuid.uuid4().hex[:8]}"
     control.on_failure = lambda error: _remove_parts(out, mine, ())
 
-    def prepare() -> Work[list[dict[str, Any]]]:
-        return functools.partial(_predict_on_worker, job, task, files, f"{mine}{uuid.uuid4().hex[:4]}")
+    resources = cluster.connect(job, control, uses_ray_data=uses_ray_data(recipe) and not files)
+    sources = Sources(recipe, task.code, task.params, [] if files else [task.split])
+    ranks = resources.workers
 
-    resources = cluster.connect(job.resources, uses_ray_data=False)
-    control.hear_signals()
+    def prepare() -> Work[list[dict[str, Any]]]:
+        given = {task.split: [ParquetRows(files, rank, ranks) for rank in range(ranks)]} if files else None
+        streams = given or sources.for_scoring(ranks)
+        return functools.partial(_predict_on_worker, job, task, streams, f"{mine}{uuid.uuid4().hex[:4]}")
+
     workers = run_on_workers(prepare, resources, control)
     parts = [name for found in workers for name in found.pop("files")]
     _remove_parts(out, mine, parts)
@@ -48,10 +53,10 @@ def predict(job: PredictJob, control: Control) -> dict[str, Any]:
 
 
 def _predict_on_worker(
-    job: PredictJob, task: Task, files: Mapping[str, int] | None, prefix: str, place: Place, channel: Channel
+    job: PredictJob, task: Task, streams: Streams, prefix: str, place: Place, channel: Channel
 ) -> list[dict[str, Any]]:
     recipe = worker.import_recipe(job.bundle, channel)
-    rows = ParquetRows(files, place.peers.rank, place.peers.size) if files else None
+    rows = of_rank(streams, place.peers.rank).get(task.split)
     progress = functools.partial(channel.send, "progress")
     return predict_checkpoint(recipe, task, Location(job.out), prefix, place, progress, rows)
 

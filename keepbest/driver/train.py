@@ -7,11 +7,12 @@ from typing import Any
 
 from keepbest.driver import capacity, cluster, worker
 from keepbest.driver.control import Control
-from keepbest.driver.trainer import run_on_workers
+from keepbest.driver.streams import Sources, Streams, of_rank, uses_ray_data
+from keepbest.driver.trainer import Work, run_on_workers
 from keepbest.errors import DivergedError, KeepbestError, StoppedError, SupersededError
 from keepbest.jobs.events import Channel
 from keepbest.jobs.spec import TrainJob
-from keepbest.recipes.recipe import Place
+from keepbest.recipes.recipe import Place, Recipe
 from keepbest.recipes.source import Bundle
 from keepbest.store.ownership import Claim
 from keepbest.store.pins import pinned
@@ -33,7 +34,7 @@ def train(job: TrainJob, control: Control) -> dict[str, Any]:
         control.pass_on_stop = functools.partial(_pass_on_stop, claim)
         control.on_failure = functools.partial(_record_failure, claim)
     with pinned(admitted.parent) if admitted.parent else contextlib.nullcontext():
-        ending = _train_on_workers(job.bundle, assignment, control)
+        ending = _train_on_workers(job, admitted.recipe, assignment, control)
     with control.finishing():
         run = claim.finish(ending.outcome, ending.message, ending.seconds)
         control.on_failure = lambda error: None
@@ -42,17 +43,22 @@ def train(job: TrainJob, control: Control) -> dict[str, Any]:
         control.exit_with({})
 
 
-def check(job: TrainJob) -> dict[str, Any]:
-    checked_recipe(job)
-    return {"description": capacity.describe(cluster.connect(job.config, uses_ray_data=False))}
+def check(job: TrainJob, control: Control) -> dict[str, Any]:
+    recipe, _ = checked_recipe(job)
+    return {"description": capacity.describe(cluster.connect(job, control, uses_ray_data=uses_ray_data(recipe)))}
 
 
-def _train_on_workers(bundle: Bundle, assignment: Assignment, control: Control) -> Ending:
-    resources = cluster.connect(assignment.config, uses_ray_data=False)
-    control.hear_signals()
-    work = functools.partial(_train_on_worker, bundle, assignment, not cluster.is_embedded())
+def _train_on_workers(job: TrainJob, recipe: type[Recipe], assignment: Assignment, control: Control) -> Ending:
+    config = assignment.config
+    resources = cluster.connect(job, control, uses_ray_data=uses_ray_data(recipe))
+    sources = Sources(recipe, job.bundle.code, config.params, ["train", "val"] if config.validates else ["train"])
+
+    def prepare() -> Work[Ending]:
+        streams = sources.for_training(resources.workers)
+        return functools.partial(_train_on_worker, job.bundle, assignment, streams, not cluster.is_embedded())
+
     try:
-        return run_on_workers(lambda: work, resources, control)
+        return run_on_workers(prepare, resources, control)
     except DivergedError as error:
         run = read_run(assignment.folder)
         kept = run and (run.best or run.latest)
@@ -63,13 +69,15 @@ def _train_on_workers(bundle: Bundle, assignment: Assignment, control: Control) 
 
 
 def _train_on_worker(
-    bundle: Bundle, assignment: Assignment, preemptible: bool, place: Place, channel: Channel
+    bundle: Bundle, assignment: Assignment, streams: Streams, preemptible: bool, place: Place, channel: Channel
 ) -> Ending:
     import torch._dynamo  # noqa: F401  Every optimizer imports it, and it is quicker now than later.
 
     recipe = worker.import_recipe(bundle, channel)
     preempted = worker.preempted if preemptible else lambda: False
-    surroundings = Surroundings(functools.partial(channel.send, "progress"), preempted)
+    surroundings = Surroundings(
+        functools.partial(channel.send, "progress"), preempted, of_rank(streams, place.peers.rank)
+    )
     return train_attempt(recipe, assignment, place, surroundings)
 
 

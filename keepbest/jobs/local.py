@@ -26,8 +26,9 @@ _waiting: dict[tuple[str | None, float], "LocalDriver"] = {}
 
 def warm_up(job: Job) -> None:
     """Start a driver for a job like this one, to import torch and Ray while the Prefect server starts."""
-    _waiting[_needs(job)] = driver = LocalDriver(*_needs(job))
-    atexit.register(driver.close)
+    if not job.is_submitted:
+        _waiting[_needs(job)] = driver = LocalDriver(*_needs(job))
+        atexit.register(driver.close)
 
 
 def start_local(job: Job) -> "LocalDriver":
@@ -48,7 +49,7 @@ class LocalDriver:
         if not ray_address:
             environment |= {"KEEPBEST_SCRATCH": scratch, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Loopback only.
         self._child = Child(
-            [sys.executable, "-P", "-m", "keepbest.startup", "keepbest.driver", "-"],
+            [sys.executable, "-P", "-m", "keepbest.startup", "keepbest.driver"],
             grace=stop_seconds + 4,
             scratch=scratch,
             env=environment,

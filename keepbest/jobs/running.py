@@ -26,7 +26,7 @@ class Driver(Protocol):
 
 def run_job(job: Job, meanwhile: Callable[[], None] = lambda: None) -> dict[str, Any]:
     """The job's result. `meanwhile` is called a few times a second, on this thread."""
-    driver = start_local(job)
+    driver = _start(job)
     try:
         last = _listen(driver, meanwhile, float("inf"))
     except BaseException:  # Ctrl-C, or the SIGTERM by which Prefect cancels. A second one cuts the wait short.
@@ -40,10 +40,18 @@ def run_job(job: Job, meanwhile: Callable[[], None] = lambda: None) -> dict[str,
         ending = driver.close()
     if last is None:
         advice = " Train again with the same run name to resume." if job.kind == "train" else ""
-        raise KeepbestError(f"The job's driver {ending} before it had a result.{advice} Its output is in {log_file()}.")
+        raise KeepbestError(f"The job's driver {ending}, with no result.{advice} Its output is in {log_file()}.")
     if last["kind"] == "error":
         raise events.rebuild_error(last)
     return dict(last["value"])
+
+
+def _start(job: Job) -> Driver:
+    if not job.is_submitted:
+        return start_local(job)
+    from keepbest.jobs.remote import RemoteDriver  # Imports Ray, which a flow otherwise has no use for.
+
+    return RemoteDriver(job)
 
 
 def _listen(driver: Driver, meanwhile: Callable[[], None], deadline: float) -> dict[str, Any] | None:

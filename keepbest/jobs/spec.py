@@ -14,6 +14,14 @@ from keepbest.store.location import Location
 from keepbest.store.records import FlowRun, Link
 from keepbest.store.runs import run_folder
 
+SHIPPED_JOB = "job.json"
+
+# What a cluster needs in order to find the same store. Credentials are never sent: its nodes have their own.
+_SHARED_SETTINGS = (
+    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    *("KEEPBEST_LEASE_SECONDS", "KEEPBEST_STORE_RETRY_SECONDS"),
+)
+
 
 class _Job(Record):
     bundle: Bundle
@@ -21,6 +29,22 @@ class _Job(Record):
     flow_run: FlowRun | None = None
     user: str | None = None
     cluster: Cluster | None = None
+    lease: str | None = None  # Set by a flow that submits the job to a cluster.
+
+    @property
+    def grace_seconds(self) -> float:
+        return (self.cluster or Cluster(address="any")).grace_seconds
+
+    @property
+    def is_submitted(self) -> bool:
+        """Whether it goes through the Ray Jobs API. With any other address, the driver runs beside the flow."""
+        return (self.ray_address or "").startswith(("http://", "https://"))
+
+    @property
+    def runtime_env(self) -> dict[str, Any]:
+        own = self.cluster.runtime_env if self.cluster else {}
+        shared = {name: value for name in _SHARED_SETTINGS if (value := os.environ.get(name)) and "@" not in value}
+        return own | {"env_vars": shared | {name: str(value) for name, value in (own.get("env_vars") or {}).items()}}
 
     @property
     def ray_address(self) -> str | None:
@@ -44,8 +68,12 @@ class TrainJob(_Job):
         return self.config
 
     @property
+    def storage(self) -> Location:
+        return Location(str(self.config.storage))
+
+    @property
     def folder(self) -> Location:
-        return run_folder(Location(str(self.config.storage)), self.config.experiment, str(self.config.run))
+        return run_folder(self.storage, self.config.experiment, str(self.config.run))
 
 
 class CheckpointJob(_Job):
@@ -55,6 +83,12 @@ class CheckpointJob(_Job):
     resources: Scoring
     params: dict[str, Any] = {}
     snapshot: Any = None  # Another evaluation's, to score the very same data.
+
+    @property
+    def storage(self) -> Location:
+        """The store that the checkpoint is in; for a run that stands alone, its own folder."""
+        run = Location(self.checkpoint.uri).parent.parent
+        return run.parent.parent.parent if run.parent.name == "runs" else run
 
 
 class EvaluateJob(CheckpointJob):

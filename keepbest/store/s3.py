@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from fsspec.asyn import sync
 from keepbest.errors import InputError
 from keepbest.home import seconds_setting
 from keepbest.store.backend import Backend, Chunks
+from keepbest.store.s3_bulk import BulkClient
 
 T = TypeVar("T")
 
@@ -43,6 +45,8 @@ class S3Backend(Backend):
         self.fs.retries = 1
         self.fs.read_timeout = 60
         self._answered = False
+        self._bulk_client: BulkClient | None = None
+        self._making_client = threading.Lock()
 
     def read(self, uri: str, limit: int) -> bytes:
         async def fetch() -> bytes:
@@ -58,21 +62,7 @@ class S3Backend(Backend):
         return self._retrying(uri, lambda: sync(self.fs.loop, fetch))  # type: ignore[no-any-return]
 
     def read_into(self, uri: str, buffers: Sequence[memoryview]) -> bool:
-        async def fetch() -> bool:
-            reply = await self.fs._call_s3("get_object", **self._object(uri), **self.fs.req_kw)
-            try:
-                if reply["ContentLength"] != sum(map(len, buffers)):
-                    return False
-                for buffer in buffers:
-                    while buffer:
-                        chunk = await reply["Body"].read(len(buffer))
-                        buffer[: len(chunk)] = chunk
-                        buffer = buffer[len(chunk) :]
-                return True
-            finally:
-                reply["Body"].close()
-
-        return bool(self._retrying(uri, lambda: sync(self.fs.loop, fetch)))
+        return self._retrying(uri, lambda: self._bulk().get_into(self._object(uri), buffers))
 
     def names(self, uri: str) -> list[str]:
         return _visible(itertools.chain.from_iterable(self._pages(uri, Delimiter="/")))
@@ -84,7 +74,7 @@ class S3Backend(Backend):
         return list(itertools.chain.from_iterable(self._pages(uri)))
 
     def write(self, uri: str, chunks: Chunks) -> None:
-        self.replace(uri, b"".join(chunks))
+        self._retrying(uri, lambda: self._bulk().put(self._object(uri), chunks))
 
     def replace(self, uri: str, data: bytes) -> None:
         self._call("put_object", uri, Body=data)
@@ -98,6 +88,11 @@ class S3Backend(Backend):
 
     def delete(self, uri: str) -> None:
         self._call("delete_object", uri)
+
+    def _bulk(self) -> BulkClient:
+        with self._making_client:
+            self._bulk_client = self._bulk_client or BulkClient(self.fs)
+        return self._bulk_client
 
     def _object(self, uri: str) -> dict[str, str]:
         bucket, _, key = uri.removeprefix("s3://").partition("/")

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import mlflow
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag, ViewType
@@ -34,7 +33,6 @@ class Mlflow:
         self.uri = services.mlflow_uri()
         self.changes = 0
         self._experiments: dict[str, str] = {}
-        mlflow.set_tracking_uri(self.uri)  # Artifacts of a server are found through the global setting.
         with self.lock("start"):  # Processes that create the SQLite tables together trip over each other.
             self.client: Any = MlflowClient(self.uri)
 

@@ -27,6 +27,7 @@ class Admitted:
     """A job that may go ahead. Nothing has been written yet."""
 
     job: TrainJob
+    recipe: type[Recipe]
     config: Config  # With its parameters settled.
     start: Start
     previous: StoredRun | None
@@ -47,8 +48,7 @@ class Admitted:
 
 def checked_recipe(job: TrainJob) -> tuple[type[Recipe], Config]:
     """The recipe, and the config with its parameters settled."""
-    validates = job.config.checkpoint.metric or job.config.validation
-    recipe = load_recipe(job.bundle, ["dataset", "train_step", *(["eval_step"] if validates else [])])
+    recipe = load_recipe(job.bundle, ["dataset", "train_step", *(["eval_step"] if job.config.validates else [])])
     config = job.config.model_copy(update={"params": settle_params(recipe.Params, job.config.params, job.origins)})
     return recipe, config
 
@@ -82,7 +82,7 @@ def admit(job: TrainJob) -> Admitted | None:
         user=job.user,
         flow_run=job.flow_run,
     )
-    return Admitted(job, config, start, previous, parent)
+    return Admitted(job, recipe, config, start, previous, parent)
 
 
 def _find_parent(config: Config) -> StoredCheckpoint | None:

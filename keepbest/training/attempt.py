@@ -40,7 +40,8 @@ def train_attempt(recipe_type: type[Recipe], job: Assignment, place: Place, surr
     items = find_items(run.recipe)
     # Before anything is written, so that a run refused here leaves nothing behind.
     _check_items(items)
-    _check_metric(run, settings.metric)
+    if job.config.validates:
+        _check_metric(run, settings.metric)
     data = peers.on_first(lambda: _checked_data(run, job))
     if job.start.parent and not peers.on_first(lambda: _state(job).checkpoints):
         _load_parent(job, items, peers)
@@ -99,7 +100,8 @@ def _check_items(items: Mapping[str, Any]) -> None:
 
 
 def _check_metric(run: TrainingRun, metric: str | None) -> None:
-    if run.validates and (names := metric_names(run.validation_split)) and metric and metric not in names:
+    names = metric_names(run.validation_split)
+    if metric and metric not in names:
         raise InputError(
             f'checkpoint.metric is "{metric}", which validation never reports.{did_you_mean(metric, names)} '
             f"The recipe's metrics: {listing(names)}."

@@ -64,14 +64,10 @@ class TrainingRun(Run):
         return self._config.steps or (self._config.epochs or 0) * self.feed.steps_per_epoch
 
     @property
-    def validates(self) -> bool:
-        return bool(self._config.checkpoint.metric or self._config.validation)
-
-    @property
     def validation_due(self) -> bool:
         own, per_epoch = self._config.validation, self.feed.steps_per_epoch
         interval = (own and own.interval(per_epoch)) or self._config.checkpoint.interval(per_epoch) or per_epoch
-        return self.validates and self._is_due(interval)
+        return self._config.validates and self._is_due(interval)
 
     @property
     def checkpoint_due(self) -> bool:

@@ -160,3 +160,16 @@ def test_bad_input_ends_train_with_status_2_before_anything_starts(project, home
     outcome = cli("train", project.config, override, "--json")
     assert outcome.status == 2 and message in outcome.err and message in json.loads(outcome.out)["error"]
     assert not home.exists()
+
+
+@pytest.mark.parametrize(
+    "cluster",
+    [
+        "{address: 'http://me:hush@head:8265'}",
+        "{address: head, runtime_env: {env_vars: {AWS_SECRET_ACCESS_KEY: hush}}}",
+    ],
+)
+def test_a_secret_in_the_cluster_block_is_refused_without_being_repeated(load, cluster):
+    with pytest.raises(InputError, match="looks like a secret") as refusal:
+        load(f"{CLEAN}cluster: {cluster}")
+    assert "hush" not in str(refusal.value)

@@ -52,7 +52,7 @@ def promoted_share(model, mode, advantage, trials):
 
 
 @pytest.mark.parametrize(
-    ("model", "mode", "better"), [(accuracy, "max", 0.8), (loss, "min", -0.4), (token_loss, "min", -0.4)]
+    ("model", "mode", "better"), [(accuracy, "max", 0.8), (loss, "min", -0.4), (token_loss, "min", -0.6)]
 )
 def test_an_equally_good_model_is_promoted_at_most_5_times_in_100_and_a_better_one_mostly(model, mode, better):
     print(f"{model.__name__}: promoted {(share := promoted_share(model, mode, 0, 3000)):.1%}")

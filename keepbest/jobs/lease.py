@@ -1,0 +1,70 @@
+"""How a job on a cluster knows that its flow still lives: a small file in the store, which the flow rewrites."""
+
+import contextlib
+import threading
+import time
+import uuid
+
+from keepbest.errors import InputError, KeepbestError
+from keepbest.store.location import Location
+
+
+class Lease:
+    def __init__(self, storage: Location, name: str, grace_seconds: float) -> None:
+        self._storage, self._file = storage, storage / f".jobs/{name}"
+        self._grace, self._period = grace_seconds, min(5, grace_seconds / 8)
+        self._released = threading.Event()
+        self._renewer: threading.Thread | None = None
+
+    def hold(self) -> bool:
+        """False for someone who may only read the store; their job then runs to its end whatever becomes of them."""
+        try:
+            self._renew()
+        except KeepbestError:
+            return False
+        self._renewer = threading.Thread(target=self._keep_renewing, name="keepbest-lease", daemon=True)
+        self._renewer.start()
+        return True
+
+    def release(self) -> None:
+        self._released.set()
+        if self._renewer is not None:
+            self._renewer.join()
+            self.remove()
+
+    def remove(self) -> None:
+        with contextlib.suppress(KeepbestError):
+            self._file.delete()
+            self._file.parent.remove_if_empty()
+
+    def is_being_renewed(self) -> bool:
+        return self._changes_within(2.5 * self._period)
+
+    def check_visible(self) -> None:
+        if self._file.read_if_present() is None:
+            raise InputError(
+                f"The cluster cannot see {self._storage}, which this flow has just written to. "
+                "Use S3 as the storage, or a folder that every node mounts at the same path."
+            )
+
+    def wait_until_lapsed(self) -> None:
+        """By this machine's clock alone, so that clocks need not agree."""
+        while self._changes_within(self._grace):
+            pass
+        self.remove()
+
+    def _changes_within(self, seconds: float) -> bool:
+        deadline, contents = time.monotonic() + seconds, set()
+        while len(contents) < 2 and time.monotonic() < deadline:
+            with contextlib.suppress(KeepbestError):
+                contents.add(self._file.read())
+            time.sleep(self._period / 2)
+        return len(contents) > 1
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(self._period):
+            with contextlib.suppress(KeepbestError):
+                self._renew()
+
+    def _renew(self) -> None:
+        self._file.replace(uuid.uuid4().hex.encode())
