@@ -23,6 +23,9 @@ format: .venv/dev-installed
 	$(BIN)/ruff check --fix --exit-zero --quiet .
 	$(BIN)/ruff format .
 
+bench: .venv/dev-installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
 chaos: .venv/dev-installed
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 

@@ -165,7 +165,8 @@ def where():
     dist.all_gather_object(found := [None, None], ray.get_gpu_ids())
     return found
 run = ray.train.RunConfig(storage_path=os.getcwd())
-print(json.dumps(TorchTrainer(where, scaling_config=scaling, torch_config=backend, run_config=run).fit().return_value), flush=True)
+result = TorchTrainer(where, scaling_config=scaling, torch_config=backend, run_config=run).fit()
+print(json.dumps(result.return_value), flush=True)
 os._exit(0)
 """
 

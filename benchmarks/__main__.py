@@ -1,0 +1,60 @@
+"""`python -m benchmarks [NAME...]`: measure keepbest beside its peers. Run it with nothing else running."""
+
+import importlib
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.isolation import isolate
+
+# By name: the function, and what it is given.
+BENCHMARKS = {
+    "pause": ("checkpoints.pause_and_folder", ["folder"]),
+    "s3": ("checkpoints.s3", ["bucket"]),
+    "memory-folder": ("checkpoints.memory", ["store"]),
+    "memory-s3": ("checkpoints.memory", ["bucket"]),
+    "frozen": ("checkpoints.frozen", ["folder"]),
+    "growth-folder": ("checkpoints.growth", ["store"]),
+    "growth-s3": ("checkpoints.growth", ["bucket"]),
+    "steps": ("loop.steps_per_second", ["folder"]),
+    "long-run": ("loop.long_run", ["folder"]),
+    "resolve-folder": ("resolving.resolve_many", ["folder", "store"]),
+    "resolve-s3": ("resolving.resolve_many", ["folder", "bucket"]),
+    "streaming": ("streaming.stream", ["folder"]),
+    "commands": ("commands.whole_commands", ["folder"]),
+}
+
+
+def measure(name: str) -> None:
+    target, needs = BENCHMARKS[name]
+    module, function = target.split(".")
+    print(f"\n== {name}", flush=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        os.environ["KEEPBEST_HOME"] = f"{temporary}/home"
+        given = {"folder": Path(temporary), "store": f"{temporary}/other-store", "bucket": "s3://keepbest/bench"}
+        run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+        if "bucket" not in needs:
+            run(*map(given.get, needs))
+            return
+        from tests.support.s3 import Servers
+
+        with Servers(Path(temporary)) as servers:
+            os.environ["AWS_ENDPOINT_URL"] = servers.url("minio")
+            run(*map(given.get, needs))
+
+
+def main() -> None:
+    names = sys.argv[1:] or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(f"No benchmark is called {', '.join(unknown)}. There are: {', '.join(BENCHMARKS)}.")
+    if any("bucket" in BENCHMARKS[name][1] for name in names) and not shutil.which("minio"):
+        sys.exit("This needs minio on PATH; conda-forge has it as minio-server.")
+    isolate()
+    for name in names:
+        measure(name)
+
+
+if __name__ == "__main__":
+    main()

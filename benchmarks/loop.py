@@ -1,0 +1,108 @@
+"""The training loop: beside a bare DDP loop, and over 100,000 steps."""
+
+import collections
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import keepbest
+from benchmarks.measuring import medians, report
+from keepbest.store.location import Location
+from tests.support.projects import Project
+from tests.support.ranks import on_ranks
+
+STEPS, BATCH = 400, 64
+
+
+def small_cnn() -> nn.Module:
+    block = [nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*block, nn.Flatten(), nn.Linear(800, 10))
+
+
+def images() -> TensorDataset:
+    return TensorDataset(torch.rand(STEPS * BATCH, 1, 28, 28), torch.randint(10, (STEPS * BATCH,)))
+
+
+def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Any) -> torch.Tensor:
+    loss = F.cross_entropy(model(batch[0]), batch[1])
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+class SmallCNN(keepbest.Recipe):
+    def setup(self, run: keepbest.Run) -> None:
+        self.model = run.prepare(small_cnn())
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+
+    def dataset(self, split: str) -> TensorDataset:
+        return images()
+
+    def train_step(self, batch: Any) -> dict[str, Any]:
+        return {"loss": step(self.model, self.optimizer, batch)}
+
+
+def _bare(place: Any) -> float:
+    model, data = DistributedDataParallel(small_cnn()), images()
+    optimizer = torch.optim.AdamW(model.parameters())
+    loader = DataLoader(data, BATCH // 2, sampler=DistributedSampler(data))
+    began = time.perf_counter()
+    for batch in loader:
+        step(model, optimizer, batch)
+    return STEPS / (time.perf_counter() - began)
+
+
+def steps_per_second(folder: Path) -> None:
+    """Ours logs every step, and its time includes a checkpoint at the end."""
+    project, names = Project(folder / "project", folder / "store"), iter(range(1000))
+    (project.folder / "cnn.py").write_text("from benchmarks.loop import SmallCNN")
+
+    def ours() -> float:
+        settings = {"recipe": "cnn.py:SmallCNN", "workers": 2, "batch_size": BATCH, "epochs": 1, "checkpoint": None}
+        return STEPS / sum(project.train(run=f"run{next(names)}", **settings).state.seconds.values())
+
+    found = medians({"ours": ours, "bare": lambda: on_ranks(2, _bare)[0]}, warm_up=False)
+    report("small CNN, 2 workers", found["ours"], found["bare"], "a bare DDP loop", 0.97, "steps/s", at_least=True)
+
+
+def long_run(folder: Path) -> None:
+    """100,000 tiny steps and 200 checkpoints, followed live into MLflow."""
+    from keepbest.tracking.mlflow_client import Mlflow
+    from keepbest.tracking.mlflow_runs import RunMirror
+
+    project = Project(folder / "project", folder / "store")
+    recipe = project.add("""
+    def setup(self, run): self.model = run.prepare(nn.Linear(8, 3))
+    def setup_training(self, run): pass
+    def train_step(self, batch): return {"loss": self.model(batch["x"]).sum()}
+""")
+    mirror, reads, read = RunMirror(Mlflow(), project.plan().folder), collections.Counter[str](), Location.read
+
+    def counting(file: Location) -> bytes:
+        data = read(file)
+        reads[file.uri] += 1
+        return data
+
+    settings = {"recipe": recipe, "epochs": None, "steps": 100_000, "batch_size": 2, "checkpoint__every_steps": 500}
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(project.train, forked=True, **settings)
+        while not training.done():
+            time.sleep(2)
+            with mock.patch.object(Location, "read", counting):
+                mirror.update()
+    times = [point.time for point in training.result().history()["train_loss"]]
+    rates = [1000 / (times[start + 999] - times[start]) for start in range(0, 100_000, 1000)]
+    first, last = statistics.median(rates[:20]), statistics.median(rates[-20:])
+    report("last 20,000 of 100,000 steps", last, first, "the first 20,000", None, "steps/s")
+    history = [count for uri, count in reads.items() if "/journal/" in uri or "/curves/" in uri]
+    print(f"following it took {sum(history)} reads of {len(history)} journal entries and curve segments")
