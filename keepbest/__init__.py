@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from keepbest.errors import DamagedCheckpointError, InputError, KeepbestError, StoreError
     from keepbest.recipes.recipe import Recipe, Run
     from keepbest.tensors.items import State
+    from keepbest.writing import RunWriter, open_run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,9 +21,11 @@ __all__ = [
     "Recipe",
     "Run",
     "RunInfo",
+    "RunWriter",
     "State",
     "StoreError",
     "load_checkpoint",
+    "open_run",
     "resolve",
     "runs",
 ]
@@ -34,6 +37,7 @@ _MODULES = {
     "errors": ("DamagedCheckpointError", "InputError", "KeepbestError", "StoreError"),
     "recipes.recipe": ("Recipe", "Run"),
     "tensors.items": ("State",),
+    "writing": ("RunWriter", "open_run"),
 }
 
 

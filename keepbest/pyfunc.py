@@ -26,7 +26,7 @@ class Model:
 
     def __init__(self, link: Link) -> None:
         checkpoint = resolution.follow(link)
-        run, code = checkpoint.run, checkpoint.run.start.code
+        run, code = checkpoint.run, checkpoint.run.start.recipe
         if code is None:
             raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
         recipe_type = load_recipe(stored_copy(run.folder, code) if code.files else Bundle(code=code), ["predict_step"])

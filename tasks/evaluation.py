@@ -65,7 +65,7 @@ def evaluate_on_same_data(
     try:
         return with_recipe({})
     except InputError as error:  # Today's recipe may no longer fit an older model.
-        code = checkpoint.run.start.code
+        code = checkpoint.run.start.recipe
         if overrides.get("recipe") or not (code and code.files) or code.digest == record.code.digest:
             raise
         log.warning("Scoring %s with the copy of its recipe that its run keeps. %s", checkpoint, error)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from keepbest import __version__
-from keepbest.cli import deciding, jobs, reading, terminal, up, upkeep
+from keepbest.cli import deciding, jobs, moving, reading, terminal, up, upkeep
 from keepbest.errors import InputError, KeepbestError
 from keepbest.startup import collect_rarely
 
@@ -23,6 +23,7 @@ _GROUPS = {
     "Run": (jobs.demo, jobs.train, jobs.evaluate, jobs.predict),
     "Decide": (deciding.compare, deciding.promote),
     "Look": (reading.ls, reading.resolve, reading.show, reading.verify),
+    "Move": (moving.import_, moving.export),
     "Operate": (upkeep.init, up.up, upkeep.doctor, upkeep.sync),
 }
 for _title, _commands in _GROUPS.items():

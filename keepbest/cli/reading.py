@@ -10,7 +10,6 @@ from cyclopts import Parameter
 
 from keepbest.cli import summaries, terminal
 from keepbest.cli.options import Json, Ref, Storage
-from keepbest.errors import DamagedCheckpointError
 from keepbest.logs import format_metrics
 from keepbest.results.wording import number
 from keepbest.store import resolution
@@ -96,8 +95,7 @@ def show(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:
 def verify(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:
     """Read every file of a checkpoint, and check it against its checksum."""
     checkpoint, _ = chosen(ref, storage)
-    if problems := checkpoint.verify():
-        raise DamagedCheckpointError("\n".join(problems))
+    checkpoint.check()
     files, total = len(checkpoint.manifest.files) + 1, checkpoint.saved.size
     if json:
         terminal.show_json({"ok": True, "files": files, "bytes": total, "checkpoint": checkpoint.to_json()})

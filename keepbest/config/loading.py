@@ -44,6 +44,11 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     if config.init_from and isinstance(parse_reference(config.init_from.ref), Address):
         ref = absolute_uri(config.init_from.ref, _base(origins, "init_from.ref"))
         changes["init_from"] = config.init_from.model_copy(update={"ref": ref})
+    for name in ("evaluate", "predict", "promote"):  # They are used later, from anywhere.
+        block = getattr(config, name)
+        if block and block.recipe and ".py:" in block.recipe:
+            recipe = absolute_uri(block.recipe, _base(origins, f"{name}.recipe"))
+            changes[name] = block.model_copy(update={"recipe": recipe})
     if config.cluster:
         runtime_env = _with_absolute_paths(config.cluster.runtime_env, origins)
         changes["cluster"] = config.cluster.model_copy(update={"runtime_env": runtime_env})

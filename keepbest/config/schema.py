@@ -40,7 +40,17 @@ Direction = Annotated[Literal["min", "max"], _lower]
 Split = Annotated[Text, _name("a split")]
 
 # Keys whose values are taken as typed, so that `run: 007` and `run: 1e3` stay names.
-TEXT_KEYS = {"experiment", "run", "storage", "recipe", "split", "evaluate.split", "promote.split", "predict.split"}
+TEXT_KEYS = {
+    "experiment",
+    "run",
+    "storage",
+    "recipe",
+    "function",
+    "split",
+    "evaluate.split",
+    "promote.split",
+    "predict.split",
+}
 
 
 class Block(BaseModel):
@@ -144,6 +154,7 @@ class Scoring(Resources):
     """The `evaluate` and `predict` blocks."""
 
     split: Split = "test"
+    recipe: Text | None = None
     batch_size: Count | None = None
 
 
@@ -170,13 +181,14 @@ class Promotion(Scoring):
 class Config(Resources):
     experiment: Annotated[Text, _name("an experiment")]
     run: Annotated[Text, _name("a run")] | None = None
-    recipe: Text
+    recipe: Text | None = None
+    function: Text | None = None
     params: dict[str, Any] = {}
     storage: Text | None = None
     seed: Natural | None = None
     epochs: Count | None = None
     steps: Count | None = None
-    batch_size: Count
+    batch_size: Natural = 0  # 0 is "not given", which only a function may leave it.
     init_from: Annotated[InitFrom | None, BeforeValidator(lambda v: {"ref": v} if isinstance(v, str) else v)] = None
     checkpoint: Checkpointing = Checkpointing()
     validation: Schedule | None = None
@@ -197,6 +209,12 @@ class Config(Resources):
 
     @model_validator(mode="after")
     def _trainable(self) -> Self:
+        if (self.recipe is None) == (self.function is None):
+            raise ValueError("give either recipe, as in recipe: recipe.py:Classifier, or function")
+        if self.function:
+            return self._check_function()
+        if not self.batch_size:
+            raise ValueError('"batch_size" is missing or 0. Give the batch of all workers together')
         if (self.epochs is None) == (self.steps is None):
             raise ValueError("give either epochs or steps (an override of null removes one)")
         if extra := self.batch_size % self.workers:
@@ -207,4 +225,11 @@ class Config(Resources):
             )
         if self.early_stopping and not self.checkpoint.metric:
             raise ValueError("early_stopping watches checkpoint.metric, so give checkpoint.metric and checkpoint.mode")
+        return self
+
+    def _check_function(self) -> Self:
+        timing = [f"checkpoint.{key}" for key, value in self.checkpoint if key.startswith("every_") and value]
+        unused = [key for key in ("init_from", "validation", "early_stopping", "loader_workers") if getattr(self, key)]
+        if found := [*timing, *unused, *(["strategy"] if self.strategy != "ddp" else [])]:
+            raise ValueError(f"{found[0]} steers a recipe's loop, and a function has its own. Remove it")
         return self

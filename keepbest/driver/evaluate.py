@@ -48,6 +48,6 @@ def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
 
 
 def _evaluate_on_worker(bundle: Bundle, task: Task, streams: Streams, place: Place, channel: Channel) -> Scored:
-    recipe = worker.import_recipe(bundle, channel)
+    recipe = worker.import_for_worker(bundle, channel)
     stream = of_rank(streams, place.peers.rank).get(task.split)
     return evaluate_checkpoint(recipe, task, place, functools.partial(channel.send, "progress"), stream)

@@ -55,7 +55,7 @@ def predict(job: PredictJob, control: Control) -> dict[str, Any]:
 def _predict_on_worker(
     job: PredictJob, task: Task, streams: Streams, prefix: str, place: Place, channel: Channel
 ) -> list[dict[str, Any]]:
-    recipe = worker.import_recipe(job.bundle, channel)
+    recipe = worker.import_for_worker(job.bundle, channel)
     rows = of_rank(streams, place.peers.rank).get(task.split)
     progress = functools.partial(channel.send, "progress")
     return predict_checkpoint(recipe, task, Location(job.out), prefix, place, progress, rows)

@@ -31,17 +31,19 @@ class RayRows:
 Streams = Mapping[str, Sequence[Stream]]  # By split, then by rank.
 
 
-def uses_ray_data(recipe: type[Recipe]) -> bool:
-    return overrides(recipe, "ray_dataset")
+def uses_ray_data(recipe: type[Recipe] | None) -> bool:
+    return recipe is not None and overrides(recipe, "ray_dataset")
 
 
 class Sources:
     """The splits that a recipe gives as Ray Data sets. Needs a connected Ray."""
 
-    def __init__(self, recipe: type[Recipe], code: Code, params: Mapping[str, Any], splits: Sequence[str]) -> None:
+    def __init__(
+        self, recipe: type[Recipe] | None, code: Code, params: Mapping[str, Any], splits: Sequence[str]
+    ) -> None:
         self._datasets: dict[str, Any] = {}
         self._training_rows: int | None = None
-        if not uses_ray_data(recipe):
+        if recipe is None or not uses_ray_data(recipe):
             return
         ray.data.DataContext.get_current().enable_progress_bars = False
         _ship_by_value(recipe, code)

@@ -7,6 +7,7 @@ from typing import Any
 
 from keepbest.driver import capacity, cluster, worker
 from keepbest.driver.control import Control
+from keepbest.driver.functions import call_function
 from keepbest.driver.streams import Sources, Streams, of_rank, uses_ray_data
 from keepbest.driver.trainer import Work, run_on_workers
 from keepbest.errors import DivergedError, KeepbestError, StoppedError, SupersededError
@@ -48,12 +49,14 @@ def check(job: TrainJob, control: Control) -> dict[str, Any]:
     return {"description": capacity.describe(cluster.connect(job, control, uses_ray_data=uses_ray_data(recipe)))}
 
 
-def _train_on_workers(job: TrainJob, recipe: type[Recipe], assignment: Assignment, control: Control) -> Ending:
+def _train_on_workers(job: TrainJob, recipe: type[Recipe] | None, assignment: Assignment, control: Control) -> Ending:
     config = assignment.config
     resources = cluster.connect(job, control, uses_ray_data=uses_ray_data(recipe))
     sources = Sources(recipe, job.bundle.code, config.params, ["train", "val"] if config.validates else ["train"])
 
     def prepare() -> Work[Ending]:
+        if recipe is None:
+            return functools.partial(call_function, job.bundle, assignment)
         streams = sources.for_training(resources.workers)
         return functools.partial(_train_on_worker, job.bundle, assignment, streams, not cluster.is_embedded())
 
@@ -73,7 +76,7 @@ def _train_on_worker(
 ) -> Ending:
     import torch._dynamo  # noqa: F401  Every optimizer imports it, and it is quicker now than later.
 
-    recipe = worker.import_recipe(bundle, channel)
+    recipe = worker.import_for_worker(bundle, channel)
     preempted = worker.preempted if preemptible else lambda: False
     surroundings = Surroundings(
         functools.partial(channel.send, "progress"), preempted, of_rank(streams, place.peers.rank)

@@ -15,9 +15,8 @@ import torch
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError, RecipeError, WorkerLostError
 from keepbest.jobs import events
-from keepbest.recipes.importing import user_traceback
-from keepbest.recipes.inspection import load_recipe
-from keepbest.recipes.recipe import Place, Recipe
+from keepbest.recipes.importing import import_code, user_traceback
+from keepbest.recipes.recipe import Place
 from keepbest.recipes.source import Bundle
 from keepbest.startup import collect_as_usual
 from keepbest.tensors.peers import Peers
@@ -62,12 +61,12 @@ def classify(error: BaseException, rank: int) -> KeepbestError:
     return RecipeError(f"The recipe failed on worker {rank}:\n{user_traceback(error)}")
 
 
-def import_recipe(bundle: Bundle, channel: events.Channel) -> type[Recipe]:
-    """The last of a worker's big imports. What the recipe's own module logs goes to the user."""
-    recipe = load_recipe(bundle)
-    channel.listen_to(recipe.__module__)
+def import_for_worker(bundle: Bundle, channel: events.Channel) -> Any:
+    """The last of a worker's big imports. What the user's own module logs goes to the user."""
+    code = import_code(bundle)
+    channel.listen_to(code.__module__)
     collect_as_usual()
-    return recipe
+    return code
 
 
 def preempted() -> bool:

@@ -36,7 +36,8 @@ class Task:
 
     @classmethod
     def of(cls, job: CheckpointJob, recipe: type[Recipe]) -> "Task":
-        params = settle_params(recipe.Params, job.params, job.origins)
+        foreign = set(job.inherited) - set(recipe.Params.model_fields)
+        params = settle_params(recipe.Params, {k: v for k, v in job.params.items() if k not in foreign}, job.origins)
         snapshot = take_snapshot(recipe, params) if job.snapshot is None else job.snapshot
         return cls(
             job.checkpoint, job.bundle.code, params, snapshot, job.resources.split, job.resources.batch_size or 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from keepbest.config.loading import load_config, with_overrides
 from keepbest.config.origins import Origin, origin_of, validate
-from keepbest.config.schema import Block, Cluster, Promotion, Scoring, Text
+from keepbest.config.schema import Block, Cluster, Promotion, Scoring
 from keepbest.errors import InputError
 from keepbest.jobs.spec import EvaluateJob, PredictJob, TrainJob
 from keepbest.provenance import git_state, user_name
@@ -27,8 +27,8 @@ Overrides = Mapping[str, Any] | None
 def plan_training(config: str | os.PathLike[str], overrides: Overrides, default_name: str) -> TrainJob:
     loaded = load_config(config, overrides)
     settings = loaded.config.model_copy(update={"run": loaded.config.run or default_name})
-    origin = origin_of(loaded.origins, "recipe")
-    bundle = _find(settings.recipe, origin)
+    origin = origin_of(loaded.origins, "recipe" if settings.recipe else "function")
+    bundle = _find(str(settings.recipe or settings.function), origin)
     check_writable(Location(str(settings.storage)))
     return TrainJob(
         config=settings,
@@ -82,12 +82,11 @@ def plan_promotion(
             update={"metric": f"{request.split}_{state.metric.removeprefix('val_')}", "mode": state.mode}
         )
     # In full, so that the champion's own config has no say in how it is scored.
-    shared = request.model_dump(mode="json", include={*Scoring.model_fields, "cluster", "recipe"})
+    shared = request.model_dump(mode="json", include={*Scoring.model_fields, "cluster"})
     return request, shared | {key: value for key, value in (overrides or {}).items() if key.split(".")[0] == "params"}
 
 
 class _Code(Block):
-    recipe: Text | None = None
     params: dict[str, Any] = {}
     cluster: Cluster | None = None
 
@@ -120,9 +119,13 @@ def _job_fields(checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, 
         trained = checkpoint.run.start.config
         each = trained["batch_size"] // trained.get("workers", 1) if trained.get("batch_size") else 32
         resources = resources.model_copy(update={"batch_size": each * resources.workers})
+    bundle, own = _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe")), checkpoint.run.start.recipe
+    overridden = {key.split(".")[1] for key in origins if key.startswith("params.")}
+    inherited = set() if own and own.name == bundle.code.name else set(request.params) - overridden
     return {
+        "inherited": sorted(inherited),
         "checkpoint": Link(uri=checkpoint.uri, id=checkpoint.saved.id),
-        "bundle": _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe")),
+        "bundle": bundle,
         "resources": resources,
         "cluster": request.cluster,
         "params": request.params,
@@ -132,7 +135,7 @@ def _job_fields(checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, 
 
 
 def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin) -> Bundle:
-    run, recorded = checkpoint.run, checkpoint.run.start.code
+    run, recorded = checkpoint.run, checkpoint.run.start.recipe
     if spec not in (None, "stored"):
         bundle = _find(str(spec), origin)
     elif recorded is None:

@@ -82,6 +82,7 @@ class CheckpointJob(_Job):
     checkpoint: Link
     resources: Scoring
     params: dict[str, Any] = {}
+    inherited: list[str] = []  # Parameters of other code than this recipe, which takes only those it declares.
     snapshot: Any = None  # Another evaluation's, to score the very same data.
 
     @property

@@ -1,5 +1,6 @@
 """Checking a recipe, building it, and finding its items."""
 
+import inspect
 import json
 import sys
 from collections.abc import Iterable, Mapping
@@ -22,7 +23,8 @@ def load_recipe(bundle: Bundle, needs: Iterable[str] = ()) -> type[Recipe]:
     recipe = import_code(bundle)
     name = bundle.code.name
     if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
-        raise InputError(f"{bundle.code} is not a recipe. Declare it as: class {name}(keepbest.Recipe).")
+        fix = "Name it under function" if inspect.isfunction(recipe) else f"Declare it as class {name}(keepbest.Recipe)"
+        raise InputError(f"{bundle.code} is not a recipe. {fix}.")
     if not (isinstance(recipe.Params, type) and issubclass(recipe.Params, Params)):
         raise InputError(f"{name}.Params must be declared as: class Params(keepbest.Params).")
     alternatives = {"dataset": "ray_dataset", "train_step": "fit"}
@@ -30,6 +32,18 @@ def load_recipe(bundle: Bundle, needs: Iterable[str] = ()) -> type[Recipe]:
     if missing:
         raise InputError(f"{name} has no {' or '.join(missing)} method, which this job needs. Add it to {bundle.code}.")
     return recipe
+
+
+def check_function(bundle: Bundle) -> None:
+    function = import_code(bundle)
+    if isinstance(function, type) or not callable(function):
+        raise InputError(f"{bundle.code} is not a function. If it is a recipe, name it under recipe.")
+    try:
+        inspect.signature(function).bind({})
+    except TypeError:
+        raise InputError(
+            f"{bundle.code} must take one argument, the parameters: def {bundle.code.name}(params)."
+        ) from None
 
 
 def overrides(recipe: type[Recipe], method: str) -> bool:

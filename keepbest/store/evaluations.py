@@ -123,7 +123,7 @@ def known_evaluations(
         stored
         for stored in evaluations_of(checkpoint.run, checkpoint.saved.id)
         if stored.record.split == split
-        and all(stored.record.params.get(name) == value for name, value in wanted.items())
+        and all(stored.record.params.get(name, value) == value for name, value in wanted.items())
     ]
 
 

@@ -141,3 +141,8 @@ class Start(Document):
     packages: dict[str, str] = {}
     user: str | None = None
     flow_run: FlowRun | None = None
+
+    @property
+    def recipe(self) -> Code | None:
+        """None for a run of a training function or of someone's own loop."""
+        return None if self.config.get("function") else self.code

@@ -145,8 +145,8 @@ class StoredCheckpoint:
 
     @property
     def item_names(self) -> tuple[str, ...]:
-        """What the user saved, without keepbest's own record of the loop."""
-        return tuple(name for name, item in self.manifest.items.items() if item.kind != "loop")
+        """What the user saved, without side files and keepbest's own record of the loop."""
+        return tuple(name for name, item in self.manifest.items.items() if item.kind not in ("loop", "files"))
 
     def index(self, name: str) -> Index:
         item = self.item(name)
@@ -185,6 +185,10 @@ class StoredCheckpoint:
             return [str(error)]
         with ThreadPoolExecutor(4) as pool:
             return [found for found in pool.map(problem, paths) if found]
+
+    def check(self) -> None:
+        if problems := self.verify():
+            raise DamagedCheckpointError("\n".join(problems))
 
     def to_json(self) -> dict[str, Any]:
         return {

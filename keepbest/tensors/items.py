@@ -40,6 +40,14 @@ class Files(State):
         return cls(**{name: torch.from_numpy(np.frombuffer(data, np.uint8).copy()) for name, data in contents.items()})
 
 
+@dataclass(frozen=True)
+class Detached:
+    """A module's or an optimizer's state, without the object."""
+
+    kind: Kind
+    state: dict[str, Any]
+
+
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -47,7 +55,7 @@ def is_item(value: object) -> bool:
     if isinstance(value, type):
         return False
     has_state = all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
-    return has_state or isinstance(value, GENERATORS)
+    return has_state or isinstance(value, (*GENERATORS, Detached))
 
 
 def kind_of(name: str, item: object) -> Kind:
@@ -56,6 +64,8 @@ def kind_of(name: str, item: object) -> Kind:
             f'"{name}" is a {type(item).__name__}, which has no state_dict and load_state_dict. '
             "Give a module, an optimizer or the like, or put plain values in keepbest.State(...)."
         )
+    if isinstance(item, Detached):
+        return item.kind
     kinds: list[tuple[Kind, Any]] = [
         ("module", nn.Module),
         ("optimizer", Optimizer),
@@ -116,11 +126,14 @@ def capture(items: Mapping[str, Any]) -> dict[str, Captured]:
     """Modules come first, so that their tensors are dealt to the same ranks at every save."""
     kinds = {name: kind_of(name, item) for name, item in items.items()}
     names = parameter_names(items) if "optimizer" in kinds.values() else {}
-    replicated = {found for name in items if kinds[name] == "module" for found in replicated_parameters(items[name])}
+    modules = [item for item in items.values() if isinstance(item, nn.Module)]
+    replicated = {found for module in modules for found in replicated_parameters(module)}
     captured = {}
     for name in sorted(items, key=lambda name: (kinds[name] != "module", name)):
         item, same = items[name], replicated
-        if kinds[name] == "module":
+        if isinstance(item, Detached):
+            state = item.state
+        elif kinds[name] == "module":
             with without_wrappers(item) as plain:
                 state = dict(plain.state_dict(keep_vars=True))
         elif kinds[name] == "optimizer":

@@ -20,14 +20,14 @@ from keepbest.tensors.writing import CheckpointFiles, Outline, Unchanged, sharea
 class Saver:
     """One attempt's saves, one at a time. Every rank makes one, and makes the same calls.
 
-    `commit` is called on rank 0 alone, once all ranks' files are durable.
+    Rank 0 alone has a `commit`, which is called once all ranks' files are durable.
     """
 
     def __init__(
         self,
         run: Location,
         attempt: int,
-        commit: Callable[[Manifest, str], Saved],
+        commit: Callable[[Manifest, str], Saved] | None,
         peers: Peers | None = None,
         *,
         background: bool = True,
@@ -36,7 +36,7 @@ class Saver:
         self._peers = (peers or Peers()).for_another_thread()
         self._stage = Stage() if background else None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="keepbest-save")
-        self._in_flight: Future[Saved] | None = None
+        self._in_flight: Future[None] | None = None
         self._known = Unchanged()
         self._last_step, self._repeats = -1, 0
 
@@ -79,15 +79,15 @@ class Saver:
 
     def _write(
         self, step: int, tag: str, captured: Mapping[str, Captured], pieces: list[Piece], facts: Mapping[str, Any]
-    ) -> Saved:
+    ) -> None:
         outlines = {name: Outline.of(item) for name, item in captured.items()}
         items, known = CheckpointFiles(self._run, step, tag, outlines, self._peers).write(pieces, self._known)
         manifest = Manifest(
             step=step, attempt=self._attempt, time=time.time(), workers=self._peers.size, items=items, **facts
         )
-        saved = self._peers.on_first(lambda: self._commit(manifest, f"{step_folder(step)}/manifest.{tag}.json"))
+        path = f"{step_folder(step)}/manifest.{tag}.json"
+        self._peers.each(lambda: self._commit and self._commit(manifest, path))
         self._known = known
-        return saved
 
 
 def refuse_empty(captured: Mapping[str, Captured]) -> None:

@@ -10,7 +10,7 @@ from keepbest.config.schema import Config
 from keepbest.errors import InputError
 from keepbest.jobs.spec import TrainJob
 from keepbest.provenance import package_versions
-from keepbest.recipes.inspection import load_recipe, take_snapshot
+from keepbest.recipes.inspection import check_function, load_recipe, take_snapshot
 from keepbest.recipes.recipe import Recipe
 from keepbest.store import resolution
 from keepbest.store.ownership import Claim, wait_until_free
@@ -27,7 +27,7 @@ class Admitted:
     """A job that may go ahead. Nothing has been written yet."""
 
     job: TrainJob
-    recipe: type[Recipe]
+    recipe: type[Recipe] | None  # None for a function.
     config: Config  # With its parameters settled.
     start: Start
     previous: StoredRun | None
@@ -46,8 +46,11 @@ class Admitted:
         return claim, Assignment(self.job.folder, claim.token, self.config, self.start)
 
 
-def checked_recipe(job: TrainJob) -> tuple[type[Recipe], Config]:
-    """The recipe, and the config with its parameters settled."""
+def checked_recipe(job: TrainJob) -> tuple[type[Recipe] | None, Config]:
+    """The recipe, or None for a function; and the config with its parameters settled."""
+    if job.config.function:
+        check_function(job.bundle)
+        return None, job.config
     recipe = load_recipe(job.bundle, ["dataset", "train_step", *(["eval_step"] if job.config.validates else [])])
     config = job.config.model_copy(update={"params": settle_params(recipe.Params, job.config.params, job.origins)})
     return recipe, config
@@ -60,7 +63,8 @@ def admit(job: TrainJob) -> Admitted | None:
     if previous and (previous.state.checkpoints or previous.state.damaged):
         refuse_changes(previous, config, job.bundle)
         if has_nothing_to_do(previous, config):
-            check_finished_data(previous, recipe, config)
+            if recipe is not None:
+                check_finished_data(previous, recipe, config)
             log.info("%s has already finished. Raise epochs or steps to extend it.", previous)
             return None
         parent, link, snapshot = None, previous.start.parent, previous.start.snapshot
@@ -68,7 +72,9 @@ def admit(job: TrainJob) -> Admitted | None:
         parent = _find_parent(config)
         link = Link(uri=parent.uri, id=parent.saved.id) if parent else None
         unchanged = previous and (previous.start.code, previous.state.params) == (job.bundle.code, config.params)
-        snapshot = previous.start.snapshot if previous and unchanged else take_snapshot(recipe, config.params)
+        snapshot = (
+            previous.start.snapshot if previous and unchanged else recipe and take_snapshot(recipe, config.params)
+        )
     seeds = (config.seed, previous.start.seed if previous else None, secrets.randbelow(2**31))
     start = Start(
         time=time.time(),

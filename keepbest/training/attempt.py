@@ -2,30 +2,28 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from keepbest.errors import DamagedCheckpointError, InputError, KeepbestError, did_you_mean, listing
+from keepbest.errors import InputError, KeepbestError, did_you_mean, listing
 from keepbest.evaluation.scoring import metric_names
 from keepbest.recipes import randomness
 from keepbest.recipes.inspection import find_items, weights_of
 from keepbest.recipes.recipe import Place, Recipe
 from keepbest.store import resolution
-from keepbest.store.manifest import Manifest
 from keepbest.store.ownership import check_reachable
-from keepbest.store.ranking import Retention
-from keepbest.store.records import DataSample, RunState, Saved
+from keepbest.store.records import DataSample, RunState
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
-from keepbest.store.writer import AttemptWriter
 from keepbest.tensors.items import capture
 from keepbest.tensors.loading import restore
 from keepbest.tensors.peers import Peers
 from keepbest.tensors.saving import Saver, refuse_empty
 from keepbest.training.assignment import Assignment, Ending, Surroundings
 from keepbest.training.feed import SHUFFLE_VERSION, refuse_changed_data
-from keepbest.training.logbook import Logbook
 from keepbest.training.loop import LOOP_ITEM, TrainingRun
-from keepbest.training.pacing import Pacer, Watcher
+from keepbest.training.pacing import Pacer
+from keepbest.training.scribe import Scribe, newest_whole
 
 log = logging.getLogger(__name__)
 
@@ -46,46 +44,30 @@ def train_attempt(recipe_type: type[Recipe], job: Assignment, place: Place, surr
     if job.start.parent and not peers.on_first(lambda: _state(job).checkpoints):
         _load_parent(job, items, peers)
 
-    first = _FirstRank(job, peers, run.total_steps, data)
-    resumed = _resume(first, run, items, peers)
-    step = resumed.saved.step if resumed else 0
-    peers.on_first(lambda: first.writer.resume_from(step))
-    saver = Saver(job.folder, first.state.attempt, first.commit, peers, background=settings.background)
-    saver.start_from(items, resumed)
-    watcher = Watcher(job.folder, job.token, first.logbook)
-    if peers.rank == 0:
-        watcher.start()
-    try:
-        pacer = Pacer(peers, watcher.stop_requested, settings.every_minutes and settings.every_minutes * 60)
-        return run.fit(step, saver, pacer, first.logbook if peers.rank == 0 else None)
-    finally:
-        watcher.close()
-        # After an error, the save in flight and the curves up to it are still worth having.
-        for finish in (saver.wait, first.logbook.write):
-            with contextlib.suppress(KeepbestError, RuntimeError):
-                finish()
+    facts = {"total_steps": run.total_steps, "training_data": data}
+    scribe = peers.each(
+        lambda: Scribe(job.folder, job.token, settings, peers.size, **facts) if peers.rank == 0 else None
+    )
+    # After an error, the save in flight and the curves up to it are still worth having.
+    with contextlib.ExitStack() as finishing:
+        if scribe is not None:
+            finishing.callback(_if_possible, scribe.close)
+        stored = peers.on_first(lambda: StoredRun(job.folder, _state(job)))
+        resumed = newest_whole(stored, lambda checkpoint: _restore_all(checkpoint, run, items, peers), scribe, peers)
+        step = resumed.saved.step if resumed else 0
+        peers.each(lambda: scribe.resume_from(step) if scribe else None)
+        commit = scribe.commit if scribe else None
+        saver = Saver(job.folder, stored.state.attempt, commit, peers, background=settings.background)
+        finishing.callback(_if_possible, saver.wait)
+        saver.start_from(items, resumed)
+        stop = scribe.watcher.stop_requested if scribe else threading.Event()
+        pacer = Pacer(peers, stop, settings.every_minutes and settings.every_minutes * 60)
+        return run.fit(step, saver, pacer, scribe.logbook if scribe else None)
 
 
-class _FirstRank:
-    """Rank 0 alone writes the journal and the curves. The other ranks learn the state from it."""
-
-    writer: AttemptWriter
-
-    def __init__(self, job: Assignment, peers: Peers, total_steps: int, data: DataSample) -> None:
-        def begin() -> RunState:
-            retention = Retention(job.config.checkpoint.keep_best, job.config.checkpoint.keep_last)
-            self.writer = AttemptWriter(
-                job.folder, job.token, retention, peers.size, total_steps=total_steps, training_data=data
-            )
-            return self.writer.state
-
-        self.state = peers.on_first(begin)
-        self.run = StoredRun(job.folder, self.state)
-        self.logbook = Logbook(job.folder, self.state.attempt)
-
-    def commit(self, manifest: Manifest, path: str) -> Saved:
-        self.logbook.write()  # First, so that the curves are complete up to any step that can be resumed from.
-        return self.writer.commit(manifest, path)
+def _if_possible(finish: Callable[[], None]) -> None:
+    with contextlib.suppress(KeepbestError, RuntimeError):
+        finish()
 
 
 def _state(job: Assignment) -> RunState:
@@ -126,27 +108,6 @@ def _load_parent(job: Assignment, items: Mapping[str, Any], peers: Peers) -> Non
     restore(parent, {name: items[name] for name in names}, peers)
     if peers.rank == 0:
         log.info("Starting from %s of %s.", listing(names), parent)
-
-
-def _resume(first: _FirstRank, run: TrainingRun, items: Mapping[str, Any], peers: Peers) -> StoredCheckpoint | None:
-    """Restore the newest checkpoint that is whole."""
-    reasons = [damaged.reason for damaged in first.state.damaged]
-    for checkpoint in reversed(first.run.checkpoints):
-        try:
-            _restore_all(checkpoint, run, items, peers)
-        except DamagedCheckpointError as error:
-            reasons.append(str(error))
-            peers.on_first(lambda saved=checkpoint.saved: first.writer.mark_damaged(saved, reasons[-1]))  # type: ignore[misc]
-            if peers.rank == 0:
-                log.warning("%s It is marked as damaged and its files are kept. Trying the one before.", error)
-        else:
-            return checkpoint
-    if reasons:
-        raise DamagedCheckpointError(
-            f"{first.run} has no whole checkpoint left, and will not start over under the same name. {reasons[-1]} "
-            "Choose another run name."
-        )
-    return None
 
 
 def _restore_all(checkpoint: StoredCheckpoint, run: TrainingRun, items: Mapping[str, Any], peers: Peers) -> None:

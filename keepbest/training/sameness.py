@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keepbest.config.schema import Config
+from keepbest.config.schema import Checkpointing, Config
 from keepbest.errors import InputError, KeepbestError
 from keepbest.recipes.inspection import build, overrides
 from keepbest.recipes.randomness import seed_all
@@ -22,8 +22,8 @@ _DIFF_LINES = 24
 def refuse_changes(run: StoredRun, config: Config, bundle: Bundle) -> None:
     """A run that has saved anything stays the run that it was. `config` has its parameters settled."""
     before, now = run.start.config, config.model_dump(mode="json")
-    if run.start.code is None or "batch_size" not in before:
-        raise InputError(f"{run} was not trained from a recipe. Choose another run name.")
+    if run.start.code is None:
+        raise InputError(f"{run} was not trained from a config. Choose another run name.")
     then: dict[str, Any] = {"seed": run.start.seed, "params": run.state.params}
     then |= {key: before.get(key) for key in ("batch_size", "init_from")}
     then["checkpoint"] = {"metric": run.state.metric, "mode": run.state.mode}
@@ -32,6 +32,18 @@ def refuse_changes(run: StoredRun, config: Config, bundle: Bundle) -> None:
     lines = list(_differences(then, {key: now[key] for key in then}, ""))
     if run.start.code.digest != bundle.code.digest:
         lines += _code_differences(run, bundle)
+    _refuse(run, lines)
+
+
+def refuse_other_settings(run: StoredRun, params: Mapping[str, Any] | None, settings: Checkpointing) -> None:
+    """The same, for a loop of the user's own, of which less is known."""
+    if run.start.code is not None:
+        raise InputError(f"{run} belongs to the train flow. Resume it with keepbest train, or choose another run name.")
+    then = {"params": run.state.params, "metric": run.state.metric, "mode": run.state.mode}
+    _refuse(run, list(_differences(then, {"params": params, "metric": settings.metric, "mode": settings.mode}, "")))
+
+
+def _refuse(run: StoredRun, lines: list[str]) -> None:
     if lines:
         raise InputError(
             f"{run} exists, and was trained with other settings:\n"

@@ -21,7 +21,7 @@ from keepbest.processes import Child, free_port
 from keepbest.store.evaluations import evaluations_of
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
-from tests.support.commands import BIN, REPOSITORY, command, eventually, finish, start
+from tests.support.commands import BIN, REPOSITORY, cli, command, eventually, finish, start
 from tests.support.language import write_corpus
 from tests.support.projects import same_weights
 
@@ -210,3 +210,43 @@ def test_roberta_learns_from_ray_data_and_scores_every_row_at_any_number_of_work
     assert record.examples == -(-len(tokens.input_ids) // 14)
     weights = keepbest.resolve(best.uri).state_dict()
     assert weights["lm_head.decoder.weight"] is weights["roberta.embeddings.word_embeddings.weight"]
+
+
+OWN_TRAINER = """
+import os, sys, tempfile, keepbest, ray.train, torch
+from ray.train.torch import TorchTrainer
+layout, folder, storage = sys.argv[1:]
+def loop():
+    model = torch.nn.Linear(1, 1)
+    with keepbest.open_run(f"own/{layout}", storage=storage) as run:
+        for step, loss in [(100, 0.5), (200, 0.1), (300, 0.3)]:
+            model.bias.data.fill_(step)
+            run.save(step, {"val_loss": loss}, model=model)
+            with tempfile.TemporaryDirectory() as local:
+                torch.save(model.state_dict(), f"{local}/model.pt")
+                ray.train.report({"val_loss": loss, "step": step}, checkpoint=ray.train.Checkpoint.from_directory(local))
+TorchTrainer(loop, run_config=ray.train.RunConfig(layout, folder)).fit()
+os._exit(0)
+"""
+
+
+def test_a_users_own_torch_trainer_saves_into_a_run_and_rays_checkpoints_import_in_both_layouts(
+    project, cluster, tmp_path
+):
+    settings = {"RAY_ADDRESS": cluster.address, "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": 0.1, "RAY_USAGE_STATS_ENABLED": 0}
+    started = {
+        layout: start(
+            "-c", OWN_TRAINER, layout, tmp_path, project.storage, program="python", RAY_TRAIN_V2_ENABLED=v2, **settings
+        )
+        for layout, v2 in (("present", 1), ("older", 0))
+    }
+    for layout, process in started.items():
+        assert (outcome := finish(process)).status == 0, outcome.err
+        options = ["--metric", "val_loss", "--mode", "min", "--storage", project.storage, "--json"]
+        found = cli("import", tmp_path / layout, f"imported/{layout}", *options).json["checkpoints"]
+        assert [(one["step"], one["metrics"]) for one in found] == [
+            (s, {"val_loss": v}) for s, v in ((100, 0.5), (200, 0.1), (300, 0.3))
+        ]
+        for ref in (f"imported/{layout}@best", f"own/{layout}@best:val_loss:min"):
+            assert keepbest.resolve(ref, project.storage).state_dict()["bias"].item() == 200
+    assert list(tmp_path.glob("older/TorchTrainer_*/checkpoint_000002"))

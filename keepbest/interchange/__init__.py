@@ -1,0 +1,1 @@
+"""Bringing other tools' checkpoints in, and writing checkpoints that need no keepbest."""

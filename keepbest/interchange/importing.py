@@ -1,0 +1,76 @@
+"""Another tool's checkpoints, as a new run."""
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import fsspec
+
+from keepbest.errors import InputError, did_you_mean, listing
+from keepbest.interchange.sources import Reader, find_checkpoints
+from keepbest.store.location import Location, absolute_uri
+from keepbest.store.records import Mode
+from keepbest.store.runs import StoredRun, read_run
+from keepbest.tensors.items import capture
+from keepbest.writing import folder_of, open_run
+
+log = logging.getLogger(__name__)
+
+
+def import_run(path: str, name: str, storage: str | None, metric: str | None, mode: Mode | None) -> StoredRun:
+    folder = folder_of(name, storage)
+    if (existing := read_run(folder)) and existing.state.checkpoints:
+        raise InputError(f"{existing} exists already. Import into a new run.")
+    with _on_this_machine(Location(absolute_uri(path))) as source:
+        readers = find_checkpoints(source)
+        # Everything is read once before anything is written, so that a bad checkpoint leaves no half a run.
+        steps, params = _survey(readers, path, metric)
+        keep_all = {"keep_best": None, "keep_last": None, "background": False}
+        with open_run(name, storage=storage, metric=metric, mode=mode, params=params, **keep_all) as run:  # type: ignore[arg-type]
+            for step, read in zip(steps, readers, strict=True):
+                found = read()
+                scores = found.metrics if metric is None or metric in found.metrics else None
+                run.save_items(step, found.items, scores, found.epoch)
+    imported = read_run(folder)
+    assert imported is not None
+    return imported
+
+
+def _survey(readers: list[Reader], path: str, metric: str | None) -> tuple[list[int], dict[str, object] | None]:
+    steps, params, recorded = [], None, set()
+    for read in readers:
+        found = read()
+        if not found.has_weights:
+            raise InputError(f"{path} holds no model weights: nothing in it is a dict of tensors by name.")
+        capture(found.items)
+        steps.append(found.step)
+        params, recorded = found.params or params, recorded | set(found.metrics)
+    if metric is not None and metric not in recorded:
+        raise InputError(
+            f'{path} records no "{metric}".{did_you_mean(metric, recorded)} It records: {listing(sorted(recorded))}.'
+        )
+    known = [step for step in steps if step is not None]
+    if len(known) == len(steps) and known == sorted(set(known)):
+        return known, params
+    if len(steps) > 1:
+        log.warning("The source has no rising step numbers, so its checkpoints are numbered from 1 in order.")
+    return (list(range(1, len(steps) + 1)) if len(steps) > 1 else [0]), params
+
+
+@contextlib.contextmanager
+def _on_this_machine(source: Location) -> Iterator[Path]:
+    if source.is_local:
+        if not Path(source.uri).exists():
+            raise InputError(f"There is no file or folder {source}.")
+        yield Path(source.uri)
+        return
+    is_folder = bool(source.first_names())  # Also explains a wrong bucket or credentials.
+    with tempfile.TemporaryDirectory() as folder:
+        filesystem, remote = fsspec.url_to_fs(source.uri, skip_instance_cache=True)
+        try:
+            filesystem.get(remote, copy := f"{folder}/{source.name}", recursive=is_folder)
+        except FileNotFoundError:
+            raise InputError(f"There is no file or folder {source}.") from None
+        yield Path(copy)
