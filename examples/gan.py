@@ -37,10 +37,9 @@ class FrechetDistance(Metric):
         return (means[0] - means[1]).square().sum() + a.trace() + b.trace() - 2 * overlap
 
 
-def layers(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(inputs, 128), nn.LeakyReLU(0.2), nn.Linear(128, 128), nn.LeakyReLU(0.2), nn.Linear(128, outputs)
-    )
+def network(inputs: int, outputs: int, norm: type[nn.Module]) -> nn.Sequential:
+    hidden = [nn.Sequential(nn.Linear(width, 128), norm(128), nn.LeakyReLU(0.2)) for width in (inputs, 128)]
+    return nn.Sequential(*hidden, nn.Linear(128, outputs))
 
 
 class DigitsGAN(keepbest.Recipe):
@@ -48,11 +47,11 @@ class DigitsGAN(keepbest.Recipe):
         lr: float = 1e-3
 
     def setup(self, run: keepbest.Run) -> None:
-        self.generator = run.prepare(layers(NOISE, 64).append(nn.Sigmoid()))
+        self.generator = run.prepare(network(NOISE, 64, nn.BatchNorm1d).append(nn.Sigmoid()))
         self.quality = FrechetDistance()
 
     def setup_training(self, run: keepbest.Run) -> None:
-        self.critic = run.prepare(layers(64, 1))
+        self.critic = run.prepare(network(64, 1, nn.Identity))
         self.generator_optimizer = torch.optim.Adam(self.generator.parameters(), self.params.lr, (0.5, 0.99))
         self.critic_optimizer = torch.optim.Adam(self.critic.parameters(), self.params.lr, (0.5, 0.99))
 

@@ -229,9 +229,7 @@ def _as_json(params: Mapping[str, Any] | None) -> dict[str, Any] | None:
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
     try:
-        return {
-            check_metric_name(name): float(getattr(value, "item", lambda: value)()) for name, value in values.items()
-        }
+        return {check_metric_name(k): float(v.item() if hasattr(v, "item") else v) for k, v in values.items()}
     except (TypeError, ValueError, RuntimeError, AttributeError) as error:
         raise InputError(f'Metrics must be single numbers by name, such as {{"val_loss": 0.3}}: {error}.') from None
 

@@ -22,7 +22,5 @@ def call_function(bundle: Bundle, assignment: Assignment, place: Place, channel:
         config.params | {key: value for key in ("epochs", "steps", "batch_size") if (value := getattr(config, key))}
     )
     if place.peers.rank == 0 and not ((run := read_run(assignment.folder)) and run.state.checkpoints):
-        raise InputError(
-            f"{bundle.code} saved nothing. In it, write: with keepbest.open_run() as run: ... run.save(step, model=model)"
-        )
+        raise InputError(f"{bundle.code} saved nothing. Call run.save(...) inside `with keepbest.open_run() as run:`.")
     return Ending("finished")

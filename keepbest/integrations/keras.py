@@ -37,10 +37,11 @@ class KeepbestCallback(keras.callbacks.Callback):  # type: ignore[misc]
             raise InputError("Give every_steps or every_epochs, not both.")
         self._run, self._every_steps, self._every_epochs = run, every_steps, every_epochs or int(not every_steps)
         self._epoch = self._seen = self._saved = 0
+        self._random: torch.Tensor | None = None
 
     def restore(self, model: Any) -> int:
         """Load the newest checkpoint into a compiled model. Returns the `initial_epoch` for `fit`."""
-        state = State(epochs_done=0, variables=None)
+        state = State()
         if not self._run.restore(model=Weights(model), keras=state):
             return 0
         if not model.optimizer.built:
@@ -50,6 +51,7 @@ class KeepbestCallback(keras.callbacks.Callback):  # type: ignore[misc]
             raise InputError("The checkpoint was saved with another optimizer. Compile the model as it was.")
         for variable, value in zip(variables, state.variables, strict=True):
             variable.assign(value)
+        self._random = state.random
         return int(state.epochs_done)
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -57,6 +59,9 @@ class KeepbestCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch + 1
+        if self._random is not None:  # Dropout draws from torch's generator, and so does starting `fit`.
+            torch.set_rng_state(self._random)
+            self._random = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._every_steps:
@@ -79,6 +84,7 @@ class KeepbestCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def _save(self, scores: dict[str, float], epochs_done: int) -> None:
         self._saved = self._step()
         rest = State(epochs_done=epochs_done, variables=[v.value.detach() for v in _other_variables(self.model)])
+        rest.random = torch.get_rng_state()
         self._run.save(self._saved, scores, epoch=self._epoch, model=Weights(self.model), keras=rest)
 
 

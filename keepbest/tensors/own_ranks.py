@@ -59,7 +59,8 @@ def confirm_saved(folder: Location, step: int, opened: float) -> None:
     while (run := read_run(folder)) is None or not run.state.checkpoints or run.state.step < step:
         if (run and (run.state.ended or 0) > opened) or time.monotonic() > deadline:
             raise InputError(
-                f"Rank {rank()} saved step {step}, but rank 0, which does the writing, did not. Call save on rank 0 or on all."
+                f"Rank {rank()} saved step {step}, but rank 0, which does the writing, did not. "
+                "Call save on rank 0 or on all."
             )
         time.sleep(0.2)
 

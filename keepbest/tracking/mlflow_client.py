@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import mlflow
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag, ViewType
@@ -33,6 +34,7 @@ class Mlflow:
         self.uri = services.mlflow_uri()
         self.changes = 0
         self._experiments: dict[str, str] = {}
+        _set_global_uri(self.uri)
         with self.lock("start"):  # Processes that create the SQLite tables together trip over each other.
             self.client: Any = MlflowClient(self.uri)
 
@@ -101,6 +103,14 @@ class Mlflow:
                 self.client.update_run(run.info.run_id, status)
             else:
                 self.client.set_terminated(run.info.run_id, status, milliseconds(ended) if ended else None)
+
+
+def _set_global_uri(uri: str) -> None:
+    """The registry finds logged models through it. MLflow also exports it, where it would pass for the user's."""
+    before = os.environ.get("MLFLOW_TRACKING_URI")
+    mlflow.set_tracking_uri(uri)
+    if before is None:
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
 def explain(error: Exception) -> str:

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -28,6 +29,16 @@ from tests.support.projects import same_weights
 TOKEN = "0123456789abcdef" * 4
 CLIENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
+# `ray start --address` refuses the setting that keeps Ray on loopback. This is what it would run.
+SECOND_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+sizes = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 2**28, "dashboard_agent_listen_port": 0}
+Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **sizes), head=False)
+signal.pause()
+"""
+
 
 class Cluster(contextlib.ExitStack):
     def __init__(self):
@@ -35,12 +46,16 @@ class Cluster(contextlib.ExitStack):
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
         port, dashboard = free_port(), free_port()
         self.address, self.url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
-        head = [f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={self._folder}"]
-        self._node("--head", *head, "--num-cpus=4", "--num-gpus=2", f"--ray-client-server-port={free_port()}")
+        options = [f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={self._folder}"]
+        options += [f"--{name}-port={free_port()}" for name in ("ray-client-server", "dashboard-agent-listen")]
+        options += ["--min-worker-port=0", "--max-worker-port=0", f"--object-store-memory={2**28}"]
+        self._node(
+            BIN / "ray", "start", "--head", "--block", "--disable-usage-stats", "--num-cpus=4", "--num-gpus=2", *options
+        )
         eventually(lambda: self.nodes(), what="the head node")
 
     def add_node(self):
-        child = self._node(f"--address={self.address}", "--num-cpus=1")
+        child = self._node(sys.executable, "-c", SECOND_NODE, self.address)
         (added,) = eventually(lambda: [node for node in self.nodes() if not node["is_head_node"]], what="a second node")
         return child, added["node_id"]
 
@@ -61,10 +76,8 @@ class Cluster(contextlib.ExitStack):
             os.environ | CLIENT | loopback_environment(self._folder) | {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}
         )
         environment["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
-        options = ["--block", "--disable-usage-stats", f"--dashboard-agent-listen-port={free_port()}"]
-        options += ["--min-worker-port=0", "--max-worker-port=0", f"--object-store-memory={2**28}"]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        child = Child([BIN / "ray", "start", *arguments, *options], grace=1, env=environment, cwd=self._folder, **quiet)
+        child = Child(arguments, grace=1, env=environment, cwd=self._folder, **quiet)
         self.callback(child.kill)
         return child
 
@@ -214,6 +227,7 @@ def test_roberta_learns_from_ray_data_and_scores_every_row_at_any_number_of_work
 
 OWN_TRAINER = """
 import os, sys, tempfile, keepbest, ray.train, torch
+from ray.train import Checkpoint
 from ray.train.torch import TorchTrainer
 layout, folder, storage = sys.argv[1:]
 def loop():
@@ -224,7 +238,7 @@ def loop():
             run.save(step, {"val_loss": loss}, model=model)
             with tempfile.TemporaryDirectory() as local:
                 torch.save(model.state_dict(), f"{local}/model.pt")
-                ray.train.report({"val_loss": loss, "step": step}, checkpoint=ray.train.Checkpoint.from_directory(local))
+                ray.train.report({"val_loss": loss, "step": step}, checkpoint=Checkpoint.from_directory(local))
 TorchTrainer(loop, run_config=ray.train.RunConfig(layout, folder)).fit()
 os._exit(0)
 """

@@ -1,19 +1,26 @@
 """Training goes on while its views are down."""
 
+import os
+
 from keepbest.processes import free_port
 from keepbest.tracking import servers
-from tests.support.commands import cli, eventually, finish, start
-from tests.support.views import mlflow_client, mlflow_runs, prefect_rows
+from tests.support.commands import command, eventually, finish, start
+from tests.support.views import mlflow_runs, prefect_rows
 
 
 def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills_the_gap(project, home, tmp_path):
     gate, port = tmp_path / "go on", free_port()
-    recipe = project.add(f"    def strike(self): time.sleep(0 if os.path.exists({str(gate)!r}) else 0.2)")
+    recipe = project.add(f"""
+    def strike(self):
+        while self.run.step > 100 and not os.path.exists({str(gate)!r}):
+            time.sleep(0.1)
+        time.sleep(0.04 * (self.run.step < 100))
+""")
     arguments = [
         "train",
         project.config,
         f"recipe={project.folder / recipe}",
-        "epochs=50",
+        "epochs=20",
         "--storage",
         project.storage,
     ]
@@ -31,9 +38,22 @@ def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills
     finally:
         server.child.stop()
 
-    assert (outcome.status, project.run().state.attempt, project.run().state.step) == (0, 1, 500), outcome.err
+    assert (outcome.status, project.run().state.attempt, project.run().state.step) == (0, 1, 200), outcome.err
     assert outcome.err.count("warning:") == 1 and '"keepbest sync" fills the gap' in outcome.err
     assert prefect_rows(home, "select state_type from flow_run") == [("COMPLETED",)]
-    assert cli("sync", "--storage", project.storage).status == 0
-    (run,) = mlflow_runs(client := mlflow_client(home))
-    assert (run.info.status, len(client.get_metric_history(run.info.run_id, "train_loss"))) == ("FINISHED", 500)
+
+    # An empty server of a team's own, which keeps the artifacts itself.
+    from mlflow import MlflowClient
+
+    arguments = ["mlflow", "server", "--workers", "1", "--port", str(port := free_port())]
+    mlflow = servers.Server(
+        "Team", port, "/health", arguments, os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    )
+    try:
+        mlflow.wait_until_ready()
+        assert command("sync", "--storage", project.storage, "--json", MLFLOW_TRACKING_URI=mlflow.url).json["changes"]
+        (run,) = mlflow_runs(client := MlflowClient(mlflow.url))
+        assert (run.info.status, len(client.get_metric_history(run.info.run_id, "train_loss"))) == ("FINISHED", 200)
+    finally:
+        mlflow.child.kill()
+    assert run.info.artifact_uri.startswith("mlflow-artifacts:") and list((home / "team").rglob("MLmodel"))

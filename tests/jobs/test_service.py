@@ -1,5 +1,6 @@
 """keepbest as a service: one `keepbest up`, real deployments, and a browser."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -31,9 +32,16 @@ class Service:
     banner: str
 
     def api(self, path, **body):
-        reply = httpx.post(f"{self.prefect}/api/{path}", json=body, timeout=60)
-        reply.raise_for_status()
-        return reply.json()
+        return self.send("POST", path, body).json()
+
+    def send(self, method, path, body=None):
+        """503 is how a Prefect server on SQLite asks its clients to try again."""
+
+        def answered():
+            reply = httpx.request(method, f"{self.prefect}/api/{path}", json=body, timeout=60)
+            return reply.status_code != 503 and reply.raise_for_status()
+
+        return eventually(answered)
 
     def flow_runs(self, flow, deployment):
         names = {"flows": {"name": {"any_": [flow]}}, "deployments": {"name": {"any_": [deployment]}}}
@@ -224,19 +232,20 @@ def test_a_schedule_fires_piled_up_runs_give_one_and_a_cancel_saves_for_the_retr
         "deployments/filter", flows={"name": {"any_": ["train"]}}, deployments={"name": {"any_": ["nightly"]}}
     )
     # While the pool is paused, scheduled runs pile up as they do while its worker is down.
-    httpx.patch(f"{service.prefect}/api/work_pools/keepbest", json={"is_paused": True}).raise_for_status()
+    service.send("PATCH", "work_pools/keepbest", {"is_paused": True})
     schedule = {"schedule": {"interval": 3}, "parameters": {"config": str(toy.config), "overrides": overrides}}
-    (created,) = httpx.post(f"{service.prefect}/api/deployments/{nightly['id']}/schedules", json=[schedule]).json()
+    (created,) = service.send("POST", f"deployments/{nightly['id']}/schedules", [schedule]).json()
 
     def fired(*states):
         return [run for run in service.flow_runs("train", "nightly") if run["state_name"] in states]
 
     eventually(lambda: len(fired("Late")) >= 2, what="late runs")
-    httpx.patch(f"{service.prefect}/api/work_pools/keepbest", json={"is_paused": False}).raise_for_status()
+    service.send("PATCH", "work_pools/keepbest", {"is_paused": False})
     (run,) = eventually(lambda: fired("Cancelled") and fired("Running"), what="one run to start")
-    httpx.delete(f"{service.prefect}/api/deployments/{nightly['id']}/schedules/{created['id']}").raise_for_status()
+    service.send("DELETE", f"deployments/{nightly['id']}/schedules/{created['id']}")
     for waiting in fired("Scheduled", "Late"):
-        httpx.delete(f"{service.prefect}/api/flow_runs/{waiting['id']}")
+        with contextlib.suppress(httpx.HTTPStatusError):  # The server may have removed it with its schedule.
+            service.send("DELETE", f"flow_runs/{waiting['id']}")
 
     runs = Location(toy.storage) / "toy/runs"
     eventually(lambda: runs.names() and (runs / runs.names()[0] / "curves").names())

@@ -62,7 +62,10 @@ def test_ranks_share_the_writing(project):
 
 
 def test_frozen_weights_are_stored_once_per_run_through_pruning_and_a_resume_on_other_workers(project):
-    options = {"recipe": project.add(MOSTLY_FROZEN), "checkpoint": {"keep_last": 1, "every_steps": 5}}
+    options = {
+        "recipe": project.add(MOSTLY_FROZEN),
+        "checkpoint": {"keep_last": 1, "every_steps": 5, "metric": None, "mode": None},
+    }
     shared = (project.train(epochs=1, workers=2, **options).folder / "shared").names()
     run = project.train(epochs=2, workers=3, **options)
     weights = sum(tensor.nbytes for tensor in project.weights().values())

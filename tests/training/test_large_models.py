@@ -28,7 +28,8 @@ def test_fsdp_saves_each_ranks_slices_resumes_exactly_and_loads_anywhere(project
     project.train(**options)
     project.train(run="unbroken", **options)
     assert same_weights(project.weights(), project.weights("unbroken"))
-    assert project.weights()["5.weight"] is project.weights()["3.weight"]
+    weights = project.weights()
+    assert weights["5.weight"] is weights["3.weight"]
 
     # Three workers have 3, 2 and 2 examples, and so different numbers of batches.
     sharded = project.evaluate("toy/first@latest", strategy="fsdp", workers=3, batch_size=3, split="val").record

@@ -1,0 +1,45 @@
+"""What format 1 stored must open in every later release. Never regenerate tests/fixtures/format-1."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import keepbest
+from keepbest.results.comparison import compare
+from keepbest.store.evaluations import evaluations_of
+from tests.support.commands import REPOSITORY, cli
+
+FIXTURE = REPOSITORY / "tests/fixtures/format-1"
+
+
+@pytest.fixture
+def old(project):
+    """A run of two workers that was stopped at step 13, with an evaluation and an alias."""
+    shutil.copytree(FIXTURE / "store", project.storage)
+    (code,) = (FIXTURE / "store/toy/runs/first/code").iterdir()
+    shutil.copytree(code, project.folder, dirs_exist_ok=True)
+    return json.loads((FIXTURE / "expected.json").read_text())
+
+
+def test_it_opens_whole(project, old):
+    (run,) = keepbest.runs("toy", project.storage)
+    assert (run.status, [found.id for found in run.checkpoints]) == ("stopped", old["ids"])
+    assert list(run.history["train_loss"]) == list(range(1, 14))
+    assert keepbest.resolve("toy@champion", project.storage) == run.best
+    for checkpoint in run.checkpoints:
+        assert cli("verify", checkpoint.uri).status == 0
+        assert all(checkpoint.state_dict(item) for item in checkpoint.items)
+    assert run.latest.state_dict()["4.bias"].tolist() == old["bias at step 13"]
+
+    (stored,) = evaluations_of(project.run())
+    again = project.evaluate("toy@champion", recipe="stored")
+    assert compare(again, stored).differences["test_loss"].value == pytest.approx(0, abs=1e-6)
+
+
+def test_it_resumes_to_the_weights_of_an_unbroken_run(project, old):
+    run = project.train(recipe="variant0.py:Variant", workers=2)
+    assert [attempt.from_step for attempt in run.state.attempts] == [0, 13]
+    # To within rounding: the fixture may have been written on another kind of processor.
+    torch.testing.assert_close(project.weights()["4.bias"], torch.tensor(old["bias at step 20"]), rtol=1e-3, atol=1e-5)
