@@ -103,7 +103,8 @@ def test_the_training_function_runs_in_the_flow_and_survives_a_lost_worker(tmp_p
 def test_links_between_the_pages_lead_somewhere():
     for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / path).exists(), f"{page.name}: {path}"
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
                 f"{page.name}: {anchor}"

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import keepbest
+from keepbest.recipes.hashing import example_hash
 from keepbest.results.comparison import compare
 from keepbest.store.evaluations import evaluations_of
 from tests.support.commands import REPOSITORY, cli
@@ -43,3 +44,9 @@ def test_it_resumes_to_the_weights_of_an_unbroken_run(project, old):
     assert [attempt.from_step for attempt in run.state.attempts] == [0, 13]
     # To within rounding: the fixture may have been written on another kind of processor.
     torch.testing.assert_close(project.weights()["4.bias"], torch.tensor(old["bias at step 20"]), rtol=1e-3, atol=1e-5)
+
+
+def test_the_hash_that_fingerprints_are_made_of_never_changes():
+    assert (
+        example_hash({"x": torch.arange(6.0).view(2, 3), "y": (torch.tensor(1), "é", None, 0.5)}) == 0xF50E5821D2EC13F8
+    )

@@ -88,9 +88,9 @@ def test_unchanged_means_by_content(tmp_path):
 
 
 def test_the_bulk_path_takes_its_settings_from_s3fs(s3_servers, monkeypatch):
+    settings = {"endpoint_url": s3_servers.url("moto"), "s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    settings = {"endpoint_url": s3_servers.url("moto"), "s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}
     fs = fsspec.filesystem("s3", key="a", secret="b", **settings)
     BulkClient(fs).put(where := {"Bucket": "keepbest", "Key": "bulk"}, [b"ab", b"", memoryview(b"c" * 300_000)])
 
