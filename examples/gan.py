@@ -34,7 +34,8 @@ class FrechetDistance(Metric):
         means = moments[:, :-1, -1]
         a, b = moments[:, :-1, :-1] - means[:, :, None] * means[:, None, :]
         overlap: Tensor = torch.linalg.eigvals(a @ b).real.clamp(min=0).sqrt().sum()
-        return (means[0] - means[1]).square().sum() + a.trace() + b.trace() - 2 * overlap
+        distance: Tensor = (means[0] - means[1]).square().sum()
+        return distance + a.trace() + b.trace() - 2 * overlap
 
 
 def network(inputs: int, outputs: int, norm: type[nn.Module]) -> nn.Sequential:

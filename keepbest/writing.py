@@ -174,6 +174,7 @@ def open_run(
 ) -> Iterator[RunWriter]:
     """Open "EXPERIMENT/RUN" for writing, in a `with` block. Under the train flow, the config decides instead."""
     opened, is_first, claim = time.time(), own_ranks.rank() == 0, None
+    recorded: dict[str, Any] | None
     if flow_job is not None:
         job = flow_job.assignment
         folder, token, settings, recorded = job.folder, job.token, job.config.checkpoint, job.config.params

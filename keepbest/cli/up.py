@@ -43,8 +43,10 @@ def up(
         print(f"Starting. Log: {log_file()}", flush=True)
 
         started = [] if own_mlflow else [servers.start_mlflow(mlflow_port)]
-        stack.callback(lambda: [server.child.stop() for server in started])
+        for server in started:
+            stack.callback(server.child.stop)
         started.append(prefect := servers.start_prefect(prefect_port))
+        stack.callback(prefect.child.stop)
         for server in started:
             server.wait_until_ready()
         services.note_addresses({server.name.lower(): server.url for server in started})

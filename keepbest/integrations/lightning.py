@@ -73,7 +73,7 @@ class KeepbestCallback(Checkpoint):
         scores = {
             k: v for k, v in trainer.callback_metrics.items() if k.startswith("val") and self._scored == self._saved
         }
-        epoch = trainer.fit_loop.epoch_progress.current.started
+        epoch = trainer.fit_loop.epoch_progress.current.ready
         self._run.save(self._saved, scores, epoch=epoch, model=trainer.lightning_module, lightning=State(**rest))
 
 

@@ -75,7 +75,7 @@ def without_prefixes(weights: Mapping[str, Any]) -> dict[str, Any]:
 
 def _take_items(found: Contents, values: Mapping[Any, Any], prefix: str) -> dict[Any, Any]:
     """Returns what is left."""
-    rest = {}
+    rest: dict[Any, Any] = {}
     for key, inner in values.items():
         name = prefix + (str(key) if key in _MODEL_KEYS else re.sub(r"_(state_dict|state|sd)$", "", str(key)))
         if _is_weights(inner):

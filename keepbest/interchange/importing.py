@@ -39,7 +39,7 @@ def import_run(path: str, name: str, storage: str | None, metric: str | None, mo
 
 
 def _survey(readers: list[Reader], path: str, metric: str | None) -> tuple[list[int], dict[str, object] | None]:
-    steps, params, recorded = [], None, set()
+    steps, params, recorded = [], None, set[str]()
     for read in readers:
         found = read()
         if not found.has_weights:

@@ -42,7 +42,7 @@ def _unsafe_objects(file: Path, error: Exception) -> list[str]:
 
 
 def _harmless() -> list[Any]:
-    makers = [np.ndarray(0).__reduce__()[0], np.float64().__reduce__()[0]]
+    makers: list[Any] = [np.ndarray(0).__reduce__()[0], np.float64().__reduce__()[0]]
     renamed = [(maker, f"numpy.{core}.multiarray.{maker.__name__}") for maker in makers for core in ("core", "_core")]
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
     return [np.ndarray, np.dtype, *renamed, *dtypes, argparse.Namespace, collections.defaultdict, type(Path())]

@@ -88,7 +88,7 @@ def _transformers_weights(folder: Path) -> Detached:
     files = [*folder.glob("model*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
     if not files:
         raise InputError(f"{folder} has a config.json but no model.safetensors or pytorch_model.bin.")
-    stored = {}
+    stored: dict[str, Any] = {}
     for file in files:  # Also the check that they are whole and safe.
         stored |= _read_safetensors(file) if file.suffix == ".safetensors" else load_safely(file)
     names = _read_json(folder / "config.json", {}).get("architectures") or [""]
@@ -96,7 +96,8 @@ def _transformers_weights(folder: Path) -> Detached:
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         return Detached("module", without_prefixes(stored))  # A model with code of its own, which is never run.
     del stored
-    model, report = kind.from_pretrained(folder, dtype="auto", local_files_only=True, output_loading_info=True)
+    load: Any = kind.from_pretrained
+    model, report = load(folder, dtype="auto", local_files_only=True, output_loading_info=True)
     if report["missing_keys"]:
         raise InputError(f"{folder} lacks weights of {kind.__name__}: {listing(sorted(report['missing_keys']), 5)}.")
     return Detached("module", dict(model.state_dict()))

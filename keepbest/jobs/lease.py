@@ -54,7 +54,7 @@ class Lease:
         self.remove()
 
     def _changes_within(self, seconds: float) -> bool:
-        deadline, contents = time.monotonic() + seconds, set()
+        deadline, contents = time.monotonic() + seconds, set[bytes]()
         while len(contents) < 2 and time.monotonic() < deadline:
             with contextlib.suppress(KeepbestError):
                 contents.add(self._file.read())

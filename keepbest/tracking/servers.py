@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 from urllib.parse import quote
 
 from filelock import FileLock
@@ -46,16 +47,14 @@ class Server:
             connection.close()
 
 
-def start_module(
-    arguments: Sequence[str], environment: Mapping[str, str], grace: float = 8, **options: object
-) -> Child:
-    streams = {"stdin": subprocess.DEVNULL, "stdout": log_stream(), "stderr": log_stream()}
+def start_module(arguments: Sequence[str], environment: Mapping[str, str], grace: float = 8, **options: Any) -> Child:
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log_stream(), "stderr": log_stream()}
     return Child(
         [sys.executable, "-P", "-m", "keepbest.startup", *arguments],
         grace=grace,
         env=environment,
         **(streams | options),
-    )  # type: ignore[arg-type]
+    )
 
 
 def start_prefect(port: int | None = None) -> Server:
