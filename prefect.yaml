@@ -52,4 +52,4 @@ deployments:
     triggers:
       - expect: [keepbest.candidate.evaluated]
         match: {prefect.resource.id: keepbest.run.*}
-        parameters: {ref: "{{ event.payload.uri }}"}
+        parameters: {ref: "{{ event.payload.uri }}", config: "{{ event.payload.config }}"}

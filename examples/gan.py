@@ -35,7 +35,7 @@ class FrechetDistance(Metric):
         a, b = moments[:, :-1, :-1] - means[:, :, None] * means[:, None, :]
         overlap: Tensor = torch.linalg.eigvals(a @ b).real.clamp(min=0).sqrt().sum()
         distance: Tensor = (means[0] - means[1]).square().sum()
-        return distance + a.trace() + b.trace() - 2 * overlap
+        return distance + torch.trace(a) + torch.trace(b) - 2 * overlap
 
 
 def network(inputs: int, outputs: int, norm: type[nn.Module]) -> nn.Sequential:

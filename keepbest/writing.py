@@ -1,11 +1,12 @@
 """Saving into a run from a loop of your own. The framework callbacks and `keepbest import` use nothing else.
 
 Rank 0 writes alone, and no rank waits for another, unless the state is sharded. So it does not matter
-whether every rank calls these methods or only rank 0.
+whether every rank calls `save` and `log`, or only rank 0. Every rank must call `restore`.
 """
 
 import contextlib
 import json
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -33,6 +34,8 @@ from keepbest.training.assignment import Assignment
 from keepbest.training.sameness import refuse_other_settings
 from keepbest.training.scribe import Scribe, newest_whole
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class FlowJob:
@@ -56,6 +59,7 @@ class RunWriter:
         self._saver: Saver | None = None
         self._peers: Peers | None = None  # Made once all ranks are needed.
         self._step: int | None = None  # Of the last restore or save.
+        self._scored_step: int | None = None
         self._asked: int | None = None
         self._resumed: StoredCheckpoint | None = None
         self._side_files: dict[str, Any] = {}
@@ -94,7 +98,8 @@ class RunWriter:
         peers, self._asked = self._peers_for(items, "save"), step
         if self._scribe is None and peers.size == 1:
             return
-        peers.on_first(lambda: self._continue_at(step))
+        if not peers.on_first(lambda: self._continue_at(step, bool(scores))):
+            return
         if new := {name: item for name, item in items.items() if name not in self._side_files}:
             self._side_files |= {name: side_files({name: item}) for name, item in new.items()}
         files = {key: value for name in items for key, value in self._side_files[name].items()}
@@ -126,7 +131,8 @@ class RunWriter:
             self._scribe.resume_from(self._step)
         return found
 
-    def _continue_at(self, step: int) -> None:
+    def _continue_at(self, step: int, scored: bool) -> bool:
+        """Whether to go on with a save of this step."""
         assert self._scribe is not None
         state = self._scribe.state
         if self._step is None and state.checkpoints and step <= state.step:
@@ -138,7 +144,11 @@ class RunWriter:
             self._scribe.resume_from(state.step)
         elif step < self._step:
             raise InputError(f"Step {step} cannot follow step {self._step}. Count on from what run.restore returns.")
-        self._step = step
+        if not scored and (step == self._scored_step or any(s.step == step and s.metrics for s in state.checkpoints)):
+            log.warning("Step %d is already saved with its scores, and stays so. To replace it, give scores.", step)
+            return False
+        self._step, self._scored_step = step, step if scored else None
+        return True
 
     def _record(self, step: int, values: Mapping[str, float], *, scored: bool = False) -> None:
         if self._scribe is None or not values:

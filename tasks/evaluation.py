@@ -100,7 +100,7 @@ def nominate(checkpoint: StoredCheckpoint, config: str | None, overrides: Overri
     """Emit the event that starts `promote/after-evaluate`. Looking at a checkpoint by hand promotes nothing."""
     settings = load_config(config).config.as_given() if config else checkpoint.run.start.config
     if deployment.id and settings.get("promote") is not None and not overrides:
-        announce("keepbest.candidate.evaluated", checkpoint)
+        announce("keepbest.candidate.evaluated", checkpoint, config=config or "")
 
 
 def _score(checkpoint: StoredCheckpoint, job: EvaluateJob) -> Scored:

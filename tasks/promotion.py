@@ -51,11 +51,14 @@ def challenge(
             raise InputError(f"The champion's recipe does not report {rule.metric}. Score both with one recipe=...")
         return decide(rule, difference)
 
+    def judge_and_report(seen: AliasState) -> Verdict:
+        verdict = judge(seen)
+        for evaluation in used.values():  # Before the alias moves, so that the report compares with the old champion.
+            record_evaluation(evaluation, mlflow)
+        return verdict
+
     with pinned(challenger):
-        decision = _settle(alias, challenger, judge, used)
-    for evaluation in used.values():
-        record_evaluation(evaluation, mlflow)
-    return alias, decision
+        return alias, _settle(alias, challenger, judge_and_report, used)
 
 
 @task

@@ -11,8 +11,11 @@ from tests.support.commands import command
 pytestmark = pytest.mark.gpu
 
 WATCHFUL = """
+    def setup(self, run):
+        super().setup(run)
+        self.statistics = keepbest.State(mean=torch.zeros(8, device=run.device))
     def eval_step(self, batch):
-        mine = self.run.device
+        assert self.statistics.mean.device == (mine := self.run.device)
         assert batch["x"].device == next(self.model.parameters()).device == mine and mine.type == "cuda"
         others = [index for index in range(torch.cuda.device_count()) if index != mine.index]
         assert not any(torch.cuda.memory_allocated(index) for index in others)

@@ -124,7 +124,7 @@ def _train(config: str, words: tuple[str, ...], storage: str | None) -> dict[str
     from keepbest.jobs.planning import plan_training
 
     overrides = parse_overrides([*words, *([f"storage={storage}"] if storage else [])])
-    with running_flows(plan_training(config, overrides, "unnamed")) as flows:
+    with running_flows(checked_quietly(lambda: plan_training(config, overrides, "unnamed"))) as flows:
         return dict(flows.train(config, overrides))
 
 

@@ -1,6 +1,7 @@
 """From a file and overrides to a checked config."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from keepbest.errors import InputError
 from keepbest.home import default_storage
 from keepbest.store.location import absolute_uri
 from keepbest.store.references import Address, parse_reference
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,14 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     folder = str(file.absolute().parent)
     origins = {key: Origin(label=f"{file}:{line}", folder=folder) for key, line in lines.items()}
     origins[""] = Origin(label=str(file), folder=folder)
-    values, origins = with_overrides(values, origins, overrides or {})
+    written, (values, origins) = values.get("checkpoint"), with_overrides(values, origins, overrides or {})
     # A block whose lines are all commented out reads as null.
     values = {key: value for key, value in values.items() if value is not None or key not in _BLOCKS}
     config = validate(Config, values, origins)
+    if isinstance(written, dict) and (
+        doubt := stale_direction(written, dict(config.checkpoint), origins, "checkpoint.")
+    ):
+        log.warning("%s", doubt)
 
     storage = (
         absolute_uri(config.storage, _base(origins, "storage")) if config.storage else absolute_uri(default_storage())
@@ -104,6 +111,17 @@ def with_overrides(
     for key, value in overrides.items():
         assign(str(key), value)
     return result, result_origins
+
+
+def stale_direction(before: Mapping[str, Any], after: Mapping[str, Any], origins: Origins, prefix: str) -> str | None:
+    """An override that names another metric, and leaves the direction of the old one in place."""
+    changed = before.get("metric") and after.get("metric") not in (None, before["metric"])
+    if not changed or origin_of(origins, f"{prefix}mode").label == "override":
+        return None
+    return (
+        f"{prefix}metric is now {after['metric']}, but {prefix}mode is still {after.get('mode')}, as it was for "
+        f"{before['metric']}. Give {prefix}mode=min or {prefix}mode=max too."
+    )
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:

@@ -104,7 +104,7 @@ class Timeouts(Block):
 
 
 _SECRET = re.compile(r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|(ACCESS|API|PRIVATE)_?KEY)(_|$)", re.IGNORECASE)
-_PASSWORD_IN_URL = re.compile(r"://[^/\s'\"]+:[^/\s'\"]+@")
+_PASSWORD_IN_URL = re.compile(r"(https?://|://[^/\s'\"]+:)[^/\s'\"]+@")
 
 
 class Cluster(Block):

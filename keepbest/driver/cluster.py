@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import socket
 import sys
 import time
@@ -16,6 +17,8 @@ from keepbest.errors import InputError, KeepbestError
 from keepbest.jobs.spec import Job
 
 log = logging.getLogger(__name__)
+
+_FIXED_GROUP = re.compile(r"node_[0-9a-f]{8,}")
 
 
 def is_embedded() -> bool:
@@ -33,10 +36,11 @@ def connect(job: Job, control: Control, *, uses_ray_data: bool = False) -> Resou
     if is_embedded():
         settled = embedded.settle(job.resources)
         embedded.start(settled, data_cpus=max(2, embedded.cores()) if uses_ray_data else 0)
+        capacity.settle(settled, _nodes_now())  # Only Ray knows the GPUs' type.
     else:
         # A Ray Job has been given its environment already.
         _join(os.environ.get("RAY_ADDRESS") or "auto", None if "--shipped" in sys.argv else job.runtime_env)
-        nodes = max(_nodes_now(), _nodes_at_most(job.resources.workers), key=len)
+        nodes = _nodes_at_most(job.resources.workers) or _nodes_now()
         settled = capacity.settle(job.resources, nodes, data_cpus=int(uses_ray_data))
     control.hear_signals()
     if settled.backend == "nccl" and settled.device != "gpu":
@@ -53,7 +57,7 @@ def wait_for_room(resources: Resources) -> None:
         if waited > 2 and not told:
             log.info("Waiting up to %g seconds for room for %s.", patience, capacity.describe(resources))
             told = True
-        if told and _only_the_autoscaler_can_help(resources):
+        if told and _autoscaler_can_add_nodes():
             return  # It reacts only to a request, which starting the workers makes. That has the same deadline.
         if waited > patience:
             raise no_room(resources)
@@ -67,9 +71,9 @@ def no_room(resources: Resources) -> KeepbestError:
     )
 
 
-def _only_the_autoscaler_can_help(resources: Resources) -> bool:
-    now, at_most = (capacity.room_for(resources, nodes) for nodes in (_nodes_free(), _nodes_at_most(resources.workers)))
-    return now < resources.workers <= at_most and len(_nodes_now()) < len(_nodes_at_most(resources.workers))
+def _autoscaler_can_add_nodes() -> bool:
+    limits = [group.max_count for group in _node_groups()]
+    return any(limit < 0 for limit in limits) or sum(limits) > len(_nodes_now())
 
 
 def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
@@ -94,14 +98,15 @@ def _nodes_free() -> list[capacity.Node]:
 
 
 def _nodes_at_most(workers: int) -> list[capacity.Node]:
-    """The nodes that an autoscaler may run; none on a fixed cluster."""
+    """As many nodes of each kind as an autoscaler may run and the job could use; none on a fixed cluster."""
+    most = workers + 1  # One more, for Ray Data.
+    counts = ((group, most if group.max_count < 0 else min(group.max_count, most)) for group in _node_groups())
+    return [dict(group.resources) for group, count in counts for _ in range(count)]
+
+
+def _node_groups() -> list[Any]:
     from ray._private.state import state
 
     config = state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [
-        dict(group.resources)
-        for group in groups
-        if not group.name.startswith("node_")  # How a fixed cluster lists the nodes that it has, or once had.
-        for _ in range(workers if group.max_count < 0 else min(group.max_count, workers))
-    ]
+    # A fixed cluster lists each node that it has, or once had, as a group named after the node.
+    return [group for group in (config.node_group_configs if config else []) if not _FIXED_GROUP.fullmatch(group.name)]

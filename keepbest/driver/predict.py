@@ -26,6 +26,7 @@ SUMMARY = "_keepbest.json"  # Written last. Parquet readers skip names that star
 def predict(job: PredictJob, control: Control) -> dict[str, Any]:
     recipe = load_recipe(job.bundle, ["predict_step", *([] if job.input else ["dataset"])])
     task, out = Task.of(job, recipe), Location(job.out)
+    job.refuse_used_folder()
     files = list_parquet(Location(job.input)) if job.input else None
     mine = f"part-{uuid.uuid4().hex[:8]}"
     control.on_failure = lambda error: _remove_parts(out, mine, ())

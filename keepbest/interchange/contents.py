@@ -5,6 +5,7 @@ import numbers
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class Contents:
         self.metrics |= {key: value for key, value in plain.items() if not _NOT_SCORES.search(key)}
 
 
-def interpret(value: Any, name: str = "model") -> Contents:
+def interpret(value: Any, name: str = "model", file_name: str = "") -> Contents:
     """A bare or nested state dict, or a Lightning checkpoint. `name` is for what has none of its own."""
     found = Contents()
     if _is_optimizer(value):
@@ -53,7 +54,7 @@ def interpret(value: Any, name: str = "model") -> Contents:
     elif isinstance(value, Mapping):
         rest = _take_items(found, value, "")
         if "pytorch-lightning_version" in value:
-            _take_lightning_facts(found, rest)
+            _take_lightning_facts(found, rest, file_name)
         else:
             found.take_facts({**(rest["metrics"] if isinstance(rest.get("metrics"), Mapping) else {}), **rest})
         modules = [key for key, item in found.items.items() if item.kind == "module"]
@@ -91,12 +92,15 @@ def _take_items(found: Contents, values: Mapping[Any, Any], prefix: str) -> dict
     return rest
 
 
-def _take_lightning_facts(found: Contents, rest: Mapping[str, Any]) -> None:
+def _take_lightning_facts(found: Contents, rest: Mapping[str, Any], file_name: str) -> None:
     found.step, found.epoch = rest.get("global_step"), rest.get("epoch", -1) + 1 or None
     found.params = _plain(rest.get("hyper_parameters"))
     for state in (rest.get("callbacks") or {}).values():
-        if isinstance(state, Mapping) and state.get("monitor") and _is_number(state.get("current_score")):
-            found.metrics[state["monitor"]] = float(state["current_score"])
+        # Not `current_score`, which is that of the last checkpoint to make the top k, and maybe not of this one.
+        kept = state.get("best_k_models", {}) if isinstance(state, Mapping) and state.get("monitor") else {}
+        for path, score in kept.items():
+            if Path(path).name == file_name or re.search(rf"step={found.step}\b", Path(path).name):
+                found.metrics[state["monitor"]] = float(score)
 
 
 def _is_weights(value: Any) -> bool:

@@ -40,7 +40,7 @@ def find_checkpoints(source: Path) -> list[Reader]:
 
 
 def read_file(file: Path, name: str = "model") -> Contents:
-    return interpret(_read_safetensors(file) if file.suffix == ".safetensors" else load_safely(file), name)
+    return interpret(_read_safetensors(file) if file.suffix == ".safetensors" else load_safely(file), name, file.name)
 
 
 def read_folder(folder: Path) -> Contents:

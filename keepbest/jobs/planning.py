@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from keepbest.config.loading import load_config, with_overrides
+from keepbest.config.loading import load_config, stale_direction, with_overrides
 from keepbest.config.origins import Origin, origin_of, validate
 from keepbest.config.schema import Block, Cluster, Promotion, Scoring
 from keepbest.errors import InputError
@@ -63,10 +63,12 @@ def plan_prediction(
         raise InputError("Predict over a split or over Parquet input, not both.")
     request, origins = _request(_Use, ["predict"], checkpoint, config, overrides)
     fields, folder = _job_fields(checkpoint, request, origins), Location(absolute_uri(out))
-    if folder.first_names():
-        raise InputError(f"{folder} is not empty, and its files would mix with the predictions. Choose a new folder.")
+    job = PredictJob(out=folder.uri, input=source and absolute_uri(source), **fields)
+    # On a cluster, parts may be those of this flow's own job, which a retry reattaches to. A new driver checks again.
+    if not (job.is_submitted and all(name.startswith("part-") for name in folder.first_names())):
+        job.refuse_used_folder()
     check_writable(folder)
-    return PredictJob(out=folder.uri, input=source and absolute_uri(source), **fields)
+    return job
 
 
 def plan_promotion(
@@ -104,13 +106,15 @@ def _request(
 ) -> tuple[Any, dict[str, Origin]]:
     origins = {"": Origin(label=f"the config of {checkpoint.run}", folder=str(Path.cwd()))}
     source = checkpoint.run.start.config
-    if config is not None:
+    if config:
         loaded = load_config(config)
         source, origins = loaded.config.as_given(), {"": loaded.origins[""]}
     values = {key: value for block in blocks for key, value in (source.get(block) or {}).items()}
     values |= {"cluster": source.get("cluster"), "params": checkpoint.run.state.params or {}}
-    values, origins = with_overrides(values, origins, overrides or {})
-    return validate(model, values, origins), origins
+    changed, origins = with_overrides(values, origins, overrides or {})
+    if doubt := stale_direction(values, changed, origins, ""):
+        raise InputError(doubt)
+    return validate(model, changed, origins), origins
 
 
 def _job_fields(checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, Origin]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import queue
 import shutil
 import tempfile
@@ -30,7 +31,7 @@ class RemoteDriver:
     def __init__(self, job: Job) -> None:
         address = str(job.ray_address)
         try:
-            self._client = JobSubmissionClient(address)
+            self._client = _connect(address)
             live = [found for found in self._client.list_jobs() if not found.status.is_terminal()]
         except Exception as error:  # Ray raises plain and unrelated types here.
             raise InputError(
@@ -43,7 +44,7 @@ class RemoteDriver:
         self._lease = Lease(job.storage, self._id, job.grace_seconds)
         if earlier and (earlier.metadata or {}).get("keepbest.flow_run") != flow_run and self._lease.is_being_renewed():
             raise InputError(f"Another flow is running this very job, as {self._id}. Wait, or choose another run name.")
-        leased = self._lease.hold()
+        leased = not (job.kind == "train" and job.check_only) and self._lease.hold()
         if earlier:
             log.info("Reattached to the Ray job %s, which has gone on meanwhile.", self._id)
         else:
@@ -120,6 +121,15 @@ class RemoteDriver:
                     break
             time.sleep(1)
         self._lines.put(None)
+
+
+def _connect(address: str) -> JobSubmissionClient:
+    """Ray's client would prefer an address in the environment to the one that it is given."""
+    hidden = {name: os.environ.pop(name) for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if name in os.environ}
+    try:
+        return JobSubmissionClient(address)
+    finally:
+        os.environ.update(hidden)
 
 
 def _identity(job: Job) -> str:

@@ -8,6 +8,7 @@ from pydantic import Field, RootModel
 
 from keepbest.config.origins import Origin
 from keepbest.config.schema import Cluster, Config, Scoring
+from keepbest.errors import InputError
 from keepbest.recipes.source import Bundle
 from keepbest.store.documents import Record
 from keepbest.store.location import Location
@@ -50,6 +51,11 @@ class _Job(Record):
     def ray_address(self) -> str | None:
         """The user's own cluster, or None for an embedded Ray."""
         address = self.cluster.address if self.cluster else os.environ.get("RAY_ADDRESS")
+        if address and ("@" in address or address.startswith("ray://")):
+            raise InputError(
+                "A Ray address may not hold a password, or be Ray Client's ray://. Give the dashboard's, such as "
+                "http://head:8265, in cluster.address or RAY_ADDRESS; and a token in RAY_AUTH_TOKEN."
+            )
         return None if address in (None, "", "local") else address
 
 
@@ -101,6 +107,10 @@ class PredictJob(CheckpointJob):
     kind: Literal["predict"] = "predict"
     out: str
     input: str | None = None
+
+    def refuse_used_folder(self) -> None:
+        if Location(self.out).first_names():
+            raise InputError(f"{self.out} is not empty, and its files would mix with the predictions. Choose another.")
 
 
 Job = TrainJob | EvaluateJob | PredictJob

@@ -20,6 +20,12 @@ class Replicated(DistributedDataParallel):
 
     local = False  # While scoring: workers take different numbers of batches, so none may wait for another.
 
+    _is_built = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._is_built = True
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs) if self.local else super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
@@ -30,6 +36,13 @@ class Replicated(DistributedDataParallel):
             if name == "module" or name.startswith("_"):
                 raise
             return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("_") or name in vars(self) or name == "module" or hasattr(type(self), name)
+        if self._is_built and not own and hasattr(self.module, name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy, such as an average of the weights, is not trained and needs no wrapper."""
@@ -113,6 +126,8 @@ def scoring_mode(modules: Iterable[nn.Module], peers: Peers) -> Iterator[None]:
         finally:
             for wrapper in wrappers:
                 wrapper.local = False
+            for module in roots:  # A module's own `train` may have more to undo than a flag.
+                module.train(modes[module])
             for inner, training in modes.items():
                 inner.training = training
             for buffer, value in zip(buffers, own, strict=False):

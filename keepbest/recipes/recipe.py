@@ -43,6 +43,7 @@ class Run:
         self._place = place
         self._prepared: list[nn.Module] = []
         self._trains = False
+        self._batch_size = 0  # This worker's, in training.
 
     @property
     def total_steps(self) -> int:
@@ -61,7 +62,7 @@ class Run:
 
         Gradients travel between workers once, with the last.
         """
-        size = batches.length(batch)
+        size = self._batch_size or self._only_in_training("accumulate()")
         most = math.ceil(size / max(parts, 1))
         for start in range(0, size, most):
             stop = min(start + most, size)

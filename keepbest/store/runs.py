@@ -219,7 +219,8 @@ class StoredCheckpoint:
 
     def _absent(self, path: str) -> KeepbestError:
         now = read_run(self.run.folder)
-        if now and all(saved.id != self.saved.id for saved in now.state.checkpoints):
+        known = [*now.state.checkpoints, *(damaged.checkpoint for damaged in now.state.damaged)] if now else []
+        if now and all(saved.id != self.saved.id for saved in known):
             return KeepbestError(
                 f"{self} was pruned by its run before it could be read. "
                 "Resolve the reference again, or keep more checkpoints (checkpoint.keep_best, checkpoint.keep_last)."

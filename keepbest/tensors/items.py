@@ -141,7 +141,7 @@ def capture(items: Mapping[str, Any]) -> dict[str, Captured]:
             slots = (slots for parameter, slots in item.state.items() if id(parameter) in replicated)
             same = {id(value) for values in slots if isinstance(values, dict) for value in values.values()}
         else:
-            state = get_state(item)
+            state, same = get_state(item), set()  # Each rank writes all of its own, which may differ.
         encoder = Encoder(name)
         encoded = encoder.encode(state)
         shared = frozenset(key for key, tensor in encoder.tensors.items() if id(tensor) in same)

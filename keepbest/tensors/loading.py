@@ -1,5 +1,6 @@
 """Loading items: as plain state, or strictly into live objects."""
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -12,8 +13,8 @@ from torch.optim import Optimizer
 from keepbest.errors import InputError, listing
 from keepbest.store.manifest import Part
 from keepbest.store.runs import StoredCheckpoint
-from keepbest.tensors.encoding import decode, memory_of, tensor_key
-from keepbest.tensors.items import kind_of, parameter_names, set_state
+from keepbest.tensors.encoding import Encoder, decode, memory_of, tensor_key
+from keepbest.tensors.items import get_state, kind_of, parameter_names, set_state
 from keepbest.tensors.layout import DTYPES, is_sharded
 from keepbest.tensors.peers import Peers
 from keepbest.tensors.reading import check_part, new_tensor, read_tensors
@@ -68,7 +69,16 @@ def _plan(checkpoint: StoredCheckpoint, name: str, items: Mapping[str, Any], ran
         return _module_plan(item, part, what)
     if live_kind == "optimizer":
         return _optimizer_plan(item, part, parameter_names(items), what)
-    return _Plan(part, {}, lambda state: set_state(item, state))
+    return _Plan(part, _on_live_devices(name, item, part), lambda state: set_state(item, state))
+
+
+def _on_live_devices(name: str, item: Any, part: Part) -> dict[str, torch.Tensor]:
+    """Plain state is assigned, not copied into place, so a tensor must arrive where the one it replaces is."""
+    live = Encoder(name)
+    with contextlib.suppress(InputError):
+        live.encode(get_state(item))
+    devices = {key: tensor.device for key, tensor in live.tensors.items() if key in part.tensors and not tensor.is_cpu}
+    return {key: new_tensor(part.tensors[key], device) for key, device in devices.items()}
 
 
 def _module_plan(module: nn.Module, part: Part, what: str) -> _Plan:
@@ -135,7 +145,7 @@ def _optimizer_plan(optimizer: Optimizer, part: Part, names: Mapping[int, str], 
                 raise InputError(
                     f"{what}: the state of {name} does not fit the parameter in its place. Pass the model too."
                 )
-            if is_sharded(parameter):
+            if is_sharded(parameter) or not parameter.is_contiguous():  # Fused optimizers need the same strides.
                 targets |= {k: torch.empty_like(parameter.detach(), dtype=DTYPES[e.dtype]) for k, e in fitting.items()}
 
     def apply(state: dict[str, Any]) -> None:

@@ -37,8 +37,8 @@ def check_part(checkpoint: StoredCheckpoint, part: Part) -> None:
             raise DamagedCheckpointError(f'{checkpoint} is damaged: its index does not account for the tensor "{key}".')
 
 
-def new_tensor(entry: TensorEntry) -> torch.Tensor:
-    return torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device="cpu")
+def new_tensor(entry: TensorEntry, device: torch.device | str = "cpu") -> torch.Tensor:
+    return torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device=device)
 
 
 def read_tensors(

@@ -114,7 +114,7 @@ def _set_global_uri(uri: str) -> None:
 
 
 def explain(error: Exception) -> str:
-    text = str(error) or type(error).__name__
+    text = services.without_password(str(error)) or type(error).__name__
     return (
         "it does not answer" if "Max retries" in text or "timed out" in text else text.splitlines()[0][:200].rstrip(".")
     )

@@ -75,11 +75,11 @@ def current_flow_run() -> FlowRun:
     return FlowRun(id=str(run.id), name=run.name, url=f"{ui}/runs/flow-run/{run.id}")
 
 
-def announce(event: str, checkpoint: StoredCheckpoint) -> None:
-    """An event for the triggers in prefect.yaml. Its payload is the checkpoint's JSON."""
+def announce(event: str, checkpoint: StoredCheckpoint, **more: str) -> None:
+    """An event for the triggers in prefect.yaml. Its payload is the checkpoint's JSON, and `more`."""
     run = checkpoint.run
     resource = {"prefect.resource.id": f"keepbest.run.{run.state.id}", "keepbest.experiment": run.experiment}
-    emit_event(event, resource=resource, payload=checkpoint.to_json())
+    emit_event(event, resource=resource, payload=checkpoint.to_json() | more)
 
 
 def default_run_name() -> str:

@@ -81,15 +81,17 @@ class Publisher:
     def _next_event(self, timeout: float) -> dict[str, Any]:
         event = self._events.get(timeout=timeout)
         self._gone |= event["kind"] == "gone"
+        if event["kind"] == "recovered":
+            self._trouble = None
         if event["kind"] == "trouble":
             self._warn(event["reason"])
         return event
 
     def _warn(self, reason: str) -> None:
-        if self._warns and not self._trouble:
+        if self._warns:
             uri = services.without_password(services.mlflow_uri())
             log.warning('MLflow at %s is behind: %s. Nothing is lost; "keepbest sync" fills the gap.', uri, reason)
-        self._trouble = self._trouble or reason
+        self._warns, self._trouble = False, self._trouble or reason
 
     def _send(self, **request: str) -> None:
         assert self._child.process.stdin is not None

@@ -15,6 +15,7 @@ from keepbest.tracking.mlflow_evaluations import publish_evaluation
 from keepbest.tracking.mlflow_registry import publish_alias
 from keepbest.tracking.mlflow_runs import RunMirror
 from keepbest.tracking.mlflow_sync import mirror_of, notice_dead_runs
+from keepbest.tracking.services import without_password
 
 _RETRY_SECONDS = 30
 
@@ -31,12 +32,16 @@ class Session:
         if not now and time.monotonic() < self._retry_at:
             return {}
         try:
-            return work()
+            result = work()
         except Exception as error:
-            traceback.print_exc()
+            print(without_password(traceback.format_exc()), file=sys.stderr)
             self._mlflow, self._mirrors, self._retry_at = None, {}, time.monotonic() + _RETRY_SECONDS
             self.channel.send("trouble", reason=explain(error))
             return {}
+        if self._retry_at:
+            self._retry_at = 0
+            self.channel.send("recovered")
+        return result
 
     def connect(self) -> Any:
         self._mlflow = self._mlflow or Mlflow()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 from filelock import FileLock, Timeout
 
@@ -72,10 +73,9 @@ def mlflow_ui() -> str:
     return uri.rstrip("/") if uri.startswith("http") else last_address("mlflow") or f"http://127.0.0.1:{MLFLOW_PORT}"
 
 
-def without_password(url: str) -> str:
-    scheme, separator, rest = url.partition("://")
-    host, slash, path = rest.partition("/")
-    return f"{scheme}{separator}{host.rpartition('@')[2]}{slash}{path}"
+def without_password(text: str) -> str:
+    """A URL, or any text that has URLs in it."""
+    return re.sub(r"://[^/\s]*@", "://", text)
 
 
 def prefect_server_environment() -> dict[str, str]:

@@ -21,6 +21,7 @@ from keepbest.store.ranking import cost
 from keepbest.tensors.items import LoopState
 from keepbest.tensors.layout import local_part
 from keepbest.tensors.saving import Saver
+from keepbest.training.agreement import refuse_drift
 from keepbest.training.assignment import Assignment, Ending, Surroundings
 from keepbest.training.feed import SHUFFLE_VERSION, IndexedFeed, StreamedFeed
 from keepbest.training.logbook import Logbook, Pending, all_finite
@@ -39,7 +40,7 @@ class TrainingRun(Run):
         self.seed = job.start.seed or 0
         self.loop_state = LoopState(random=None, best=None, stale=0)
         self._job, self._config, self._surroundings = job, job.config, surroundings
-        self._trains = True
+        self._trains, self._batch_size = True, job.config.batch_size // self.world_size
         self._pending = Pending()
         self._saver: Saver | None = None
         self._scores: dict[str, Any] = {}  # This step's, as fields of its manifest.
@@ -56,8 +57,7 @@ class TrainingRun(Run):
 
     @functools.cached_property
     def validation_split(self) -> Split:
-        size = self._config.batch_size // self.world_size
-        return Split(self.recipe, "val", self._place, size, self._surroundings.streams.get("val"))
+        return Split(self.recipe, "val", self._place, self._batch_size, self._surroundings.streams.get("val"))
 
     @property
     def total_steps(self) -> int:
@@ -85,7 +85,8 @@ class TrainingRun(Run):
         self.recipe.fit(self)
         if self.step == step == 0 and not self._stopped:
             raise InputError("fit took no step. Loop over run.batches() in it.")
-        self.save()
+        if self._unsaved:
+            self._save()
         with self._timing("saving"):
             saver.wait()
         self._seconds["compute"] = time.perf_counter() - started - sum(self._seconds.values())
@@ -127,10 +128,13 @@ class TrainingRun(Run):
         return dict(scores.metrics)
 
     def save(self) -> None:
+        if not self._unsaved and self._saver is not None and self._config.validates:
+            self.validate()  # This replaces the step's checkpoint, and the weights may have changed since its scores.
+        self._save()
+
+    def _save(self) -> None:
         if self._saver is None:
             self._only_in_training("save()")
-        if not self._unsaved:
-            return
         self._flush()
         items = find_items(self.recipe)
         if late := sorted(set(items) - self._item_names):
@@ -139,7 +143,9 @@ class TrainingRun(Run):
                 "Create it in setup or setup_training."
             )
         with self._timing("saving"):
-            loop = LoopState(**vars(self.loop_state) | {"random": randomness.get_states(self.device)})
+            refuse_drift(items, self._place.peers)
+            random = self.loop_state.random or randomness.get_states(self.device)
+            loop = LoopState(**vars(self.loop_state) | {"random": random})
             self._saver.save(
                 self.step,
                 items | self._side_files | {LOOP_ITEM: loop},
@@ -179,8 +185,10 @@ class TrainingRun(Run):
                 self._flush()
                 must_save |= self._newly_preempted()
             self._report()
-        if must_save:
-            self.save()
+        if self.step == 3:  # Early, rather than only at the first save.
+            refuse_drift(find_items(self.recipe), self._place.peers)
+        if must_save and self._unsaved:
+            self._save()
 
     def _newly_preempted(self) -> bool:
         warned, self._warned_of_preemption = self._warned_of_preemption, self._surroundings.preempted()

@@ -166,6 +166,7 @@ def test_bad_input_ends_train_with_status_2_before_anything_starts(project, home
     "cluster",
     [
         "{address: 'http://me:hush@head:8265'}",
+        "{address: head, runtime_env: {pip: ['git+https://hush@example.invalid/repository']}}",
         "{address: head, runtime_env: {env_vars: {AWS_SECRET_ACCESS_KEY: hush}}}",
     ],
 )
@@ -173,3 +174,14 @@ def test_a_secret_in_the_cluster_block_is_refused_without_being_repeated(load, c
     with pytest.raises(InputError, match="looks like a secret") as refusal:
         load(f"{CLEAN}cluster: {cluster}")
     assert "hush" not in str(refusal.value)
+
+
+def test_another_metric_does_not_silently_keep_the_old_direction(load, project, said):
+    load(CLEAN, "checkpoint.metric=val_accuracy", "checkpoint.mode=max")
+    assert not said()
+    load(CLEAN, "checkpoint.metric=val_accuracy")
+    assert "checkpoint.mode is still min" in said()
+
+    project.train(epochs=1, promote={"metric": "test_loss", "mode": "min"})
+    outcome = cli("promote", "toy", "metric=test_accuracy", "--storage", project.storage)
+    assert outcome.status == 2 and "Give mode=min or mode=max too" in outcome.err

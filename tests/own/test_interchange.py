@@ -87,6 +87,10 @@ def test_a_lightning_checkpoint(project, tmp_path):
     assert (latest["step"], latest["epoch"], latest["params"]) == (10, 2, {"width": 3})
     assert frameworks.score_with(project, latest["uri"], "Lightning") == pytest.approx(latest["metrics"]["val_loss"])
 
+    later = torch.load(saver.best_model_path) | {"global_step": 15}  # As `save_checkpoint` writes after a worse epoch.
+    torch.save(later, tmp_path / "final.ckpt")
+    assert cli("import", tmp_path / "final.ckpt", "toy/final", "--json").json["latest"]["metrics"] == {}
+
 
 def test_a_hugging_face_trainers_folders(project, tmp_path):
     frameworks.hugging_face_trainer(tmp_path / "out", []).train()

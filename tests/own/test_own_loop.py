@@ -80,3 +80,10 @@ def test_saving_shards_from_one_rank_is_a_clear_error(tmp_path, monkeypatch):
     monkeypatch.setenv("KEEPBEST_RANK_WAIT_SECONDS", "3")
     with pytest.raises(InputError, match="every rank must call save; only 1 of 2"):
         on_ranks(2, on_a_rank, tmp_path, "first", 2, (0,), True)
+
+
+def test_a_last_save_without_scores_does_not_take_away_the_best(tmp_path, said):
+    with keepbest.open_run("toy/first", storage=tmp_path, metric="val_loss", mode="min") as run:
+        run.save(5, {"val_loss": 0.1}, model=(model := nn.Linear(1, 1)))
+        run.save(5, model=model)
+    assert keepbest.resolve("toy@best", tmp_path).step == 5 and "already saved with its scores" in said()

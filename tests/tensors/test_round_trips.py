@@ -216,3 +216,14 @@ def test_every_load_checks_every_file_and_names_a_damaged_one(storage, damage):
         for load in (lambda c: c.state_dict(), lambda c: keepbest.load_checkpoint(c, model=nn.Linear(2, 1))):
             with pytest.raises(DamagedCheckpointError, match=file.name):
                 load(keepbest.resolve(checkpoint.uri))
+
+
+def test_optimizer_state_keeps_its_parameters_memory_format(tmp_path):
+    model = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model(torch.rand(1, 3, 5, 5)).sum().backward()
+    optimizer.step()
+    before = optimizer.state[model.weight]["exp_avg"].clone()
+    keepbest.load_checkpoint(save_items(tmp_path, model=model, optimizer=optimizer), model=model, optimizer=optimizer)
+    after = optimizer.state[model.weight]["exp_avg"]
+    assert after.equal(before) and after.stride() == model.weight.stride()

@@ -1,4 +1,5 @@
 import collections
+import math
 from pathlib import Path
 
 import pytest
@@ -143,3 +144,60 @@ def test_batches_keep_their_structure_and_text():
     batch = {"pair": Pair(torch.arange(4), ["a", "b", "c", "d"]), "rest": [torch.tensor(7), "text", None]}
     part = batches.rows(batch, 1, 3, 4)
     assert (part["pair"].x.tolist(), part["pair"].names, part["rest"]) == ([1, 2], ["b", "c"], [7, "text", None])
+
+
+def test_micro_batches_cut_ragged_lists_by_example():
+    ragged = [torch.ones(5), torch.ones(3)]
+    sequences, labels = batches.rows([ragged, torch.arange(2)], 1, 2, 2)
+    assert ([len(one) for one in sequences], labels.tolist()) == ([3], [1])
+    with pytest.raises(InputError, match="each of its 4 examples"):
+        batches.rows({"packed": torch.ones(9)}, 0, 2, 4)
+
+
+def test_a_packed_sequence_moves_itself():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])
+    moved = batches.to_device({"packed": packed, "x": torch.ones(1)}, torch.device("meta"))
+    assert moved["x"].is_meta and moved["packed"].data.is_meta and moved["packed"].batch_sizes.is_cpu
+
+
+def test_workers_that_bypass_ddp_are_refused_before_they_save_a_mixture(project):
+    recipe = project.add("""
+    def train_step(self, batch):
+        self.optimizer.zero_grad()
+        self.model.get_submodule("module.0")(batch["x"]).square().mean().backward()
+        self.optimizer.step()
+""")
+    with pytest.raises(InputError, match=r"model\.0\.weight differs between the workers"):
+        project.train(recipe=recipe, workers=2)
+    assert not project.run().checkpoints
+
+
+def test_a_prepared_module_behaves_as_the_plain_one_and_scoring_undoes_its_own_eval(project):
+    recipe = project.add("""
+    def setup(self, run):
+        class Net(nn.Linear):
+            temperature, merged = 0, False
+            def train(self, mode=True):
+                self.merged = not mode
+                return super().train(mode)
+        self.model = run.prepare(Net(8, 3))
+        self.alias = keepbest.State(bias=self.model.bias)
+    def train_step(self, batch):
+        self.model.temperature = self.run.step
+        assert self.model.module.temperature == self.run.step and not self.model.merged
+        return super().train_step(batch)
+""")
+    project.train(recipe=recipe, workers=2, epochs=1)
+    assert not project.train(recipe=recipe, workers=2).state.damaged
+
+
+def test_a_change_after_the_loop_is_scored_and_saved(project):
+    recipe = project.add("""
+    def fit(self, run):
+        super().fit(run)
+        self.model[4].weight.data.zero_(), self.model[4].bias.data.zero_()
+        run.save()
+""")
+    run = project.train(recipe=recipe)
+    assert steps(run) == [10, 20] and not project.weights()["4.weight"].any()
+    assert run.latest.saved.metrics["val_loss"] == pytest.approx(math.log(3))

@@ -1,6 +1,7 @@
 """A resumed run is the same run."""
 
 import math
+import shutil
 
 import pytest
 
@@ -234,3 +235,9 @@ def test_a_collective_does_not_wait_for_ever(project):
 """)
     with pytest.raises(WorkerLostError, match="Timed out"):
         project.train(recipe=recipe, workers=2, timeouts__collective_seconds=2)
+
+
+def test_pruning_goes_on_after_a_checkpoints_folder_was_deleted(project):
+    shutil.rmtree(project.train(checkpoint=None).latest.uri)
+    run = project.train(checkpoint=None, epochs=5)
+    assert steps(run) == [40, 50] and not unreferenced_files(run)
