@@ -1,6 +1,7 @@
 """The training loop: beside a bare DDP loop, and over 100,000 steps."""
 
 import collections
+import itertools
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import keepbest
-from benchmarks.measuring import medians, report
+from benchmarks.measuring import report, timed
 from keepbest.store.location import Location
 from tests.support.projects import Project
-from tests.support.ranks import on_ranks
 
-STEPS, BATCH = 400, 64
+STEPS, TURN, BATCH = 2000, 20, 64
 
 
 def small_cnn() -> nn.Module:
@@ -44,6 +44,7 @@ class SmallCNN(keepbest.Recipe):
     def setup(self, run: keepbest.Run) -> None:
         self.model = run.prepare(small_cnn())
         self.optimizer = torch.optim.AdamW(self.model.parameters())
+        self.rates = keepbest.State()
 
     def dataset(self, split: str) -> TensorDataset:
         return images()
@@ -51,27 +52,32 @@ class SmallCNN(keepbest.Recipe):
     def train_step(self, batch: Any) -> dict[str, Any]:
         return {"loss": step(self.model, self.optimizer, batch)}
 
+    def fit(self, run: keepbest.Run) -> None:
+        """The two loops take turns in the same processes, since a shared machine's speed drifts by the second."""
+        model, data = DistributedDataParallel(small_cnn()), images()
+        optimizer = torch.optim.AdamW(model.parameters())
+        loader = iter(DataLoader(data, BATCH // run.world_size, sampler=DistributedSampler(data)))
+        batches = run.batches()
 
-def _bare(place: Any) -> float:
-    model, data = DistributedDataParallel(small_cnn()), images()
-    optimizer = torch.optim.AdamW(model.parameters())
-    loader = DataLoader(data, BATCH // 2, sampler=DistributedSampler(data))
-    began = time.perf_counter()
-    for batch in loader:
-        step(model, optimizer, batch)
-    return STEPS / (time.perf_counter() - began)
+        def ours() -> None:
+            for batch in itertools.islice(batches, TURN):
+                run.log(self.train_step(batch))
+                assert not run.validation_due and (not run.checkpoint_due or run.step == STEPS)
+
+        def bare() -> None:
+            for batch in itertools.islice(loader, TURN):
+                step(model, optimizer, batch)
+
+        turns = [(timed(ours), timed(bare)) for _ in range(STEPS // TURN)][1:]
+        self.rates.ours, self.rates.bare = (TURN * len(turns) / sum(side) for side in zip(*turns, strict=True))
 
 
 def steps_per_second(folder: Path) -> None:
-    """Ours logs every step, and its time includes a checkpoint at the end."""
-    project, names = Project(folder / "project", folder / "store"), iter(range(1000))
+    """Ours logs every step, writes its curves and listens for a stop. Neither saves while it is timed."""
+    project = Project(folder / "project", folder / "store")
     (project.folder / "cnn.py").write_text("from benchmarks.loop import SmallCNN")
-
-    def ours() -> float:
-        settings = {"recipe": "cnn.py:SmallCNN", "workers": 2, "batch_size": BATCH, "epochs": 1, "checkpoint": None}
-        return STEPS / sum(project.train(run=f"run{next(names)}", **settings).state.seconds.values())
-
-    found = medians({"ours": ours, "bare": lambda: on_ranks(2, _bare)[0]}, warm_up=False)
+    project.train(recipe="cnn.py:SmallCNN", workers=2, batch_size=BATCH, epochs=1, checkpoint=None)
+    found = project.weights(item="rates")
     report("small CNN, 2 workers", found["ours"], found["bare"], "a bare DDP loop", 0.97, "steps/s", at_least=True)
 
 

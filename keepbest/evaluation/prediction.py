@@ -20,7 +20,8 @@ from keepbest.store import resolution
 from keepbest.store.location import Location
 
 PART_BYTES = 16 * 2**20
-_PART_BATCHES = 2000  # Each batch has an overhead of its own, however few its bytes.
+# Small arrays that live long pin the freed memory of whole batches around them, so they are merged early.
+_MERGED_BATCHES = 16
 
 
 def predict_checkpoint(
@@ -66,24 +67,32 @@ class _Parts:
         self.names: list[str] = []
         self.rows = 0
         self._out, self._stem = out, stem
-        self._tables: list[Any] = []
+        self._recent: list[Any] = []
+        self._merged: list[Any] = []
         self._bytes = 0
 
     def add(self, table: Any) -> None:
-        self._tables.append(table)
+        self._recent.append(table)
         self._bytes += table.nbytes
         self.rows += len(table)
-        if self._bytes >= PART_BYTES or len(self._tables) >= _PART_BATCHES:
+        if self._bytes >= PART_BYTES:
             self.flush()
+        elif len(self._recent) == _MERGED_BATCHES:
+            self._merged.append(_joined(self._recent).combine_chunks())
+            self._recent = []
 
     def flush(self) -> None:
-        if not self._tables:
+        if not (self._merged or self._recent):
             return
-        try:
-            table = pa.concat_tables(self._tables, promote_options="permissive")
-        except pa.ArrowException as error:
-            raise InputError(f"predict_step's outputs change type between batches: {error}") from None
+        table = _joined(self._merged + self._recent)
         pq.write_table(table, buffer := io.BytesIO())
         self.names.append(f"{self._stem}-{len(self.names):05d}.parquet")
         (self._out / self.names[-1]).write([buffer.getbuffer()])
-        self._tables, self._bytes = [], 0
+        self._merged, self._recent, self._bytes = [], [], 0
+
+
+def _joined(tables: list[Any]) -> Any:
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise InputError(f"predict_step's outputs change type between batches: {error}") from None
