@@ -53,7 +53,8 @@ def challenge(
 
     def judge_and_report(seen: AliasState) -> Verdict:
         verdict = judge(seen)
-        for evaluation in used.values():  # Before the alias moves, so that the report compares with the old champion.
+        # Before the alias moves, so that the report compares with the old champion.
+        for evaluation in reversed(used.values()):
             record_evaluation(evaluation, mlflow)
         return verdict
 

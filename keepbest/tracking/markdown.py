@@ -3,10 +3,14 @@
 import re
 from collections.abc import Iterable, Sequence
 
+# Anything but plain prose, an underscore at the edge of a word, and what a renderer would make a link of.
+_MARKUP = re.compile(r"[^\w ,.:;=+%/@'()-]|(?<![^\W_])_|_(?![^\W_])|://|www\.|@[\w-]+\.|^([-+]|\d+[.)]) ")
+
 
 def text(value: object) -> str:
-    """As character references, which no renderer reads as markup, a table's border or a link."""
-    return re.sub(r"[^\w ,=+]|_", lambda found: f"&#{ord(found[0])};", " ".join(str(value).split()))
+    """As it is where that is harmless, else as code. Escapes will not do: Prefect's UI shows them literally."""
+    flat = " ".join(str(value).split())
+    return code(flat) if _MARKUP.search(flat) else flat
 
 
 def code(value: object) -> str:
@@ -21,5 +25,6 @@ def link(label: str, url: str) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [[text(cell) for cell in header], ["---"] * len(header), *([text(cell) for cell in row] for row in rows)]
+    head, *body = ([text(cell).replace("|", "\\|") for cell in row] for row in [header, *rows])
+    lines = [head, ["---"] * len(head), *body]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

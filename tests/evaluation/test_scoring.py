@@ -1,9 +1,12 @@
+import os
 import shutil
+import subprocess
 
 import pytest
 import torch
 
 from keepbest.errors import DamagedCheckpointError, InputError
+from tests.support.commands import REPOSITORY, command
 from tests.support.stores import flip_a_bit, tensor_file
 
 
@@ -118,3 +121,24 @@ def test_an_unknown_split_is_bad_input(project):
     project.train(epochs=1)
     with pytest.raises(InputError, match=r'dataset\("tset"\) has no such split'):
         project.evaluate(split="tset")
+
+
+def test_someone_who_may_only_read_a_folder_keeps_the_result_at_home(project, tmp_path):
+    expected = project.train(epochs=1).best.saved.metrics
+    script = """
+import json, sys
+from keepbest.jobs.planning import find_checkpoint, plan_evaluation
+from keepbest.store.pins import pinned
+from tests.support.projects import evaluate_here
+with pinned(checkpoint := find_checkpoint("toy", sys.argv[1])):
+    job = plan_evaluation(checkpoint, None, {"split": "val", "recipe": "stored", "device": "cpu"})
+    print(json.dumps(evaluate_here(job).to_json()))
+"""
+    as_anyone = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.geteuid() == 0 else []
+    subprocess.run(["chmod", "-R", "a-w", project.storage], check=True)
+    try:
+        options = {"prefix": as_anyone, "PYTHONPATH": REPOSITORY, "KEEPBEST_HOME": tmp_path / "theirs"}
+        result = command("-c", script, project.storage, program="python", **options).json
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", project.storage], check=True)
+    assert result["metrics"] == pytest.approx(expected) and result["uri"].startswith(str(tmp_path / "theirs"))

@@ -40,6 +40,7 @@ def test_the_demo_runs_from_a_wheel_and_is_recorded_in_prefect_and_mlflow(tmp_pa
     assert pip_install(wheel, site) == pip_install(f"git+file://{checkout}", tmp_path / "from-git")
     shutil.rmtree(checkout)
 
+    assert command("-m", "keepbest", "init", "mine", program="python", cwd=tmp_path, PYTHONPATH=site).status == 0
     demo = command("-m", "keepbest", "demo", "--json", program="python", cwd=tmp_path, PYTHONPATH=site)
     run, evaluation = demo.json["train"], demo.json["evaluate"]
     assert evaluation["metrics"]["test_accuracy"] >= 0.95 and evaluation["examples"] == 359

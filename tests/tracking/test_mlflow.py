@@ -143,9 +143,11 @@ def test_users_text_stays_text_in_markdown():
     hostile = "<img src=x onerror=alert(1)> **b** _i_ [l](http://x) | `c` www.example.com \\ &amp;"
     render = MarkdownIt("commonmark").enable("table").render
     for source, tags in [
-        (markdown.text(hostile), {"p"}),
+        (markdown.text(hostile), {"p", "code"}),
         (markdown.code(hostile), {"p", "code"}),
-        (markdown.link(hostile, "http://host/a b)"), {"p", "a"}),
-        (markdown.table(["h"], [[hostile]]), {"table", "thead", "tbody", "tr", "th", "td"}),
+        (markdown.link(hostile, "http://host/a b)"), {"p", "a", "code"}),
+        (markdown.table(["h"], [[hostile]]), {"table", "thead", "tbody", "tr", "th", "td", "code"}),
     ]:
         assert set(re.findall(r"<(\w+)", render(source))) == tags and hostile in Markup(render(source)).striptags()
+    assert markdown.text(plain := "digits/first@step=46: test_loss 0.35 (95% interval)") == plain
+    assert all(markdown.text(marked) == f"`{marked}`" for marked in ("_a_", "a __b__", "www.a.org", "a@b.org", "- a"))
