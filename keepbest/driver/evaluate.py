@@ -37,7 +37,8 @@ def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
     sources = Sources(recipe, task.code, task.params, [task.split])
 
     def prepare() -> Work[Scored]:
-        return functools.partial(_evaluate_on_worker, job.bundle, task, sources.for_scoring(resources.workers))
+        streams = sources.for_scoring(resources.workers, task.batch_size)
+        return functools.partial(_evaluate_on_worker, job.bundle, task, streams)
 
     scored = run_on_workers(prepare, resources, control)
     if scored.record is None:

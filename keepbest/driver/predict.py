@@ -37,7 +37,7 @@ def predict(job: PredictJob, control: Control) -> dict[str, Any]:
 
     def prepare() -> Work[list[dict[str, Any]]]:
         given = {task.split: [ParquetRows(files, rank, ranks) for rank in range(ranks)]} if files else None
-        streams = given or sources.for_scoring(ranks)
+        streams = given or sources.for_scoring(ranks, task.batch_size)
         return functools.partial(_predict_on_worker, job, task, streams, f"{mine}{uuid.uuid4().hex[:4]}")
 
     workers = run_on_workers(prepare, resources, control)

@@ -55,22 +55,23 @@ class Sources:
             if dataset is not None:
                 self._datasets[split] = dataset
 
-    def for_scoring(self, workers: int) -> Streams:
+    def for_scoring(self, workers: int, batch_size: int) -> Streams:
         """Each attempt needs new ones."""
-        return {split: self._parts(split, workers, None) for split in self._datasets}
+        return {split: self._parts(split, workers, batch_size, None) for split in self._datasets}
 
-    def for_training(self, workers: int) -> Streams:
+    def for_training(self, workers: int, batch_size: int) -> Streams:
         if "train" in self._datasets and self._training_rows is None:
             with users_code("Counting the training rows"):
                 self._training_rows = self._datasets["train"].count()
         totals = {"train": self._training_rows}
-        return {split: self._parts(split, workers, totals.get(split)) for split in self._datasets}
+        return {split: self._parts(split, workers, batch_size, totals.get(split)) for split in self._datasets}
 
-    def _parts(self, split: str, workers: int, total: int | None) -> list[RayRows]:
-        # Training needs equal parts, since every worker takes every step. Scoring must not have them: they drop rows.
-        return [
-            RayRows(part, total) for part in self._datasets[split].streaming_split(workers, equal=total is not None)
-        ]
+    def _parts(self, split: str, workers: int, batch_size: int, total: int | None) -> list[RayRows]:
+        """Training needs equal parts, as every worker takes every step. Scoring must not have them: they drop rows."""
+        dataset = self._datasets[split]
+        if total is None and workers > 1:  # Ray then deals whole blocks, and one file may be one block.
+            dataset = dataset.repartition(target_num_rows_per_block=batch_size)
+        return [RayRows(part, total) for part in dataset.streaming_split(workers, equal=total is not None)]
 
 
 def of_rank(streams: Streams, rank: int) -> dict[str, Stream]:

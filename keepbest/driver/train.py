@@ -57,7 +57,7 @@ def _train_on_workers(job: TrainJob, recipe: type[Recipe] | None, assignment: As
     def prepare() -> Work[Ending]:
         if recipe is None:
             return functools.partial(call_function, job.bundle, assignment)
-        streams = sources.for_training(resources.workers)
+        streams = sources.for_training(resources.workers, config.batch_size)
         return functools.partial(_train_on_worker, job.bundle, assignment, streams, not cluster.is_embedded())
 
     try:

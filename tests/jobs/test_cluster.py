@@ -212,9 +212,10 @@ def test_roberta_learns_from_ray_data_and_scores_every_row_at_any_number_of_work
     assert run.state.training_data.length < 60 * 8 and losses[-1] < losses[0]  # So it has crossed an epoch's end.
 
     best = find_checkpoint("roberta@best", bucket)
-    run_job(plan_evaluation(best, None, {"workers": 3, "batch_size": 15, "device": "cpu"}))
+    run_job(plan_evaluation(best, None, {"workers": 3, "batch_size": 6, "device": "cpu"}))
     (record,) = (found.record for found in evaluations_of(run))
     assert record.metrics == pytest.approx(best.saved.metrics, rel=1e-5) and record.data == best.saved.data
+    assert sum(bool(worker["examples"]) for worker in record.workers) > 1
     from transformers import AutoTokenizer
 
     tokens = AutoTokenizer.from_pretrained(small["tokenizer"])(
