@@ -28,8 +28,13 @@ def small_cnn() -> nn.Module:
     return nn.Sequential(*block, nn.Flatten(), nn.Linear(800, 10))
 
 
-def images() -> TensorDataset:
-    return TensorDataset(torch.rand(STEPS * BATCH, 1, 28, 28), torch.randint(10, (STEPS * BATCH,)))
+class OwnDataset(TensorDataset):
+    """keepbest cannot know what a class of the user's does, so it fetches by example and watches for randomness."""
+
+
+def images(own: bool) -> TensorDataset:
+    kind = OwnDataset if own else TensorDataset
+    return kind(torch.rand(STEPS * BATCH, 1, 28, 28), torch.randint(10, (STEPS * BATCH,)))
 
 
 def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Any) -> torch.Tensor:
@@ -41,20 +46,23 @@ def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Any) -> torc
 
 
 class SmallCNN(keepbest.Recipe):
+    class Params(keepbest.Params):
+        own_dataset: bool
+
     def setup(self, run: keepbest.Run) -> None:
         self.model = run.prepare(small_cnn())
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.rates = keepbest.State()
 
     def dataset(self, split: str) -> TensorDataset:
-        return images()
+        return images(self.params.own_dataset)
 
     def train_step(self, batch: Any) -> dict[str, Any]:
         return {"loss": step(self.model, self.optimizer, batch)}
 
     def fit(self, run: keepbest.Run) -> None:
         """The two loops take turns in the same processes, since a shared machine's speed drifts by the second."""
-        model, data = DistributedDataParallel(small_cnn()), images()
+        model, data = DistributedDataParallel(small_cnn()), images(self.params.own_dataset)
         optimizer = torch.optim.AdamW(model.parameters())
         loader = iter(DataLoader(data, BATCH // run.world_size, sampler=DistributedSampler(data)))
         batches = run.batches()
@@ -76,9 +84,11 @@ def steps_per_second(folder: Path) -> None:
     """Ours logs every step, writes its curves and listens for a stop. Neither saves while it is timed."""
     project = Project(folder / "project", folder / "store")
     (project.folder / "cnn.py").write_text("from benchmarks.loop import SmallCNN")
-    project.train(recipe="cnn.py:SmallCNN", workers=2, batch_size=BATCH, epochs=1, checkpoint=None)
-    found = project.weights(item="rates")
-    report("small CNN, 2 workers", found["ours"], found["bare"], "a bare DDP loop", 0.97, "steps/s", at_least=True)
+    settings = {"recipe": "cnn.py:SmallCNN", "workers": 2, "batch_size": BATCH, "epochs": 1, "checkpoint": None}
+    for name, own in (("TensorDataset", False), ("OwnDataset", True)):
+        project.train(run=name, params__own_dataset=own, **settings)
+        ours, bare = project.weights(name, "rates").values()
+        report(f"small CNN, 2 workers, {name}", ours, bare, "a bare DDP loop", 0.97, "steps/s", at_least=True)
 
 
 def long_run(folder: Path) -> None:

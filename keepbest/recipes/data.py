@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from keepbest.errors import InputError
 from keepbest.recipes import randomness
@@ -63,8 +63,14 @@ class Fetcher:
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], *, hashed: bool = False) -> None:
         self._dataset, self._collate, self._hashed = dataset, collate, hashed
         self._random = False
+        # Data in memory is where steps are short enough for the cost of fetching to show.
+        self._in_memory = type(dataset) is TensorDataset and getattr(collate, "__func__", None) is Recipe.collate
 
     def __getitem__(self, request: Request) -> Fetched:
+        if self._in_memory and not self._hashed:  # It can draw no random number, and gives a batch in one go.
+            indices = torch.tensor(request.indices, device="cpu")
+            batch = [tensor.index_select(0, indices.to(tensor.device)) for tensor in self._dataset.tensors]
+            return Fetched(request.indices, batch, None, False)
         before = randomness.get_states()
         if not self._random:
             # Seeding each example costs more than fetching many a one, so it waits until it makes a difference.

@@ -8,6 +8,7 @@ import torch
 import keepbest
 from keepbest.errors import InputError
 from keepbest.recipes import batches
+from keepbest.recipes.data import Fetcher, Request
 from keepbest.training.feed import shuffled
 from tests.support.stores import steps
 
@@ -201,3 +202,11 @@ def test_a_change_after_the_loop_is_scored_and_saved(project):
     run = project.train(recipe=recipe)
     assert steps(run) == [10, 20] and not project.weights()["4.weight"].any()
     assert run.latest.saved.metrics["val_loss"] == pytest.approx(math.log(3))
+
+
+def test_tensors_in_memory_give_the_batch_that_collating_their_examples_would():
+    data = torch.utils.data.TensorDataset(torch.rand(5, 9).T, torch.arange(9))
+    request, collate = Request([7, 0, 7], ""), keepbest.Recipe().collate
+    quick, general = (Fetcher(dataset, collate)[request].batch for dataset in (data, list(data)))
+    assert type(quick) is type(general)
+    torch.testing.assert_close(quick, general, rtol=0, atol=0, check_stride=True)
