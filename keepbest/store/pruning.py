@@ -49,8 +49,8 @@ class Pruner:
             try:
                 candidates = candidates - self._files_of(saved, state)
             except DamagedCheckpointError:  # With its manifest unreadable, spare all that it could refer to.
-                spared = (step_folder(saved.step), "shared/")
-                candidates = {path for path in candidates if not path.startswith(spared)}
+                places, attempt = (step_folder(saved.step), "shared/"), attempt_of(saved.manifest) or 0
+                candidates = {p for p in candidates if not p.startswith(places) or (attempt_of(p) or 0) > attempt}
         for path in sorted(candidates):
             (self._folder / path).delete()
         for folder in {path.rpartition("/")[0] for path in candidates}:
