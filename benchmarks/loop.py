@@ -76,7 +76,13 @@ class SmallCNN(keepbest.Recipe):
             for batch in itertools.islice(loader, TURN):
                 step(model, optimizer, batch)
 
-        turns = [(timed(ours), timed(bare)) for _ in range(STEPS // TURN)][1:]
+        # What keepbest does by the clock must not come due during the other loop's turns, at keepbest's expense.
+        away, turns = 0.0, []
+        run._pacer._clock = lambda: time.monotonic() - away  # type: ignore[attr-defined]
+        for _ in range(STEPS // TURN):
+            turns.append((timed(ours), timed(bare)))
+            away += turns[-1][1]
+        del turns[0]
         self.rates.ours, self.rates.bare = (TURN * len(turns) / sum(side) for side in zip(*turns, strict=True))
 
 
