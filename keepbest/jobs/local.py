@@ -57,7 +57,7 @@ class LocalDriver:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        self._lines: queue.Queue[str | None] = queue.Queue()
+        self.lines: queue.Queue[str | None] = queue.Queue()
         threading.Thread(target=self._read, name="keepbest-driver-output", daemon=True).start()
 
     def give(self, job: Job) -> None:
@@ -66,12 +66,6 @@ class LocalDriver:
         with contextlib.suppress(OSError, ValueError):  # A driver that has died already says why in its output.
             pipe.write(job.to_bytes() + b"\n")
             pipe.flush()
-
-    def read_line(self, timeout: float) -> str | None:
-        try:
-            return self._lines.get(timeout=timeout)
-        except queue.Empty:
-            return ""
 
     def ask_to_stop(self) -> None:
         self._child.ask_to_stop()
@@ -87,5 +81,5 @@ class LocalDriver:
         assert process.stdout is not None and process.stdin is not None
         with contextlib.suppress(OSError), process.stdout, process.stdin:
             for line in process.stdout:
-                self._lines.put(line.decode(errors="replace"))
-        self._lines.put(None)
+                self.lines.put(line.decode(errors="replace"))
+        self.lines.put(None)

@@ -52,15 +52,9 @@ class RemoteDriver:
                 job.but(lease=self._id if leased else None), {"keepbest.job": key, "keepbest.flow_run": flow_run}
             )
             log.info("Submitted the Ray job %s to %s", self._id, address)
-        self._lines: queue.Queue[str | None] = queue.Queue()
+        self.lines: queue.Queue[str | None] = queue.Queue()
         self._ending = "was still running"
         threading.Thread(target=self._follow, name="keepbest-job-output", daemon=True).start()
-
-    def read_line(self, timeout: float) -> str | None:
-        try:
-            return self._lines.get(timeout=timeout)
-        except queue.Empty:
-            return ""
 
     def ask_to_stop(self) -> None:
         """Ray sends SIGTERM, and waits for as long as the job's environment tells it to."""
@@ -98,7 +92,7 @@ class RemoteDriver:
             *lines, partial = (partial + text[max(seen - position, 0) :]).split("\n")
             seen, answered = max(seen, position + len(text)), time.monotonic()
             for line in lines:
-                self._lines.put(line + "\n")
+                self.lines.put(line + "\n")
 
         async def tail() -> None:
             position = 0
@@ -120,7 +114,7 @@ class RemoteDriver:
                     self._ending = f"could not be reached for {_OUTAGE_SECONDS} seconds"
                     break
             time.sleep(1)
-        self._lines.put(None)
+        self.lines.put(None)
 
 
 def _connect(address: str) -> JobSubmissionClient:

@@ -1,6 +1,7 @@
 """Running a job to its end, and stopping it well when the flow is interrupted."""
 
 import logging
+import queue
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -15,8 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Driver(Protocol):
-    def read_line(self, timeout: float) -> str | None:
-        """The next line of its output; "" if there is none yet; None once it has ended."""
+    lines: queue.Queue[str | None]  # Its output, and then None once it has ended.
 
     def ask_to_stop(self) -> None: ...
 
@@ -56,7 +56,7 @@ def _start(job: Job) -> Driver:
 
 def _listen(driver: Driver, meanwhile: Callable[[], None], deadline: float) -> dict[str, Any] | None:
     next_call = 0.0
-    while time.monotonic() < deadline and (line := driver.read_line(0.2)) is not None:
+    while time.monotonic() < deadline and (line := _next_line(driver)) is not None:
         event = events.decode(line)
         if event is None:
             chatter(line)
@@ -70,3 +70,11 @@ def _listen(driver: Driver, meanwhile: Callable[[], None], deadline: float) -> d
             meanwhile()
             next_call = time.monotonic() + 0.2
     return None
+
+
+def _next_line(driver: Driver) -> str | None:
+    """Empty if the driver has said nothing for a moment."""
+    try:
+        return driver.lines.get(timeout=0.2)
+    except queue.Empty:
+        return ""
