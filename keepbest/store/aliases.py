@@ -37,6 +37,7 @@ class Verdict(Record):
     metric: str | None = None
     difference: float | None = None  # The challenger's score less the champion's.
     interval: Interval | None = None
+    code: str | None = None  # Which code gave the champion the score that decided: "current" or "stored".
 
 
 class Decision(Record):

@@ -25,6 +25,9 @@ class Evaluation(Document):
     split: str
     examples: int
     data: str  # The fingerprint of what was scored.
+    content: str | None = None  # Of the examples themselves, whatever the recipe calls them. None if not known.
+    opened: dict[str, str] = {}  # The files that the recipe read, with what shows that each is unchanged.
+    probe: dict[str, float] = {}  # Sums of the outputs for the first few examples.
     code: Code
     params: dict[str, Any]
     snapshot: Any = None

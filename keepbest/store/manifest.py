@@ -21,6 +21,11 @@ class Item(Record):
     files: dict[RelativePath, File]  # Relative to the run's folder; the index is one of them.
 
 
+class OpenedFile(Record):
+    checksum: str
+    is_data: bool = False  # Only `dataset` reads it, so a resume judges it by the examples that come of it.
+
+
 class Manifest(Document):
     """Its checksum is the checkpoint's id."""
 
@@ -36,6 +41,7 @@ class Manifest(Document):
     recipe: str | None = None
     params: dict[str, Any] | None = None
     start: RelativePath | None = None
+    opened: dict[RelativePath, OpenedFile] = {}  # Small files beside the code that the recipe has read.
     items: dict[str, Item]
 
     @property
@@ -64,6 +70,7 @@ class Part(Record):
 
     state: Any
     tensors: dict[str, TensorEntry]
+    rebound: tuple[str, ...] | None = None  # Of a `State`: the places that no longer hold the object they began with.
 
 
 class Index(Record):

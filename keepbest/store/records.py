@@ -109,6 +109,7 @@ class Code(Record):
     root: str | None = None  # The folder that `files` are relative to; None for an installed module.
     file: RelativePath | None = None
     files: dict[RelativePath, str] = {}  # With their checksums.
+    include: tuple[str, ...] = ()  # The patterns, relative to `root`, that added to `files`.
     digest: str
 
     def __str__(self) -> str:
