@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
 from keepbest.errors import DivergedError
@@ -35,7 +35,7 @@ class Outline:
             key: TensorEntry.model_construct(dtype=DTYPE_NAMES[tensor.dtype], shape=tuple(tensor.shape), slices=())
             for key, tensor in item.tensors.items()
         }
-        return cls(Captured(item.kind, item.state, {}), entries)
+        return cls(replace(item, tensors={}), entries)
 
 
 @dataclass
@@ -192,4 +192,4 @@ def _part(name: str, outline: Outline, reports: Sequence[_Written]) -> Part:
         return tuple(sorted(found, key=lambda stored: stored.start))
 
     tensors = {key: entry.but(slices=slices(key)) for key, entry in outline.tensors.items()}
-    return Part(state=outline.item.state, tensors=tensors)
+    return Part(state=outline.item.state, tensors=tensors, rebound=outline.item.rebound)
