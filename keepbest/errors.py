@@ -22,6 +22,10 @@ class MissingFileError(StoreError):
     """The store answered that a file does not exist."""
 
 
+class AccessDeniedError(StoreError):
+    """The store answered that this user may not do that. An outage or a full disk is never this."""
+
+
 class DamagedCheckpointError(KeepbestError):
     """A checkpoint's file has the wrong checksum or is confirmed absent."""
 

@@ -5,7 +5,6 @@ whether every rank calls `save` and `log`, or only rank 0. Every rank must call 
 """
 
 import contextlib
-import json
 import logging
 import os
 import time
@@ -15,6 +14,7 @@ from typing import Any
 
 from keepbest.api import Checkpoint, Storage
 from keepbest.config.origins import validate
+from keepbest.config.recording import as_recorded, was_recorded_as_text
 from keepbest.config.schema import Checkpointing
 from keepbest.errors import InputError, KeepbestError, StoppedError, did_you_mean, listing
 from keepbest.provenance import git_state, package_versions, user_name
@@ -23,11 +23,12 @@ from keepbest.store.curves import Point
 from keepbest.store.location import Location, open_storage
 from keepbest.store.names import check_metric_name
 from keepbest.store.ownership import Claim, check_writable, wait_until_free
-from keepbest.store.records import Mode, Start
+from keepbest.store.records import Mode, Outcome, Start
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run, run_folder
 from keepbest.tensors import own_ranks
 from keepbest.tensors.items import is_item
 from keepbest.tensors.loading import restore
+from keepbest.tensors.matching import holds
 from keepbest.tensors.peers import Peers
 from keepbest.tensors.saving import Saver
 from keepbest.training.assignment import Assignment
@@ -59,11 +60,11 @@ class RunWriter:
         self._saver: Saver | None = None
         self._peers: Peers | None = None  # Made once all ranks are needed.
         self._step: int | None = None  # Of the last restore or save.
-        self._scored_step: int | None = None
         self._asked: int | None = None
         self._resumed: StoredCheckpoint | None = None
         self._side_files: dict[str, Any] = {}
         self._reported = 0.0
+        self._resuming = False
 
     def restore(self, **items: Any) -> int:
         """Load the newest whole checkpoint into live objects. Returns its step, or 0 for a new run."""
@@ -98,17 +99,21 @@ class RunWriter:
         peers, self._asked = self._peers_for(items, "save"), step
         if self._scribe is None and peers.size == 1:
             return
-        if not peers.on_first(lambda: self._continue_at(step, bool(scores))):
-            return
+        if self._saver is not None:
+            self._saver.wait()
+        scored = peers.on_first(lambda: self._continue_at(step))
         if new := {name: item for name, item in items.items() if name not in self._side_files}:
             self._side_files |= {name: side_files({name: item}) for name, item in new.items()}
         files = {key: value for name in items for key, value in self._side_files[name].items()}
         # A tokenizer has files and no state.
         stateful = {name: item for name, item in items.items() if is_item(item) or not self._side_files[name]}
+        if scored and not scores and holds(scored, stateful, peers):
+            log.warning("Step %d is already saved with its scores, and nothing has changed since.", step)
+            return
         if self._saver is None:
-            attempt = peers.share(self._scribe.state.attempt if self._scribe else 0)
+            attempt, tag = peers.share((self._scribe.attempt, self._scribe.tag) if self._scribe else (0, ""))
             commit = self._scribe.commit if self._scribe else None
-            self._saver = Saver(self._folder, attempt, commit, peers, background=self._settings.background)
+            self._saver = Saver(self._folder, attempt, commit, peers, background=self._settings.background, tag=tag)
             if self._resumed is not None:
                 self._saver.start_from(stateful, self._resumed)
         self._record(step, scores, scored=bool(scores))
@@ -124,15 +129,24 @@ class RunWriter:
         return self._peers or Peers()
 
     def _resume(self, load: Callable[[StoredCheckpoint], None], peers: Peers) -> StoredCheckpoint | None:
-        run = peers.on_first(lambda: read_run(self._folder))
+        self._resuming = True
+        if self._saver is not None:
+            self._saver.wait()
+        run = peers.on_first(self._current_run)
         self._resumed = found = newest_whole(run, load, self._scribe, peers) if run else None
         if self._scribe is not None and self._step is None:
-            self._step = found.saved.step if found else 0
-            self._scribe.resume_from(self._step)
+            step = found.saved.step if found else 0
+            self._scribe.resume_from(step)
+            self._step = step
         return found
 
-    def _continue_at(self, step: int, scored: bool) -> bool:
-        """Whether to go on with a save of this step."""
+    def _current_run(self) -> StoredRun | None:
+        if self._scribe is not None:
+            self._scribe.check_not_removed()
+        return read_run(self._folder)
+
+    def _continue_at(self, step: int) -> StoredCheckpoint | None:
+        """Refuses a step that cannot come next. Returns the step's newest save, if that has scores."""
         assert self._scribe is not None
         state = self._scribe.state
         if self._step is None and state.checkpoints and step <= state.step:
@@ -144,11 +158,8 @@ class RunWriter:
             self._scribe.resume_from(state.step)
         elif step < self._step:
             raise InputError(f"Step {step} cannot follow step {self._step}. Count on from what run.restore returns.")
-        if not scored and (step == self._scored_step or any(s.step == step and s.metrics for s in state.checkpoints)):
-            log.warning("Step %d is already saved with its scores, and stays so. To replace it, give scores.", step)
-            return False
-        self._step, self._scored_step = step, step if scored else None
-        return True
+        self._step, latest = step, self._scribe.run.latest
+        return latest if latest and latest.saved.step == step and latest.saved.metrics else None
 
     def _record(self, step: int, values: Mapping[str, float], *, scored: bool = False) -> None:
         if self._scribe is None or not values:
@@ -177,12 +188,15 @@ def open_run(
     storage: Storage = None,
     metric: str | None = None,
     mode: Mode | None = None,
-    params: Mapping[str, Any] | None = None,
+    params: object = None,
     keep_best: int | None = 3,
     keep_last: int | None = 2,
     background: bool = True,
 ) -> Iterator[RunWriter]:
-    """Open "EXPERIMENT/RUN" for writing, in a `with` block. Under the train flow, the config decides instead."""
+    """Open "EXPERIMENT/RUN" for writing, in a `with` block. Under the train flow, the config decides instead.
+
+    `params` is a mapping or a config object: a dataclass, a namespace, OmegaConf's or pydantic's.
+    """
     opened, is_first, claim = time.time(), own_ranks.rank() == 0, None
     recorded: dict[str, Any] | None
     if flow_job is not None:
@@ -196,25 +210,28 @@ def open_run(
             "keep_last": keep_last,
             "background": background,
         }
-        folder, settings, recorded = folder_of(name, storage), validate(Checkpointing, given, {}), _as_json(params)
-        claim = _claim(folder, settings, recorded) if is_first else None
-        token = claim.token if claim else ""
+        folder, settings = folder_of(name, storage), validate(Checkpointing, given, {})
+        claim = _claim(folder, settings, params) if is_first else None
+        token, recorded = (claim.token, claim.state.params) if claim else ("", None)
     writer = None
     try:
         scribe = Scribe(folder, token, settings, own_ranks.count()) if is_first else None
         writer = RunWriter(folder, settings, scribe, {"params": recorded, "start": f"starts/{token}.json"})
         yield writer
         writer._close(failed=False)
-    except BaseException as error:
-        if writer is not None:
-            writer._close(failed=True)
         if claim is not None:
-            with contextlib.suppress(KeepbestError):  # The user's own error matters more.
-                claim.give_up("stopped" if isinstance(error, KeyboardInterrupt) else "failed", repr(error))
+            claim.finish("finished")
+    except BaseException as error:
+        try:
+            if writer is not None:
+                writer._close(failed=True)
+        finally:  # Also after a second Ctrl-C, or the run would stay claimed for as long as this process lives.
+            if claim is not None:
+                outcome: Outcome = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+                with contextlib.suppress(KeepbestError):  # The user's own error matters more.
+                    claim.give_up(outcome, repr(error), extending=writer is None or writer._resuming)
         raise
-    if claim is not None:
-        claim.finish("finished")
-    elif not is_first and writer._asked is not None:
+    if not is_first and writer._asked is not None:
         own_ranks.confirm_saved(folder, writer._asked, opened)
 
 
@@ -225,17 +242,16 @@ def folder_of(name: str | None, storage: Storage) -> Location:
     return run_folder(open_storage(storage), experiment, run)
 
 
-def _claim(folder: Location, settings: Checkpointing, params: dict[str, Any] | None) -> Claim:
+def _claim(folder: Location, settings: Checkpointing, given: object) -> Claim:
+    params = None if given is None else as_recorded(given)
     check_writable(folder)
     previous: StoredRun | None = wait_until_free(folder)
     if previous and previous.state.checkpoints:
+        if params != previous.state.params and was_recorded_as_text(previous.state.params, given):
+            params = previous.state.params
         refuse_other_settings(previous, params, settings)
     start = Start(time=time.time(), git=git_state(os.getcwd()), packages=package_versions(), user=user_name())
     return Claim(folder, previous, start, params=params, metric=settings.metric, mode=settings.mode)
-
-
-def _as_json(params: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    return None if params is None else dict(json.loads(json.dumps(dict(params), default=str), parse_constant=str))
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:

@@ -120,7 +120,7 @@ def size(count: float) -> str:
 
 
 def _list_experiments(root: Location, json: bool) -> None:
-    found = [{"experiment": name, "runs": len((root / name / "runs").names())} for name in experiments(root)]
+    found = [{"experiment": name, "runs": len((root / name / "runs").folders())} for name in experiments(root)]
     if json:
         terminal.show_json(found)
     elif found:

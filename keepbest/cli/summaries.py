@@ -24,7 +24,8 @@ def describe_checkpoint(checkpoint: Mapping[str, Any] | None) -> str:
 
 
 def reference(checkpoint: Mapping[str, Any]) -> str:
-    return f"{checkpoint['experiment']}/{checkpoint['run']}@step={checkpoint['step']}"
+    suffix = checkpoint["uri"].rpartition("/step-")[2].lstrip("0123456789")  # Of a step that was saved again.
+    return f"{checkpoint['experiment']}/{checkpoint['run']}@step={checkpoint['step']}{suffix}"
 
 
 def time_rows(seconds: Mapping[str, float]) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import functools
 import json
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from keepbest.driver import cluster, worker
@@ -29,7 +29,8 @@ def predict(job: PredictJob, control: Control) -> dict[str, Any]:
     job.refuse_used_folder()
     files = list_parquet(Location(job.input)) if job.input else None
     mine = f"part-{uuid.uuid4().hex[:8]}"
-    control.on_failure = lambda error: _remove_parts(out, mine, ())
+    new_folders = out.absent_folders()
+    control.on_failure = lambda error: _clear_up(out, mine, new_folders)
 
     resources = cluster.connect(job, control, uses_ray_data=uses_ray_data(recipe) and not files)
     sources = Sources(recipe, task.code, task.params, [] if files else [task.split])
@@ -66,4 +67,11 @@ def _remove_parts(out: Location, prefix: str, keep: Collection[str]) -> None:
     for name in set(out.names()) - set(keep):
         if name.startswith(prefix):
             (out / name).delete()
-    out.remove_if_empty()
+
+
+def _clear_up(out: Location, prefix: str, new_folders: Sequence[Location]) -> None:
+    """A summary may have arrived although writing it seemed to fail. The prediction is then finished, and stays."""
+    if prefix.encode() not in ((out / SUMMARY).read_if_present() or b""):
+        _remove_parts(out, prefix, ())
+        for folder in new_folders:
+            folder.remove_if_empty()

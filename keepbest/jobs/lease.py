@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 
-from keepbest.errors import InputError, KeepbestError
+from keepbest.errors import AccessDeniedError, InputError, KeepbestError
 from keepbest.store.location import Location
 
 
@@ -20,7 +20,7 @@ class Lease:
         """False for someone who may only read the store; their job then runs to its end whatever becomes of them."""
         try:
             self._renew()
-        except KeepbestError:
+        except AccessDeniedError:
             return False
         self._renewer = threading.Thread(target=self._keep_renewing, name="keepbest-lease", daemon=True)
         self._renewer.start()

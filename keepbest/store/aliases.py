@@ -72,8 +72,7 @@ class AliasMovedError(KeepbestError):
 
 class Alias:
     def __init__(self, storage: Location, experiment: str, name: str) -> None:
-        # MLflow's registry keeps "latest" and "v1" for itself.
-        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name) or re.fullmatch(r"best|latest|v\d+", name.lower()):
+        if not _can_name_an_alias(name):
             raise InputError(
                 f'"{name[:80]}" cannot name an alias. Use up to 64 letters, digits, _ and -, starting with a letter; '
                 "best, latest and v1, v2... are reserved."
@@ -112,8 +111,11 @@ class Alias:
 
     def checkpoint_of(self, holder: Holder) -> StoredCheckpoint:
         run = read_run(self._run_folder(holder))
-        if run is None:
-            raise KeepbestError(f"{self} names {holder}, whose run has been removed. Promote another with --force.")
+        if run is None or all(saved.id != holder.checkpoint.id for saved in run.state.kept):
+            reused = " (the run of that name does not hold it)" if run else ""
+            raise KeepbestError(
+                f"{self} names {holder}, whose run has been removed{reused}. Promote another with --force."
+            )
         return StoredCheckpoint(run, holder.checkpoint)
 
     def record(
@@ -143,6 +145,7 @@ class Alias:
         if len(seen.holders) < 2:
             raise InputError(f"{self} has no earlier holder to go back to. Name one: keepbest promote REF --force.")
         *_, back_to, leaving = seen.holders
+        self.checkpoint_of(back_to)  # Its run may be gone.
         verdict = Verdict(promoted=True, reason=f"Rolled back from {leaving}.")
         decision = Decision.model_validate(
             dict(action="rollback", time=time.time(), candidate=back_to, verdict=verdict, **facts)
@@ -171,4 +174,10 @@ class Alias:
 
 
 def aliases_of(storage: Location, experiment: str) -> list[Alias]:
-    return [Alias(storage, experiment, name) for name in (storage / experiment / "aliases").names()]
+    names = (storage / experiment / "aliases").folders()
+    return [Alias(storage, experiment, name) for name in names if _can_name_an_alias(name)]
+
+
+def _can_name_an_alias(name: str) -> bool:
+    reserved = re.fullmatch(r"best|latest|v\d+", name.lower())  # MLflow's registry keeps "latest" and "v1".
+    return bool(re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name)) and not reserved

@@ -1,11 +1,16 @@
 """The few file operations that the store needs, and their read-only form over any fsspec URL."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from keepbest.errors import InputError
+from keepbest.errors import AccessDeniedError, InputError
 
 Chunks = Sequence[bytes | memoryview]
+
+
+class ReadOnlyError(InputError, AccessDeniedError):
+    """Nobody can write to an address of this kind."""
 
 
 class Backend:
@@ -38,9 +43,13 @@ class Backend:
         names = (path.rstrip("/").rpartition("/")[2] for path in paths)
         return sorted(name for name in names if not name.startswith("."))
 
-    def first_names(self, uri: str) -> list[str]:
-        """The start of `names`, where a backend can get that more cheaply."""
-        return self.names(uri)
+    def first_names(self, uri: str, pattern: str) -> list[str]:
+        """The first of the `names` that match, where a backend can get those more cheaply than all."""
+        return [name for name in self.names(uri) if re.fullmatch(pattern, name)]
+
+    def folders(self, uri: str) -> list[str]:
+        """Those of `names` that are not files."""
+        return [name for name in self.names(uri) if self.fs.isdir(f"{uri}/{name}")]
 
     def walk(self, uri: str) -> list[str]:
         """Every file below a folder, relative to it."""
@@ -56,7 +65,11 @@ class Backend:
         raise _read_only(uri)
 
     def create(self, uri: str, data: bytes) -> bool:
-        """Store a file, atomically and durably, unless it exists. Of racing callers one wins."""
+        """Store a file, atomically and durably, unless it exists. Of racing callers one wins.
+
+        A request that arrived, and was sent again because its answer did not, has won. On S3 that shows by
+        the content, so callers who race must differ in theirs.
+        """
         raise _read_only(uri)
 
     def delete(self, uri: str) -> None:
@@ -67,8 +80,8 @@ class Backend:
         """Remove a folder that holds nothing. Object stores have no such thing."""
 
 
-def _read_only(uri: str) -> InputError:
-    return InputError(
+def _read_only(uri: str) -> ReadOnlyError:
+    return ReadOnlyError(
         f"keepbest can read {uri} but not write there: writing needs an atomic create-if-absent. "
         "Use a folder or an s3:// address as the storage."
     )

@@ -22,23 +22,28 @@ Curves = dict[str, list[Point]]
 
 class Segment(Document):
     curves: dict[str, list[tuple[int, float, float]]]
+    run: str | None = None  # The run's id. The writer of a deleted run may leave a segment in its successor.
 
 
 def segment_file(run: Location, attempt: int, number: int) -> Location:
     return run / f"curves/{attempt_tag(attempt)}-{number:06d}.json"
 
 
-def write_segment(run: Location, attempt: int, number: int, curves: Curves) -> None:
+def write_segment(run: Location, run_id: str, attempt: int, number: int, curves: Curves) -> bool:
+    """False if the number is another run's. A segment that is already there, as it is, counts as written."""
     plain = {name: [tuple(point) for point in points] for name, points in curves.items()}
-    segment_file(run, attempt, number).create(Segment.model_construct(curves=plain).to_bytes())
+    file, data = segment_file(run, attempt, number), Segment.model_construct(curves=plain, run=run_id).to_bytes()
+    return file.create(data) or file.read() == data
 
 
-def read_segment(run: Location, attempt: int, number: int) -> Curves | None:
+def read_segment(run: Location, run_id: str, attempt: int, number: int) -> Curves | None:
     file = segment_file(run, attempt, number)
     data = file.read_if_present()
     if data is None:
         return None
-    return {name: [Point(*point) for point in points] for name, points in Segment.parse(data, file).curves.items()}
+    segment = Segment.parse(data, file)
+    curves = segment.curves if segment.run in (None, run_id) else {}
+    return {name: [Point(*point) for point in points] for name, points in curves.items()}
 
 
 def read_history(run: Location, state: RunState) -> Curves:
@@ -46,12 +51,14 @@ def read_history(run: Location, state: RunState) -> Curves:
     found = (re.fullmatch(r"a(\d+)-(\d+)\.json", name) for name in (run / "curves").names())
     keys = sorted((int(match[1]), int(match[2])) for match in found if match)
     with ThreadPoolExecutor(16) as pool:
-        segments = pool.map(lambda key: read_segment(run, *key) or {}, keys)
+        segments = pool.map(lambda key: read_segment(run, state.id, *key) or {}, keys)
         return merge(current(segment, attempt, state) for (attempt, _), segment in zip(keys, segments, strict=True))
 
 
 def current(curves: Curves, attempt: int, state: RunState) -> Curves:
     """Without the points that a later attempt has superseded."""
+    if any(other.number == attempt and other.withdrawn for other in state.attempts):
+        return {}
     resumes = [later.from_step for later in state.attempts if later.number > attempt and later.from_step is not None]
     if not resumes:
         return curves

@@ -1,13 +1,14 @@
 """The JSON documents of the store: frozen records, strict JSON, and a format version."""
 
 import json
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 import xxhash
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from keepbest.errors import InputError, StoreError
 from keepbest.store.backend import Chunks
+from keepbest.store.location import MAX_DOCUMENT_BYTES
 
 FORMAT = 1
 
@@ -15,6 +16,7 @@ FORMAT = 1
 class Record(BaseModel):
     """NaN and the infinities are written as strings, which keeps the JSON strict."""
 
+    max_bytes: ClassVar[int] = MAX_DOCUMENT_BYTES
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
 
     def but(self, **changes: object) -> Self:
@@ -22,6 +24,20 @@ class Record(BaseModel):
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json().encode()
+
+    def readable_bytes(self, what: str) -> bytes:
+        """For the store: refuses to give what `parse` would not take back. `what` names it for the user."""
+        try:
+            data = self.to_bytes()
+            if len(data) <= self.max_bytes:
+                self.model_validate_json(data)
+                return data
+            problem = f"it is {len(data) >> 20} MiB as JSON, and the limit is {self.max_bytes >> 20}"
+            advice = "Keep large data in tensors, NumPy arrays or files of your own"
+        except ValueError as error:
+            problem = (error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error))[:200]
+            advice = "Keep text that is not Unicode, and whole numbers of over 4,300 digits, as bytes; and nest less"
+        raise InputError(f"Cannot store {what}, since it could not be read back: {problem}. {advice}.")
 
     @classmethod
     def parse(cls, data: bytes, source: object) -> Self:
@@ -54,6 +70,11 @@ def _refuse_newer_format(data: bytes, source: object) -> None:
         return
     if version > FORMAT:
         raise InputError(f"{source} has format {version}, and this keepbest reads up to {FORMAT}. Upgrade keepbest.")
+
+
+def storable(text: str) -> str:
+    """A message may quote a file's name that is not Unicode, and JSON cannot hold that."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _inside(path: str) -> str:

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from keepbest.errors import InputError, KeepbestError, StoreError
+from keepbest.errors import AccessDeniedError, KeepbestError
 from keepbest.home import home
 from keepbest.store.documents import Document, checksum
 from keepbest.store.location import Location
 from keepbest.store.manifest import File
 from keepbest.store.records import Code, FlowRun, Saved
-from keepbest.store.runs import StoredCheckpoint, StoredRun, json_numbers
+from keepbest.store.runs import StoredCheckpoint, StoredRun, json_numbers, read_run
 
 log = logging.getLogger(__name__)
 
@@ -84,20 +84,25 @@ class StoredEvaluation:
 def keep_evaluation(run: StoredRun, record: Evaluation, table: bytes | memoryview) -> StoredEvaluation:
     """In the store; for someone who may only read that, in their home folder."""
     record = record.but(table=File(size=len(table), checksum=checksum([table])))
+    data = record.readable_bytes("the evaluation, with its parameters and snapshot")
 
     def write(root: Location) -> StoredEvaluation:
         stored = StoredEvaluation(run, root / record.checkpoint.id / record.id, record)
         stored.table_file.write([table])
-        (stored.folder / "evaluation.json").create(record.to_bytes())  # Last: this is what lists it.
+        (stored.folder / "evaluation.json").create(data)  # Last: this is what lists it.
         return stored
 
     in_store, at_home = _roots(run)
-    try:
-        return write(in_store)
-    except (StoreError, InputError) as error:
-        stored = write(at_home)
-        log.warning("This evaluation is kept in %s, not in the store. %s", stored.folder, error)
-        return stored
+    now = read_run(run.folder)
+    reason = f"{run} was deleted meanwhile."
+    if now is not None and now.state.id == run.state.id:
+        try:
+            return write(in_store)
+        except AccessDeniedError as error:
+            reason = str(error)
+    stored = write(at_home)
+    log.warning("This evaluation is kept in %s, not in the store. %s", stored.folder, reason)
+    return stored
 
 
 def read_evaluation(run: StoredRun, folder: Location) -> StoredEvaluation | None:
@@ -112,8 +117,8 @@ def evaluations_of(run: StoredRun, checkpoint_id: str | None = None) -> list[Sto
     if checkpoint_id:
         parents = [in_store / checkpoint_id, at_home / checkpoint_id]
     else:
-        parents = [in_store / name for name in in_store.names()]
-    found = (read_evaluation(run, parent / name) for parent in parents for name in parent.names())
+        parents = [in_store / name for name in in_store.folders()]
+    found = (read_evaluation(run, parent / name) for parent in parents for name in parent.folders())
     return sorted((stored for stored in found if stored), key=lambda stored: stored.record.time)
 
 

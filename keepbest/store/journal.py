@@ -3,7 +3,6 @@
 Entries are never deleted: a writer that wakes from a long pause must find its number taken.
 """
 
-import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -35,10 +34,8 @@ class Journal(Generic[State]):
 
     def newest(self) -> Entry[State] | None:
         """One listing and one read."""
-        for name in self.folder.first_names():
-            if re.fullmatch(r"\d{10}\.json", name):
-                return self.entry(_LAST - int(name[:10]))
-        return None
+        names = self.folder.first_names(r"[0-9]{10}\.json")
+        return self.entry(_LAST - int(names[0][:10])) if names else None
 
     def entry(self, number: int) -> Entry[State] | None:
         file = self._file(number)
@@ -57,7 +54,7 @@ class Journal(Generic[State]):
         `change` may raise to give up. The state that it is given may be stale; the append then loses.
         """
         nonce = uuid.uuid4().hex
-        head = self._known or self.newest()
+        head = self._known if self._known and self._stands(self._known) else self.newest()
         for _ in range(_MAX_CONFLICTS):
             entry = self._entry_type(
                 number=head.number + 1 if head else 0,
@@ -66,16 +63,24 @@ class Journal(Generic[State]):
                 nonce=nonce,
                 state=change(head.state if head else None),
             )
-            # A create that timed out and was retried reports a conflict with its own write.
-            if self._file(entry.number).create(entry.to_bytes()) or self._holds(entry.number, nonce):
-                self._known = entry
-                return entry.state
+            file = self._file(entry.number)
+            if file.create(entry.readable_bytes(f"an entry of {self.folder}")) or self._stands(entry):
+                if head is None or self._stands(head):
+                    self._known = entry
+                    return entry.state
+                if self._stands(entry):  # The journal was removed meanwhile, and this landed in another, or in none.
+                    file.delete()
             head = self.newest()
         raise StoreError(f"Cannot append to {self.folder}: other writers won {_MAX_CONFLICTS} times in a row.")
 
-    def _holds(self, number: int, nonce: str) -> bool:
-        entry = self.entry(number)
-        return entry is not None and entry.nonce == nonce
+    def take_back_first(self) -> None:
+        """Undo the append that began this journal, if that is still all that it holds."""
+        if self._known and self._known.number == 0 and self.entry(1) is None and self._stands(self._known):
+            self._file(0).delete()
+
+    def _stands(self, entry: Entry[State]) -> bool:
+        found = self.entry(entry.number)
+        return found is not None and found.nonce == entry.nonce
 
     def _file(self, number: int) -> Location:
         return self.folder / f"{_LAST - number:010d}.json"

@@ -24,6 +24,9 @@ class LocalBackend(Backend):
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def folders(self, uri: str) -> list[str]:
+        return [name for name in self.names(uri) if os.path.isdir(f"{uri}/{name}")]
+
     def write(self, uri: str, chunks: Chunks) -> None:
         _write(uri, chunks, durable=True)
         _sync_folder(os.path.dirname(uri))
@@ -37,7 +40,8 @@ class LocalBackend(Backend):
             try:
                 os.link(path, uri)
             except FileExistsError:
-                return False
+                if not os.path.samefile(path, uri):  # NFS sends a request again if its answer is lost.
+                    return False
         _sync_folder(os.path.dirname(uri))
         return True
 

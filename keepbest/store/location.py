@@ -1,6 +1,7 @@
 """A place in a store. URIs stay strings throughout, since `Path` damages `scheme://`."""
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -11,17 +12,35 @@ from urllib.parse import unquote
 
 import fsspec
 
-from keepbest.errors import InputError, MissingFileError, StoreError
+from keepbest.errors import AccessDeniedError, InputError, MissingFileError, StoreError
 from keepbest.home import default_storage
 from keepbest.store.backend import Backend, Chunks
 from keepbest.store.local import LocalBackend
+from keepbest.store.variables import expand_variables
 
-MAX_DOCUMENT_BYTES = 64 * 2**20
+MAX_DOCUMENT_BYTES = 2**30
 
 
 def absolute_uri(given: str | os.PathLike[str], base: Path | None = None) -> str:
     """The one complete spelling of a folder or URL. A relative folder starts at `base`."""
     text = os.fspath(given).strip()
+    _spelled_out(text, base)  # First, so that no later message repeats a password.
+    return _spelled_out(expanded(text, base), base)
+
+
+def expanded(path: str, base: Path | None = None) -> str:
+    """With its environment variables filled in."""
+
+    def exists(start: str) -> bool:
+        place = Location(_spelled_out(start, base))
+        if place.is_local:
+            return os.path.lexists(place.uri)
+        return "$" not in place.uri.split("/")[2] and bool(place.first_names() or place.exists())
+
+    return expand_variables(path, exists)
+
+
+def _spelled_out(text: str, base: Path | None) -> str:
     if not text or "\0" in text:
         raise InputError("The storage address is empty or unreadable. Give a folder or s3://bucket/prefix.")
     scheme, separator, rest = text.partition("://")
@@ -31,7 +50,7 @@ def absolute_uri(given: str | os.PathLike[str], base: Path | None = None) -> str
             raise InputError(f'"{text}" is not a complete address. Write it as s3://bucket/prefix.')
         return os.path.abspath((base or Path.cwd()) / os.path.expanduser(text))
     if scheme == "file":
-        return absolute_uri(unquote(rest.removeprefix("localhost")), base)
+        return _spelled_out(unquote(rest.removeprefix("localhost")), base)
     if re.match(r"[^/]*:[^/]*@", rest):
         raise InputError(
             f"The {scheme}:// address holds a password, which would be recorded with every run. "
@@ -74,18 +93,29 @@ class Location:
     def is_local(self) -> bool:
         return "://" not in self.uri
 
-    def read(self) -> bytes:
-        with self._using("read") as backend:
-            data = backend.read(self.uri, MAX_DOCUMENT_BYTES + 1)
-        if len(data) > MAX_DOCUMENT_BYTES:
-            raise InputError(f"{self} is over {MAX_DOCUMENT_BYTES >> 20} MiB, the limit for a file of its kind.")
+    def read(self, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+        data = self.read_start(limit + 1)
+        if len(data) > limit:
+            raise InputError(f"{self} is over {limit >> 20} MiB, the limit for a file of its kind.")
         return data
 
-    def read_if_present(self) -> bytes | None:
+    def read_start(self, count: int) -> bytes:
+        with self._using("read") as backend:
+            return backend.read(self.uri, count)
+
+    def read_if_present(self, limit: int = MAX_DOCUMENT_BYTES) -> bytes | None:
         try:
-            return self.read()
+            return self.read(limit)
         except MissingFileError:
             return None
+
+    def exists(self) -> bool:
+        """Whether there is a file here."""
+        try:
+            self.read_start(1)
+        except MissingFileError:
+            return False
+        return True
 
     def read_into(self, buffers: Sequence[memoryview]) -> bool:
         with self._using("read") as backend:
@@ -95,9 +125,18 @@ class Location:
         with self._using("list") as backend:
             return backend.names(self.uri)
 
-    def first_names(self) -> list[str]:
+    def first_names(self, pattern: str = "(?s).+") -> list[str]:
         with self._using("list") as backend:
-            return backend.first_names(self.uri)
+            return backend.first_names(self.uri, pattern)
+
+    def folders(self) -> list[str]:
+        with self._using("list") as backend:
+            return backend.folders(self.uri)
+
+    def absent_folders(self) -> list["Location"]:
+        """Those that writing a file in this folder would make, innermost first."""
+        places = (self.uri, *map(str, Path(self.uri).parents)) if self.is_local else ()
+        return [Location(place) for place in places if not os.path.exists(place)]
 
     def walk(self) -> list[str]:
         with self._using("list") as backend:
@@ -132,7 +171,8 @@ class Location:
             yield _backend(scheme, os.getpid(), settings)
         except OSError as error:
             absent = verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError)
-            kind = MissingFileError if absent else StoreError
+            denied = isinstance(error, PermissionError) or error.errno == errno.EROFS
+            kind = MissingFileError if absent else AccessDeniedError if denied else StoreError
             raise kind(f"Cannot {verb} {self}: {error.strerror or error}.") from error
 
 

@@ -1,6 +1,6 @@
 """A checkpoint's manifest, and the description of each of its items."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt
 
@@ -28,6 +28,8 @@ class OpenedFile(Record):
 
 class Manifest(Document):
     """Its checksum is the checkpoint's id."""
+
+    max_bytes: ClassVar[int] = 64 * 2**20
 
     step: int
     epoch: int | None = None

@@ -1,10 +1,17 @@
 """What may be a name in the store. Names become folders, references and MLflow entries."""
 
 import re
+import uuid
 
 from keepbest.errors import InputError
 
 _NAME = re.compile(r"\w[\w.+=-]{0,99}")
+_TAGGED = r"[\w~-]*\.a(\d{4,})(?:-(x[0-9a-f]{7}))?(?:-\d+)?"
+_TENSORS = r"r\d+-\d{3,}\.safetensors"
+_CHECKPOINT_FILES = (
+    re.compile(rf"checkpoints/step-\d{{8,}}/{_TAGGED}\.(?:index\.json|json|{_TENSORS})"),
+    re.compile(rf"shared/{_TAGGED}\.s\d+\.{_TENSORS}"),
+)
 
 
 def check_name(name: str, kind: str) -> str:
@@ -26,12 +33,22 @@ def step_folder(step: int) -> str:
     return f"checkpoints/step-{step:08d}"
 
 
-def attempt_tag(attempt: int) -> str:
+def new_mark() -> str:
+    return f"x{uuid.uuid4().hex[:7]}"
+
+
+def attempt_tag(attempt: int, mark: str | None = None) -> str:
     """The part of a file's name that says which attempt wrote it."""
-    return f"a{attempt:04d}"
+    return f"a{attempt:04d}" + (f"-{mark}" if mark else "")
 
 
-def attempt_of(path: str) -> int | None:
-    """The attempt that wrote a checkpoint file; None for a file that is not keepbest's."""
-    found = re.fullmatch(r"[^./]+\.a(\d{4,})[.-].*(json|safetensors|bin)", path.rpartition("/")[2])
-    return int(found[1]) if found else None
+def author_of(path: str) -> tuple[int, str | None] | None:
+    """The number and mark of the attempt that wrote a file of a run; None if it is no checkpoint's file."""
+    found = next(filter(None, (pattern.fullmatch(path) for pattern in _CHECKPOINT_FILES)), None)
+    return (int(found[1]), found[2]) if found else None
+
+
+def attempt_of(path: str) -> int:
+    """0 for a file that is no checkpoint's."""
+    author = author_of(path)
+    return author[0] if author else 0

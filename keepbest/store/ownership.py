@@ -1,43 +1,49 @@
 """One writer per run: claiming it, showing that its owner lives, and ending it."""
 
 import contextlib
+import errno
 import logging
-import os
 import socket
 import threading
 import time
 import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from keepbest.errors import InputError, KeepbestError, StoreError
+from keepbest.errors import AccessDeniedError, InputError, KeepbestError, StoreError
 from keepbest.store import liveness
+from keepbest.store.copies import refuse_half_copied
+from keepbest.store.documents import storable
 from keepbest.store.location import Location
+from keepbest.store.manifest import Manifest
 from keepbest.store.pruning import Pruner
 from keepbest.store.records import Mode, Outcome, RunState, Start
-from keepbest.store.runs import StoredRun, read_run, run_journal
+from keepbest.store.runs import StoredRun, read_run, run_journal, start_file
 from keepbest.store.writer import owned
 
 log = logging.getLogger(__name__)
+
+_OUTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
 
 
 def check_writable(folder: Location) -> None:
     """Prove that a file can be created here, once only."""
     probe = folder / f".probe-{uuid.uuid4().hex}"
-    places = (folder.uri, *map(str, Path(folder.uri).parents)) if folder.is_local else ()
-    absent = [Location(place) for place in reversed(places) if not os.path.exists(place)]
+    absent = folder.absent_folders()
     try:
         probe.create(b"first")
         overwritten = probe.create(b"second")
     except StoreError as error:
+        bad_path = folder.is_local and getattr(error.__cause__, "errno", None) not in _OUTAGES
+        if isinstance(error, InputError) or not (bad_path or isinstance(error, AccessDeniedError)):
+            raise
         reason = str(error).rpartition(": ")[2]
         raise InputError(
             f"Cannot write to {folder}: {reason} Check its permissions, or choose another storage."
         ) from error
     with contextlib.suppress(StoreError):
         probe.delete()
-    for made in reversed(absent):
+    for made in absent:
         made.remove_if_empty()
     if overwritten:
         raise InputError(
@@ -48,7 +54,7 @@ def check_writable(folder: Location) -> None:
 
 def check_reachable(folder: Location, token: str, rank: int) -> None:
     """Prove that a worker sees the same store as the process that claimed the run, and may write to it."""
-    if (folder / f"starts/{token}.json").read_if_present() is None:
+    if not start_file(folder, token).exists():
         raise InputError(
             f"Worker {rank} on {socket.gethostname()} cannot see {folder}, which the driver has just written. "
             "Use S3 as the storage, or a folder that every node mounts at the same path."
@@ -63,6 +69,7 @@ def wait_until_free(folder: Location) -> StoredRun | None:
     while True:
         run = read_run(folder)
         if run is None or run.state.status != "running" or not liveness.is_alive(folder, run.state.owner):
+            refuse_half_copied(folder, run.state if run else None)
             return run
         owner = run.state.owner
         beat = liveness.last_beat(folder, owner)
@@ -106,14 +113,23 @@ class Claim:
                 names: dict[str, Any] = {"experiment": folder.parent.parent.name, "run": folder.name}
                 return RunState(id=uuid.uuid4().hex, created=time.time(), status="running", **names, **facts)
             if previous is None or state.owner != previous.state.owner:
-                (folder / record).delete()
                 raise _busy(state)
             return state.but(status="running", message="", ended=None, **facts)
 
-        for path, data in {**(files or {}), record: start.to_bytes()}.items():
-            (folder / path).create(data)
+        # Every manifest holds the parameters too, and has the lowest limit.
+        Manifest(step=0, attempt=0, time=0, items={}, params=params).readable_bytes("the run's params")
+        contents = {**(files or {}), record: start.readable_bytes("the run's config and snapshot")}
+        homes = {(folder / path).parent for path in (*contents, "journal/", "heartbeats/")}
+        self._new_folders = {absent for home in homes for absent in home.absent_folders()}
+        missing = [path for path in contents if not (folder / path).exists()]
+        self._new_files = [path for path in missing if (folder / path).create(contents[path])]
         liveness.beat(folder, self.token)
-        self.state = self._journal.append("claim", claim)
+        try:
+            self.state = self._journal.append("claim", claim)
+        except InputError:  # The code stays: the winner may have found its own copy already there.
+            (folder / record).delete()
+            liveness.heartbeat_file(folder, self.token).delete()
+            raise
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, name="keepbest-heartbeat", daemon=True)
         self._heart.start()
@@ -122,7 +138,7 @@ class Claim:
         liveness.stop_file(self.folder, self.token).replace(b"stop")
 
     def finish(self, outcome: Outcome, message: str = "", seconds: Mapping[str, float] | None = None) -> StoredRun:
-        changes = {"status": outcome, "message": message[-4000:], "seconds": dict(seconds or {})}
+        changes = {"status": outcome, "message": storable(message[-4000:]), "seconds": dict(seconds or {})}
         try:
             self.state = self._journal.append(
                 "finish", lambda state: owned(state, self.folder, self.token).but(ended=time.time(), **changes)
@@ -132,29 +148,51 @@ class Claim:
         Pruner(self.folder).sweep(self.state, through_attempt=self.state.attempt)
         return StoredRun(self.folder, self.state)
 
-    def give_up(self, outcome: Outcome, message: str) -> None:
-        """End a claim whose work did not complete. If no attempt began, the store is left as it was found."""
-        paths = self.folder.walk() if self._previous is None else []  # A successor's files come too late for this list.
-        run = read_run(self.folder)
-        state = owned(run.state if run else None, self.folder, self.token)
-        if state.attempt != self.state.attempt:
-            self.finish(outcome, message)
-            return
-        self._release()
-        if (previous := self._previous) is not None:
-            self._journal.append("withdraw", lambda now: previous.but(pins=owned(now, self.folder, self.token).pins))
-            return
-        for path in sorted(paths, key=lambda path: path.startswith("journal/")):
+    def give_up(self, outcome: Outcome, message: str, *, extending: bool = True) -> None:
+        """End a claim whose work did not complete.
+
+        If no attempt began, the run is left as it was found. So is a finished one to which `extending` added nothing.
+        """
+        try:
+            run = read_run(self.folder)
+            state, previous = owned(run.state if run else None, self.folder, self.token), self._previous
+            began = state.attempt != self.state.attempt
+            if previous and (not began or (extending and previous.status == "finished")) and self._withdraw(previous):
+                return
+            if began:
+                self.finish(outcome, message)
+                return
+        finally:
+            self._release()
+        for path in self._new_files:
             (self.folder / path).delete()
-        inner = {"/".join(path.split("/")[:depth]) for path in paths for depth in range(1, path.count("/") + 1)}
-        outer = [self.folder, self.folder.parent, self.folder.parent.parent]
-        for folder in [*(self.folder / name for name in sorted(inner, reverse=True)), *outer]:
-            folder.remove_if_empty()
+        self._journal.take_back_first()
+        for made in sorted(self._new_folders, key=lambda made: made.uri, reverse=True):
+            made.remove_if_empty()
+
+    def _withdraw(self, previous: RunState) -> bool:
+        """Put the earlier state back, unless something was committed since."""
+
+        def change(found: RunState | None) -> RunState:
+            state = owned(found, self.folder, self.token)
+            if not {saved.id for saved in state.kept} <= {saved.id for saved in previous.kept}:
+                raise _CommittedError
+            failed = (new.but(from_step=None, withdrawn=True) for new in state.attempts[len(previous.attempts) :])
+            return previous.but(pins=state.pins, attempts=(*previous.attempts, *failed))
+
+        try:
+            state = self._journal.append("withdraw", change)
+        except _CommittedError:
+            return False
+        if state.attempt != previous.attempt:
+            Pruner(self.folder).sweep(state, through_attempt=state.attempt)
+        return True
 
     def _keep_beating(self) -> None:
         while not self._released.wait(liveness.lease_seconds() / 12):
             try:
-                liveness.beat(self.folder, self.token)
+                if start_file(self.folder, self.token).exists():  # Or else the run has been deleted.
+                    liveness.beat(self.folder, self.token)
             except KeepbestError as error:
                 log.debug("Missed a heartbeat: %s", error)
 
@@ -164,6 +202,10 @@ class Claim:
         with contextlib.suppress(KeepbestError):
             liveness.heartbeat_file(self.folder, self.token).delete()
             liveness.stop_file(self.folder, self.token).delete()
+
+
+class _CommittedError(Exception):
+    """The run holds a checkpoint that it did not when it was claimed."""
 
 
 def _busy(state: RunState) -> InputError:

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from keepbest.errors import InputError, KeepbestError, StoreError
+from keepbest.errors import AccessDeniedError, KeepbestError, StoreError
 from keepbest.store.location import Location
 from keepbest.store.records import Pin, RunState
 from keepbest.store.runs import StoredCheckpoint, run_journal
@@ -26,7 +26,7 @@ def pin(checkpoint: StoredCheckpoint, holder: str, until: float | None) -> None:
     new = Pin(checkpoint=checkpoint.saved.id, holder=holder, until=until)
 
     def change(state: RunState | None) -> RunState:
-        if state is None or all(saved.id != new.checkpoint for saved in state.checkpoints):
+        if state is None or all(saved.id != new.checkpoint for saved in state.kept):
             raise AlreadyPrunedError(f"{checkpoint} has just been pruned by its run. Resolve the reference again.")
         return state.but(pins=(*_others(state, holder), new))
 
@@ -35,8 +35,8 @@ def pin(checkpoint: StoredCheckpoint, holder: str, until: float | None) -> None:
 
 def unpin(run: Location, holder: str) -> None:
     def change(state: RunState | None) -> RunState:
-        if state is None:
-            raise StoreError(f"The run at {run} no longer exists.")
+        if state is None or all(held.holder != holder for held in state.pins):
+            raise StoreError(f"The run at {run} no longer exists, or has dropped the pin.")
         return state.but(pins=_others(state, holder))
 
     run_journal(run).append("unpin", change)
@@ -56,7 +56,7 @@ def pinned(checkpoint: StoredCheckpoint) -> Iterator[None]:
     renewer: threading.Thread | None = threading.Thread(target=renew, name="keepbest-pin", daemon=True)
     try:
         pin(checkpoint, holder, time.time() + READER_PIN_SECONDS)
-    except (StoreError, InputError):
+    except AccessDeniedError:
         renewer = None
         if checkpoint.run.state.status == "running":
             log.warning("%s cannot be pinned in a read-only store, so its run may prune it meanwhile.", checkpoint)

@@ -2,7 +2,8 @@
 
 A checkpoint refers only to its own files and to those of a checkpoint that was listed when it was saved.
 So a file that is unreferenced once is unreferenced for good, and even a writer that was superseded
-while it paused can finish deleting without harm.
+while it paused can finish deleting without harm. A file's name holds its attempt's random mark, so the
+same goes for the writer of a run that was deleted, and whose name another has taken.
 """
 
 import logging
@@ -10,7 +11,7 @@ from collections.abc import Iterable
 
 from keepbest.errors import DamagedCheckpointError, KeepbestError
 from keepbest.store.location import Location
-from keepbest.store.names import attempt_of, step_folder
+from keepbest.store.names import attempt_of, author_of, step_folder
 from keepbest.store.records import RunState, Saved
 from keepbest.store.runs import StoredCheckpoint, StoredRun
 
@@ -31,7 +32,7 @@ class Pruner:
     def delete_retired(self, retired: Iterable[Saved], state: RunState) -> None:
         try:
             for saved in retired:
-                self._delete(self._files_of(saved, state), state)
+                self._delete_unless_needed(self._files_of(saved, state), state)
                 self._files.pop(saved.id, None)
         except KeepbestError as error:
             self._warn(error)
@@ -40,21 +41,25 @@ class Pruner:
         """Clear what attempts that can no longer commit have left behind."""
         try:
             paths = [f"{top}/{path}" for top in ("checkpoints", "shared") for path in (self._folder / top).walk()]
-            self._delete({path for path in paths if 0 < (attempt_of(path) or 0) <= through_attempt}, state)
+            authors = {(past.number, past.mark) for past in state.attempts if past.number <= through_attempt}
+            self._delete_unless_needed({path for path in paths if author_of(path) in authors}, state)
         except KeepbestError as error:
             self._warn(error)
 
-    def _delete(self, candidates: set[str], state: RunState) -> None:
-        for saved in [*state.checkpoints, *(damaged.checkpoint for damaged in state.damaged)]:
+    def delete(self, paths: set[str]) -> None:
+        for path in sorted(paths):
+            (self._folder / path).delete()
+        for folder in {path.rpartition("/")[0] for path in paths}:
+            (self._folder / folder).remove_if_empty()
+
+    def _delete_unless_needed(self, candidates: set[str], state: RunState) -> None:
+        for saved in state.kept:
             try:
                 candidates = candidates - self._files_of(saved, state)
             except DamagedCheckpointError:  # With its manifest unreadable, spare all that it could refer to.
-                places, attempt = (step_folder(saved.step), "shared/"), attempt_of(saved.manifest) or 0
-                candidates = {p for p in candidates if not p.startswith(places) or (attempt_of(p) or 0) > attempt}
-        for path in sorted(candidates):
-            (self._folder / path).delete()
-        for folder in {path.rpartition("/")[0] for path in candidates}:
-            (self._folder / folder).remove_if_empty()
+                places, attempt = (step_folder(saved.step), "shared/"), attempt_of(saved.manifest)
+                candidates = {p for p in candidates if not p.startswith(places) or attempt_of(p) > attempt}
+        self.delete(candidates)
 
     def _files_of(self, saved: Saved, state: RunState) -> set[str]:
         if saved.id not in self._files:

@@ -39,14 +39,25 @@ def best_of_run(state: RunState) -> Saved | None:
 
 
 def to_keep(state: RunState, retention: Retention, now: float) -> set[str]:
-    """The ids that stay: the last, the best on each version of the validation data, and the pinned."""
-    by_step = list({saved.step: saved for saved in state.checkpoints}.values())  # A repeat replaces.
-    kept = by_step[-retention.keep_last :] if retention.keep_last else by_step[:]
-    if state.metric and state.mode and (candidates := scored(by_step, state.metric)):
+    """The ids that stay: the last, the best on each version of the validation data, and the pinned.
+
+    Saving a step again replaces its earlier save, but never a better score with a worse one or with none.
+    """
+    by_step = _one_per_step(state.checkpoints)
+    kept = by_step[-retention.keep_last :] if retention.keep_last else by_step
+    last_steps = {saved.step for saved in kept}
+    kept += _one_per_step(saved for saved in state.checkpoints if saved.metrics and saved.step in last_steps)
+    if state.metric and state.mode and (candidates := scored(state.checkpoints, state.metric)):
         for data in {saved.data for saved in candidates}:
             count = retention.keep_best if data == candidates[-1].data else 1
-            kept += ranked(candidates, state.metric, state.mode, data)[:count]
+            worst_first = reversed(ranked(reversed(candidates), state.metric, state.mode, data))
+            kept += ranked(_one_per_step(worst_first), state.metric, state.mode, data)[:count]
     return {saved.id for saved in kept} | state.pinned(now)
+
+
+def _one_per_step(checkpoints: Iterable[Saved]) -> list[Saved]:
+    """The last of each step."""
+    return list({saved.step: saved for saved in checkpoints}.values())
 
 
 def with_pruned(known: Sequence[Extreme], retired: Iterable[Saved]) -> tuple[Extreme, ...]:

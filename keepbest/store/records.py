@@ -19,6 +19,7 @@ class Saved(Record):
     size: int = 0
     metrics: dict[str, float] = {}
     data: str | None = None  # The fingerprint of the data that the metrics were scored on.
+    repeat: bool = False  # The run had been at this step before, so the step's plain URI is not this one's.
 
 
 class Damaged(Record):
@@ -57,6 +58,8 @@ class Attempt(Record):
     number: int
     from_step: int | None = None  # None until it has restored.
     workers: int = 1
+    mark: str | None = None  # Random. In its files' names, it sets them apart from any other run's in this folder.
+    withdrawn: bool = False  # It failed to extend a finished run, and nothing that it logged counts.
 
 
 class DataSample(Record):
@@ -96,6 +99,11 @@ class RunState(Record):
     @property
     def step(self) -> int:
         return self.checkpoints[-1].step if self.checkpoints else 0
+
+    @property
+    def kept(self) -> tuple[Saved, ...]:
+        """Every checkpoint whose files stay: the listed ones, and those marked as damaged."""
+        return (*self.checkpoints, *(damaged.checkpoint for damaged in self.damaged))
 
     def pinned(self, now: float) -> set[str]:
         return {pin.checkpoint for pin in self.pins if pin.until is None or pin.until > now}

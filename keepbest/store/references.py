@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, cast
 
 from keepbest.errors import InputError
@@ -25,6 +26,7 @@ class Reference:
     mode: Mode | None = None
     step: int | None = None
     alias: str | None = None
+    id_prefix: str | None = None  # Chooses among the saves of one step.
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,13 @@ class Address:
 
     run: Location
     step: int
+    id_prefix: str | None = None
 
 
-def parse_reference(text: str) -> Reference | Address:
+def parse_reference(text: str, base: Path | None = None) -> Reference | Address:
     text = text.strip()
-    if found := re.fullmatch(r"(?:(.+)/)?checkpoints/step-(\d{1,18})/*", text):
-        return Address(Location(absolute_uri(found[1] or ".")), int(found[2]))
+    if found := re.fullmatch(r"(?:(.+)/)?checkpoints/step-(\d{1,18})(?:-([0-9a-f]{8,32}))?/*", text):
+        return Address(Location(absolute_uri(found[1] or ".", base)), int(found[2]), found[3])
     if "://" in text or text.startswith(("/", "./", "../", "~")):
         raise InputError(
             f'"{text[:300]}" is not a checkpoint\'s URI, which ends like runs/NAME/checkpoints/step-00000120. '
@@ -59,10 +62,10 @@ def parse_reference(text: str) -> Reference | Address:
     if selector.startswith("best:"):
         metric = selector.split(":")[1] or "METRIC"
         raise InputError(f'"{text}" needs a direction: write {scope}@best:{metric}:min or {scope}@best:{metric}:max.')
-    if found := re.fullmatch(r"step=(\d{1,18})", selector):
+    if found := re.fullmatch(r"step=(\d{1,18})(?:-([0-9a-f]{8,32}))?", selector):
         if is_pattern(runs):
             raise InputError(f'"{text}" needs one run, since steps repeat: write {experiment}/RUN@{selector}.')
-        return Reference(experiment, runs, "step", step=int(found[1]))
+        return Reference(experiment, runs, "step", step=int(found[1]), id_prefix=found[2])
     if not slash and re.fullmatch(r"[A-Za-z][\w-]*", selector):
         return Reference(experiment, kind="alias", alias=selector)
     raise InputError(f'"{text[:300]}" is not a reference. {_FORMS}')

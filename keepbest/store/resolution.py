@@ -6,7 +6,8 @@ import socket
 from keepbest.errors import InputError, KeepbestError, listing
 from keepbest.store.aliases import Alias
 from keepbest.store.location import open_storage
-from keepbest.store.records import Link
+from keepbest.store.mending import is_mended, mended
+from keepbest.store.records import Link, Saved
 from keepbest.store.references import Address, parse_reference
 from keepbest.store.runs import StoredCheckpoint, StoredRun, find_runs, read_run
 from keepbest.store.selection import Choice, choose_best
@@ -21,15 +22,15 @@ def resolve(text: str, storage: str | os.PathLike[str] | None = None) -> Choice:
                 f"There is no run at {reference.run}: it has no journal. "
                 "Check the URI. To move a checkpoint, copy its whole run folder."
             )
-        return Choice(_at_step(run, reference.step))
+        return Choice(_at_address(run, reference))
 
     root = open_storage(storage)
     if reference.alias is not None:
         return Choice(Alias(root, reference.experiment, reference.alias).resolve())
-    runs = find_runs(root, reference.experiment, reference.runs)
+    runs = [mended(run) for run in find_runs(root, reference.experiment, reference.runs)]
     scope = reference.experiment if reference.runs == "*" else f"{reference.experiment}/{reference.runs}"
     if reference.step is not None:
-        return Choice(_at_step(runs[0], reference.step))
+        return Choice(_at_step(runs[0], reference.step, reference.id_prefix))
     if reference.kind == "best":
         return choose_best(runs, scope, reference.metric, reference.mode)
     latest = [checkpoint for run in runs if (checkpoint := run.latest)]
@@ -48,16 +49,43 @@ def follow(link: Link) -> StoredCheckpoint:
             f"{socket.gethostname()} cannot see the run at {address.run}. "
             "On a cluster, use S3 as the storage, or a folder that every node mounts at the same path."
         )
-    for checkpoint in run.checkpoints:
-        if checkpoint.saved.id == link.id:
-            return checkpoint
-    raise KeepbestError(f"{run}@step={address.step} has been pruned or marked as damaged. Resolve the reference again.")
+    for saved in run.state.kept:  # Reading one that is marked as damaged shows whether it still is.
+        if saved.id == link.id:
+            return StoredCheckpoint(run, saved)
+    raise KeepbestError(
+        f"{run}@step={address.step} has been pruned, or deleted with an earlier run of that name. "
+        "Resolve the reference again."
+    )
 
 
-def _at_step(run: StoredRun, step: int) -> StoredCheckpoint:
-    for checkpoint in reversed(run.checkpoints):
-        if checkpoint.saved.step == step:
-            return checkpoint
-    damaged = [entry.reason for entry in run.state.damaged if entry.checkpoint.step == step]
-    why = damaged[-1] if damaged else f"{run} has no checkpoint at step {step}: it was pruned or never saved."
-    raise InputError(f"{why} Steps kept: {listing((saved.step for saved in run.state.checkpoints), 30)}.")
+def _at_address(run: StoredRun, address: Address) -> StoredCheckpoint:
+    if address.id_prefix:
+        return _at_step(run, address.step, address.id_prefix)
+    if first := run.first_at(address.step):
+        return _unless_damaged(run, first)
+    again = _at_step(run, address.step)
+    raise InputError(
+        f"The checkpoint with this URI was replaced when {run} saved step {address.step} again. "
+        f"The new one is {again.uri}."
+    )
+
+
+def _at_step(run: StoredRun, step: int, id_prefix: str | None = None) -> StoredCheckpoint:
+    """The newest save of the step, unless the start of an id says which."""
+    marked = (damaged.checkpoint for damaged in reversed(run.state.damaged))
+    for saved in (*reversed(run.state.checkpoints), *marked):
+        if saved.step == step and saved.id.startswith(id_prefix or ""):
+            return _unless_damaged(run, saved)
+    which = f"checkpoint {id_prefix}" if id_prefix else "checkpoint"
+    raise InputError(f"{run} has no {which} at step {step}: it was pruned or never saved. {_steps_kept(run)}")
+
+
+def _unless_damaged(run: StoredRun, saved: Saved) -> StoredCheckpoint:
+    for damaged in run.state.damaged:
+        if damaged.checkpoint.id == saved.id and not is_mended(run, damaged):
+            raise InputError(f"{damaged.reason} {_steps_kept(run)}")
+    return StoredCheckpoint(run, saved)
+
+
+def _steps_kept(run: StoredRun) -> str:
+    return f"Steps kept: {listing(dict.fromkeys(saved.step for saved in run.state.checkpoints), 30)}."

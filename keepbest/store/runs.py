@@ -27,6 +27,7 @@ from keepbest.store.ranking import best_of_run
 from keepbest.store.records import RunState, Saved, Start
 
 CONCURRENT_REQUESTS = 32
+_ID_PREFIX = 8
 
 
 def run_folder(storage: Location, experiment: str, run: str) -> Location:
@@ -35,6 +36,10 @@ def run_folder(storage: Location, experiment: str, run: str) -> Location:
 
 def run_journal(folder: Location) -> Journal[RunState]:
     return Journal(folder / "journal", RunState)
+
+
+def start_file(folder: Location, token: str) -> Location:
+    return folder / f"starts/{token}.json"
 
 
 def json_numbers(metrics: Mapping[str, float]) -> dict[str, float | None]:
@@ -95,6 +100,12 @@ class StoredRun:
     def latest(self) -> "StoredCheckpoint | None":
         return self.checkpoints[-1] if self.state.checkpoints else None
 
+    def first_at(self, step: int) -> Saved | None:
+        """The checkpoint that a step's plain URI names. A run from before `repeat` was recorded has the last."""
+        marked = (damaged.checkpoint for damaged in self.state.damaged)
+        found = [saved for saved in (*marked, *self.state.checkpoints) if saved.step == step and not saved.repeat]
+        return found[-1] if found else None
+
     def history(self) -> Curves:
         return read_history(self.folder, self.state)
 
@@ -126,14 +137,23 @@ class StoredCheckpoint:
 
     @property
     def uri(self) -> str:
-        return (self.run.folder / step_folder(self.saved.step)).uri
+        """It never names other weights of this run: a later save of the same step gets a suffix."""
+        plain = not self.saved.repeat and self._is(self.run.first_at(self.saved.step))
+        return (self.run.folder / step_folder(self.saved.step)).uri + ("" if plain else self._suffix)
 
     def __str__(self) -> str:
-        return f"{self.run}@step={self.saved.step}"
+        newest = next((saved for saved in reversed(self.run.state.checkpoints) if saved.step == self.saved.step), None)
+        return f"{self.run}@step={self.saved.step}" + ("" if self._is(newest) else self._suffix)
 
     @functools.cached_property
     def manifest(self) -> Manifest:
-        return Manifest.parse(self._read(self.saved.manifest, self.saved.id), self.run.folder / self.saved.manifest)
+        file = self.run.folder / self.saved.manifest
+        data = file.read_if_present(Manifest.max_bytes)
+        if data is None:
+            raise self._absent(self.saved.manifest)
+        if checksum([data]) != self.saved.id:
+            raise self._damaged(self.saved.manifest, "has the wrong checksum")
+        return Manifest.parse(data, file)
 
     def item(self, name: str) -> Item:
         if name not in self.manifest.items:
@@ -149,9 +169,15 @@ class StoredCheckpoint:
         return tuple(name for name, item in self.manifest.items.items() if item.kind not in ("loop", "files"))
 
     def index(self, name: str) -> Index:
-        item = self.item(name)
-        expected = self.file(item.index).checksum
-        return Index.parse(self._read(item.index, expected), self.run.folder / item.index)
+        """Of any size: the manifest says how much to read."""
+        path = self.item(name).index
+        try:
+            data = (self.run.folder / path).read_start(self.file(path).size + 1)
+        except MissingFileError:
+            raise self._absent(path) from None
+        if checksum([data]) != self.file(path).checksum:
+            raise self._damaged(path, "has the wrong checksum")
+        return Index.parse(data, self.run.folder / path)
 
     def file(self, path: str) -> File:
         if path not in self._files:
@@ -186,6 +212,15 @@ class StoredCheckpoint:
         with ThreadPoolExecutor(4) as pool:
             return [found for found in pool.map(problem, paths) if found]
 
+    def is_whole(self, suspect: str = "") -> bool:
+        """Stops at the first damaged file, and starts with those that `suspect` names."""
+        try:
+            for path in sorted(self._files, key=lambda path: path not in suspect):
+                self.read_into(path, [memoryview(bytearray(self.file(path).size))])
+        except DamagedCheckpointError:
+            return False
+        return True
+
     def check(self) -> None:
         if problems := self.verify():
             raise DamagedCheckpointError("\n".join(problems))
@@ -206,21 +241,22 @@ class StoredCheckpoint:
     def _files(self) -> dict[str, File]:
         return self.manifest.files
 
-    def _read(self, path: str, expected: str) -> bytes:
-        data = (self.run.folder / path).read_if_present()
-        if data is None:
-            raise self._absent(path)
-        if checksum([data]) != expected:
-            raise self._damaged(path, "has the wrong checksum")
-        return data
+    @property
+    def _suffix(self) -> str:
+        return f"-{self.saved.id[:_ID_PREFIX]}"
+
+    def _is(self, other: Saved | None) -> bool:
+        """Also where there is no other to mistake it for."""
+        return other is None or other.id == self.saved.id
 
     def _damaged(self, path: str, how: str) -> DamagedCheckpointError:
         return DamagedCheckpointError(f"{self} is damaged: {self.run.folder / path} {how}.")
 
     def _absent(self, path: str) -> KeepbestError:
         now = read_run(self.run.folder)
-        known = [*now.state.checkpoints, *(damaged.checkpoint for damaged in now.state.damaged)] if now else []
-        if now and all(saved.id != self.saved.id for saved in known):
+        if now and now.state.id != self.run.state.id:
+            return KeepbestError(f"{self} was deleted with its run, and another run has taken the name.")
+        if now and all(saved.id != self.saved.id for saved in now.state.kept):
             return KeepbestError(
                 f"{self} was pruned by its run before it could be read. "
                 "Resolve the reference again, or keep more checkpoints (checkpoint.keep_best, checkpoint.keep_last)."
@@ -245,7 +281,8 @@ def read_runs(folders: Iterable[Location]) -> list[StoredRun]:
 
 
 def experiments(storage: Location) -> list[str]:
-    return [name for name in storage.names() if (storage / name / "runs").first_names()]
+    names = (name for name in storage.folders() if name != "lost+found")  # At the top of a disk, and only root's.
+    return [name for name in names if (storage / name / "runs").folders()]
 
 
 def find_runs(storage: Location, experiment: str, pattern: str = "*") -> list[StoredRun]:
@@ -253,7 +290,7 @@ def find_runs(storage: Location, experiment: str, pattern: str = "*") -> list[St
     parent = storage / check_name(experiment, "an experiment") / "runs"
     if not is_pattern(pattern) and (run := read_run(run_folder(storage, experiment, pattern))):
         return [run]
-    names = parent.names()
+    names = parent.folders()
     if found := read_runs(parent / name for name in names if fnmatch.fnmatchcase(name, pattern)):
         return found
     if names and pattern != "*":

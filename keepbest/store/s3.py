@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -67,8 +68,14 @@ class S3Backend(Backend):
     def names(self, uri: str) -> list[str]:
         return _visible(itertools.chain.from_iterable(self._pages(uri, Delimiter="/")))
 
-    def first_names(self, uri: str) -> list[str]:
-        return _visible(next(self._pages(uri, Delimiter="/", MaxKeys=8)))
+    def first_names(self, uri: str, pattern: str) -> list[str]:
+        for page in self._pages(uri, Delimiter="/", MaxKeys=8):
+            if found := [name for name in _visible(page) if re.fullmatch(pattern, name)]:
+                return found
+        return []
+
+    def folders(self, uri: str) -> list[str]:
+        return _visible(itertools.chain.from_iterable(self._pages(uri, files=False, Delimiter="/")))
 
     def walk(self, uri: str) -> list[str]:
         return list(itertools.chain.from_iterable(self._pages(uri)))
@@ -82,8 +89,8 @@ class S3Backend(Backend):
     def create(self, uri: str, data: bytes) -> bool:
         try:
             self._call("put_object", uri, Body=data, IfNoneMatch="*")
-        except FileExistsError:
-            return False
+        except FileExistsError:  # Perhaps by this very request: aiohttp sends one again without a word.
+            return self.read(uri, len(data) + 1) == data
         return True
 
     def delete(self, uri: str) -> None:
@@ -101,17 +108,17 @@ class S3Backend(Backend):
     def _call(self, method: str, uri: str, **arguments: Any) -> None:
         self._retrying(uri, lambda: self.fs.call_s3(method, **self._object(uri), **arguments))
 
-    def _pages(self, uri: str, **options: Any) -> Iterator[list[str]]:
+    def _pages(self, uri: str, *, files: bool = True, **options: Any) -> Iterator[list[str]]:
         bucket, prefix = self._object(uri + "/").values()
         request = {"Bucket": bucket, "Prefix": prefix, **options, **self.fs.req_kw}
         while True:
             page = self._retrying(uri, lambda: self.fs.call_s3("list_objects_v2", **request))
-            keys = [entry["Key"] for entry in page.get("Contents", [])]
+            keys = [entry["Key"] for entry in page.get("Contents", []) if files]
             keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
             yield [name for key in keys if (name := key[len(prefix) :].rstrip("/"))]
             if not page.get("IsTruncated"):
                 return
-            request["ContinuationToken"] = page["NextContinuationToken"]
+            request.update(ContinuationToken=page["NextContinuationToken"], MaxKeys=1000)
 
     def _retrying(self, uri: str, request: Callable[[], T]) -> T:
         failing_since = None

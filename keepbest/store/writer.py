@@ -1,17 +1,20 @@
 """The journal entries of one attempt: begin, resume, commit."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from keepbest.errors import SupersededError
-from keepbest.store.documents import checksum
+from keepbest.errors import KeepbestError, SupersededError
+from keepbest.store.documents import checksum, storable
 from keepbest.store.location import Location
 from keepbest.store.manifest import Manifest
+from keepbest.store.mending import with_reinstated
+from keepbest.store.names import attempt_of, attempt_tag, new_mark
 from keepbest.store.pruning import Pruner
 from keepbest.store.ranking import Retention, to_keep, with_pruned
 from keepbest.store.records import Attempt, Damaged, RunState, Saved
-from keepbest.store.runs import run_journal
+from keepbest.store.runs import read_run, run_journal, start_file
 
 
 def owned(state: RunState | None, folder: Location, token: str) -> RunState:
@@ -40,10 +43,18 @@ class AttemptWriter:
 
         def begin(found: RunState | None) -> RunState:
             state = owned(found, folder, token)
-            return state.but(attempts=(*state.attempts, Attempt(number=state.attempt + 1, workers=workers)), **facts)
+            attempt = Attempt(number=state.attempt + 1, workers=workers, mark=new_mark())
+            return state.but(attempts=(*state.attempts, attempt), **facts)
 
         self.state = self._journal.append("attempt", begin)
         self.attempt = self.state.attempt
+        self.tag = attempt_tag(self.attempt, self.state.attempts[-1].mark)
+
+    def check_not_removed(self) -> None:
+        """Before a write that the journal does not fence: the folder may be another run's by now."""
+        if not start_file(self.folder, self._token).exists():
+            run = read_run(self.folder)
+            owned(run.state if run else None, self.folder, self._token)
 
     def mark_damaged(self, saved: Saved, reason: str) -> None:
         """Unlist a checkpoint. Its files stay, in case someone can repair them."""
@@ -51,7 +62,17 @@ class AttemptWriter:
             "damage",
             lambda state: state.but(
                 checkpoints=tuple(other for other in state.checkpoints if other.id != saved.id),
-                damaged=(*state.damaged, Damaged(checkpoint=saved, reason=reason)),
+                damaged=(*state.damaged, Damaged(checkpoint=saved, reason=storable(reason))),
+            ),
+        )
+
+    def reinstate(self, whole: Iterable[Saved], resumed: Saved) -> None:
+        """List marked checkpoints again. Attempts that fell back from `resumed` no longer supersede its curves."""
+        ids, author = {saved.id for saved in whole}, attempt_of(resumed.manifest)
+        self._append(
+            "reinstate",
+            lambda state: with_reinstated(state, ids).but(
+                attempts=tuple(a.but(from_step=None) if a.number > author else a for a in state.attempts)
             ),
         )
 
@@ -65,7 +86,22 @@ class AttemptWriter:
 
     def commit(self, manifest: Manifest, path: str) -> Saved:
         """List a checkpoint whose files are durable. The same entry retires what it makes surplus."""
-        data = manifest.to_bytes()
+        try:
+            return self._commit(manifest, path)
+        except SupersededError:
+            self._take_back(manifest, path)
+            raise
+
+    def _take_back(self, manifest: Manifest, path: str) -> None:
+        """A run's next attempt clears what this one left. Where the run itself is gone, nobody else would."""
+        with contextlib.suppress(KeepbestError):
+            run = read_run(self.folder)
+            if run is None or run.state.id != self.state.id:
+                self._pruner.delete({name for name in (path, *manifest.files) if f".{self.tag}" in name})
+
+    def _commit(self, manifest: Manifest, path: str) -> Saved:
+        data = manifest.readable_bytes(f"the manifest of step {manifest.step}")
+        self._before_commit()
         (self.folder / path).write([data])
         saved = Saved(
             id=checksum([data]),
@@ -81,7 +117,7 @@ class AttemptWriter:
 
         def change(state: RunState) -> RunState:
             now = time.time()
-            listed = (*state.checkpoints, saved)
+            listed = (*state.checkpoints, saved.but(repeat=any(other.step >= saved.step for other in state.kept)))
             keep = to_keep(state.but(checkpoints=listed), self._retention, now)
             retired[:] = [other for other in listed if other.id not in keep]
             return state.but(
@@ -93,7 +129,10 @@ class AttemptWriter:
         self._append("commit", change)
         self._pruner.remember(saved, manifest.files)
         self._pruner.delete_retired(retired, self.state)
-        return saved
+        return self.state.checkpoints[-1]
+
+    def _before_commit(self) -> None:
+        self.check_not_removed()
 
     def _append(self, event: str, change: Callable[[RunState], RunState]) -> None:
         def fenced(found: RunState | None) -> RunState:

@@ -57,8 +57,11 @@ class Unchanged:
         return known
 
 
+Written = tuple[dict[str, Item], Unchanged]
+
+
 @dataclass
-class _Written:
+class _Report:
     """One rank's report."""
 
     slices: dict[tuple[str, str], list[Slice]] = field(default_factory=lambda: defaultdict(list))
@@ -74,7 +77,7 @@ class CheckpointFiles:
     def __init__(self, run: Location, step: int, tag: str, outlines: Mapping[str, Outline], peers: Peers) -> None:
         self._run, self._step, self._tag, self._outlines, self._peers = run, step, tag, outlines, peers
 
-    def write(self, pieces: Sequence[Piece], known: Unchanged) -> tuple[dict[str, Item], Unchanged]:
+    def write(self, pieces: Sequence[Piece], known: Unchanged) -> Written:
         """Returns, on every rank, the manifest's items and what the next save may share."""
         self._peers.together(lambda: self._refuse_nan(pieces))
         per_rank = self._items_that_differ(pieces)
@@ -112,8 +115,8 @@ class CheckpointFiles:
         everyone = self._peers.gather(mine)
         return {name for name in mine if any(other.get(name) != mine[name] for other in everyone)}
 
-    def _write_tensors(self, pieces: Sequence[Piece], known: Unchanged) -> _Written:
-        written = _Written()
+    def _write_tensors(self, pieces: Sequence[Piece], known: Unchanged) -> _Report:
+        written = _Report()
         groups: dict[tuple[str, bool], list[tuple[Piece, str | None]]] = defaultdict(list)
         for piece in pieces:
             kind = self._outlines[piece.item].item.kind
@@ -186,7 +189,7 @@ def _batches(group: list[tuple[Piece, str | None]]) -> Iterator[list[tuple[Piece
     yield batch
 
 
-def _part(name: str, outline: Outline, reports: Sequence[_Written]) -> Part:
+def _part(name: str, outline: Outline, reports: Sequence[_Report]) -> Part:
     def slices(key: str) -> tuple[Slice, ...]:
         found = (stored for report in reports for stored in report.slices.get((name, key), ()))
         return tuple(sorted(found, key=lambda stored: stored.start))

@@ -60,12 +60,23 @@ def complete_model(mlflow: Mlflow, run: Any, checkpoint: StoredCheckpoint, model
     return mlflow.client.finalize_logged_model(model.model_id, "READY")
 
 
+def mark_listed(mlflow: Mlflow, model: Any, checkpoint: StoredCheckpoint) -> Any:
+    """For one that was taken for damaged, and is whole after all. MLflow lets its tags change, but not its params."""
+    if model.tags.get("keepbest.damaged") != "true":
+        return model
+    note = f"Checkpoint {markdown.code(checkpoint.uri)}, which was once incomplete and is whole again."
+    mlflow.client.set_logged_model_tags(model.model_id, {"keepbest.damaged": "false", "mlflow.note.content": note})
+    mlflow.changes += 1
+    return mlflow.client.get_logged_model(model.model_id)
+
+
 def mark_gone(mlflow: Mlflow, model: Any, fate: str) -> Any:
     """`fate` is "pruned" or "damaged"."""
-    if fate in model.params:
+    if model.tags.get(f"keepbest.{fate}") == "true":
         return model
     note = f"This checkpoint was {fate}, and can no longer be loaded."
     mlflow.client.set_logged_model_tags(model.model_id, {f"keepbest.{fate}": "true", "mlflow.note.content": note})
-    mlflow.client.log_model_params(model.model_id, {fate: "true"})
+    if fate not in model.params:
+        mlflow.client.log_model_params(model.model_id, {fate: "true"})
     mlflow.changes += 1
     return mlflow.client.get_logged_model(model.model_id)

@@ -1,5 +1,6 @@
 """A training run in MLflow. The same code follows a live run and rebuilds an old one."""
 
+import functools
 import json
 import math
 from collections import defaultdict
@@ -101,7 +102,8 @@ class RunMirror:
     def _log_curves(self, run: StoredRun) -> None:
         """Scores are left to their checkpoints, so that each is logged once, with its model."""
         for attempt in (attempt.number for attempt in run.state.attempts if self._next_segment[attempt.number] >= 0):
-            while (segment := curves.read_segment(self._folder, attempt, self._next_segment[attempt])) is not None:
+            read = functools.partial(curves.read_segment, self._folder, run.state.id, attempt)
+            while (segment := read(self._next_segment[attempt])) is not None:
                 current = curves.merge([curves.current(segment, attempt, run.state)])
                 points = ((name, point) for name in current if name.startswith("train_") for point in current[name])
                 fresh = [self._metric(name, point) for name, point in points if not self._has(name, point.step)]
@@ -122,6 +124,11 @@ class RunMirror:
                 model = mlflow_models.complete_model(self._mlflow, self.mlflow_run, checkpoint, model)
             self.models[saved.id] = model
             del self._unpublished[saved.id]
+        for saved in run.state.checkpoints:
+            if saved.id in self.models:
+                self.models[saved.id] = mlflow_models.mark_listed(
+                    self._mlflow, self.models[saved.id], StoredCheckpoint(run, saved)
+                )
         damaged = {entry.checkpoint.id for entry in run.state.damaged}
         for gone in set(self.models) - {saved.id for saved in run.state.checkpoints}:
             self.models[gone] = mlflow_models.mark_gone(

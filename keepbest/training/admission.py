@@ -13,8 +13,11 @@ from keepbest.provenance import package_versions
 from keepbest.recipes.inspection import check_function, load_recipe, take_snapshot
 from keepbest.recipes.recipe import Recipe
 from keepbest.store import resolution
+from keepbest.store.absence import why_not_just_early
+from keepbest.store.location import open_storage
 from keepbest.store.ownership import Claim, wait_until_free
 from keepbest.store.records import Link, Start
+from keepbest.store.references import parse_reference
 from keepbest.store.runs import StoredCheckpoint, StoredRun
 from keepbest.training.assignment import Assignment
 from keepbest.training.sameness import check_finished_data, has_nothing_to_do, refuse_changes
@@ -99,6 +102,12 @@ def _find_parent(config: Config) -> StoredCheckpoint | None:
     except InputError as error:
         if not config.init_from.optional:
             raise InputError(f"init_from: {error}") from None
+        reference = parse_reference(config.init_from.ref)
+        if doubt := why_not_just_early(reference, open_storage(config.storage), config.experiment):
+            raise InputError(
+                f"init_from: {error} It is optional only while nothing has been saved there yet. {doubt} "
+                "Correct it, or start from scratch with init_from=null."
+            ) from None
         log.info("Starting from scratch, since the optional init_from names nothing yet. %s", error)
         return None
     for note in choice.notes:

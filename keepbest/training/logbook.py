@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +11,8 @@ import torch
 
 from keepbest.errors import InputError
 from keepbest.store.curves import Curves, Point, write_segment
-from keepbest.store.location import Location
 from keepbest.store.names import check_metric_name
+from keepbest.store.writer import AttemptWriter
 from keepbest.tensors.layout import is_sharded
 from keepbest.tensors.peers import Peers
 
@@ -76,28 +76,30 @@ def _as_floats(entries: list[tuple[int, Any, float]]) -> list[Point]:
 class Logbook:
     """Rank 0's points that are not in the store yet. Threads may share it."""
 
-    def __init__(self, run: Location, attempt: int) -> None:
-        self._run, self._attempt = run, attempt
-        self._curves: Curves = defaultdict(list)
-        self._unwritten: list[Curves] = []
-        self._written = 0
-        self._adding, self._writing = threading.Lock(), threading.Lock()
+    def __init__(self, writer: AttemptWriter) -> None:
+        self._writer = writer
+        self._added: deque[Curves] = deque()
+        self._unwritten: deque[Curves] = deque()
+        self._number = 0
+        self._writing = threading.RLock()
 
     def add(self, curves: Curves) -> None:
-        with self._adding:
-            for name, points in curves.items():
-                self._curves[name] += points
+        self._added.append(curves)
 
     def write(self) -> None:
+        writer = self._writer
         with self._writing:
-            with self._adding:
-                if self._curves:
-                    self._unwritten.append(self._curves)
-                    self._curves = defaultdict(list)
+            segment: Curves = defaultdict(list)
+            for _ in range(len(self._added)):
+                for name, points in self._added.popleft().items():
+                    segment[name] += points
+            if segment:
+                self._unwritten.append(segment)
             while self._unwritten:  # A segment that failed is tried again as it was: it may have arrived.
-                write_segment(self._run, self._attempt, self._written, self._unwritten[0])
-                self._unwritten.pop(0)
-                self._written += 1
+                writer.check_not_removed()
+                if write_segment(writer.folder, writer.state.id, writer.attempt, self._number, self._unwritten[0]):
+                    self._unwritten.popleft()
+                self._number += 1
 
 
 def all_finite(curves: Curves) -> bool:

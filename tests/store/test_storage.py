@@ -134,6 +134,14 @@ def test_an_unusable_storage_is_refused_without_repeating_a_secret(given):
     assert "key:secret" not in str(refusal.value)
 
 
+def test_a_variable_in_an_address_is_expanded_unless_something_is_stored_under_that_name(storage, monkeypatch):
+    monkeypatch.setenv("STORE", storage)
+    monkeypatch.setenv("WHO", "me")
+    assert absolute_uri("${STORE}/$WHO") == absolute_uri(storage + "/${WHO}") == f"{storage}/me"
+    (Location(storage) / "${WHO}/file").write([b"old"])
+    assert absolute_uri(storage + "/${WHO}/toy") == storage + "/${WHO}/toy"
+
+
 def test_a_missing_bucket_is_named(bucket):
     with pytest.raises(InputError, match='bucket "no-such-bucket" does not exist'):
         check_writable(Location("s3://no-such-bucket/prefix"))
