@@ -70,7 +70,7 @@ def _work_pools(file: Path) -> list[str]:
 
     if not file.exists():
         return []
-    document, _ = text.parse(text.read_text(file), str(file))
+    document, _ = text.parse(text.read(file), str(file))
     try:
         return sorted({str(deployment["work_pool"]["name"]) for deployment in document["deployments"]})
     except (TypeError, KeyError):

@@ -13,7 +13,7 @@ from keepbest.config.origins import Origin, Origins, origin_of, validate
 from keepbest.config.schema import TEXT_KEYS, Config
 from keepbest.errors import InputError
 from keepbest.home import default_storage
-from keepbest.store.location import absolute_uri
+from keepbest.store.location import absolute_uri, expanded
 from keepbest.store.references import Address, parse_reference
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Loaded:
 
 def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Loaded:
     file = Path(path).expanduser()
-    values, lines = text.parse(text.read_text(file), str(file))
+    values, lines = text.parse(text.read(file), str(file))
     if not isinstance(values, dict):
         raise InputError(f'{file} is not a config: it should hold keys such as "experiment: digits", one per line.')
     folder = str(file.absolute().parent)
@@ -48,9 +48,13 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
         absolute_uri(config.storage, _base(origins, "storage")) if config.storage else absolute_uri(default_storage())
     )
     changes: dict[str, Any] = {"storage": storage}
-    if config.init_from and isinstance(parse_reference(config.init_from.ref), Address):
+    if config.init_from and isinstance(parse_reference(config.init_from.ref, _base(origins, "init_from.ref")), Address):
         ref = absolute_uri(config.init_from.ref, _base(origins, "init_from.ref"))
         changes["init_from"] = config.init_from.model_copy(update={"ref": ref})
+    for key in ("recipe", "function"):
+        path, colon, name = (getattr(config, key) or "").rpartition(":")
+        if "$" in path:
+            changes[key] = expanded(path, _base(origins, key)) + colon + name
     for name in ("evaluate", "predict", "promote"):  # They are used later, from anywhere.
         block = getattr(config, name)
         if block and block.recipe and ".py:" in block.recipe:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from keepbest.config.origins import Origins, origin_of, validate
 from keepbest.errors import InputError
+from keepbest.store.location import expanded
 
 
 class Params(BaseModel):
@@ -32,6 +33,10 @@ def settle_params(model: type[Params], given: Mapping[str, Any], origins: Origin
 def _absolute(value: Any, key: str, origins: Origins) -> Any:
     if isinstance(value, Path):
         origin = origin_of(origins, key)
+        try:
+            value = Path(expanded(str(value), Path(origin.folder)))
+        except InputError as error:
+            raise InputError(f"{origin.label}: {key}: {error}") from None
         if len(value.parts) > 1 and value.parts[0].endswith(":"):
             raise InputError(f"{origin.label}: {key} is a Path, which cannot hold a URL. Declare it as str.")
         return Path(os.path.abspath(origin.folder / value.expanduser()))

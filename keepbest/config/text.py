@@ -1,6 +1,5 @@
 """YAML 1.2 as people save it, into plain values and the line of each key."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
 
+from keepbest.config.pasted import PastedReader, PastedScanner
 from keepbest.config.schema import TEXT_KEYS
 from keepbest.errors import InputError
 
@@ -16,15 +17,8 @@ MAX_BYTES = 256 * 2**10
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # Counted after aliases are expanded.
 
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
-
-def read_text(path: Path) -> str:
+def read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -32,26 +26,24 @@ def read_text(path: Path) -> str:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 10} KiB, the limit for a config. Is it the right file?")
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
-    return text.removesuffix("\x1a")
+    return data
 
 
-def parse(text: str, source: str, key: str = "") -> tuple[Any, dict[str, int]]:
+def parse(document: bytes | str, source: str, key: str = "") -> tuple[Any, dict[str, int]]:
     """The document's value, and the line of each dotted key. `key` says where the text belongs."""
-    # Text pasted from a web page has no-break spaces, which look like indentation but are not.
-    text = re.sub(r"(?m)(^[ \xa0]+|(?<=[:,-])\xa0+|\xa0+(?=\r?$))", lambda found: " " * len(found[0]), text)
     reader = _Reader(source)
     try:
-        reader.check_nesting(text)
-        node = reader.yaml.compose(text)
+        node = reader.yaml.compose(document)
         return (None if node is None else reader.value(node, key, 0)), reader.lines
+    except RecursionError:
+        raise reader.too_deep() from None
+    except ReaderError as error:
+        if isinstance(document, str) or (error.encoding == "unicode" and error.character):
+            raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
+        line = document[: error.position].count(b"\n") + 1
+        raise InputError(
+            f"{source}:{line}: this is neither UTF-8, nor UTF-16 with a byte order mark. Save the file as UTF-8."
+        ) from None
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         advice = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
@@ -60,31 +52,25 @@ def parse(text: str, source: str, key: str = "") -> tuple[Any, dict[str, int]]:
         raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
+class _Scanner(PastedScanner):
+    def fetch_flow_collection_start(self, *arguments: Any, **options: Any) -> None:
+        if self.flow_level > MAX_DEPTH:  # At once, since scanning is quadratic in the number of open brackets.
+            raise RecursionError
+        super().fetch_flow_collection_start(*arguments, **options)
+
+
 class _Reader:
     def __init__(self, source: str) -> None:
         self.yaml = YAML(typ="safe", pure=True)
+        self.yaml.Reader, self.yaml.Scanner = PastedReader, _Scanner
         self.lines: dict[str, int] = {}
         self._source = source
         self._count = 0
 
-    def check_nesting(self, text: str) -> None:
-        """Before the recursive composer sees it. Brackets first: the scanner is quadratic in them."""
-        depth = 0
-        for bracket in re.findall(r"[\[\]{}]", text):
-            depth = max(0, depth + (1 if bracket in "[{" else -1))
-            if depth > 8 * MAX_DEPTH:
-                raise self._too_deep()
-        depth = 0
-        for event in YAML(typ="safe", pure=True).parse(text):
-            name = type(event).__name__
-            depth += name.endswith("StartEvent") - name.endswith("EndEvent")
-            if depth > MAX_DEPTH:
-                raise self._too_deep()
-
     def value(self, node: Node, key: str, depth: int) -> Any:
         self._count += 1
         if depth > MAX_DEPTH:
-            raise self._too_deep()
+            raise self.too_deep()
         if self._count > MAX_VALUES:
             raise InputError(f"{self._source}: its aliases expand to over {MAX_VALUES} values, the limit for a config.")
         kind = str(node.tag).removeprefix("tag:yaml.org,2002:")
@@ -125,5 +111,5 @@ class _Reader:
     def _error(self, node: Node, problem: str) -> InputError:
         return InputError(f"{self._source}:{node.start_mark.line + 1}: {problem}.")
 
-    def _too_deep(self) -> InputError:
+    def too_deep(self) -> InputError:
         return InputError(f"{self._source}: nested over {MAX_DEPTH} levels deep, the limit for a config.")

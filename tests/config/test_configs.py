@@ -45,7 +45,8 @@ def test_scientific_notation_is_a_float_in_a_file_and_in_an_override(load):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        (CLEAN + "\x1a").encode(),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").encode(),
@@ -54,6 +55,49 @@ def test_scientific_notation_is_a_float_in_a_file_and_in_an_override(load):
 )
 def test_a_file_as_people_save_it_reads_as_the_clean_one(load, data):
     assert load(data).config == load().config
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ('"Question:\xa0{},\xa0-\xa0"', "Question:\xa0{},\xa0-\xa0"),
+        ("'a\xa0\n    \xa0b'", "a\xa0 \xa0b"),
+        ("un,\xa0deux -\xa0trois\xa0#4", "un,\xa0deux -\xa0trois\xa0#4"),
+        ("|\n    \xa0a:\xa0b\xa0\n    \xa0c", "\xa0a:\xa0b\xa0\n\xa0c\n"),
+        ("|\n\xa0 \xa0 a\n\xa0 \xa0 b", "a\nb\n"),
+        ("[a,\xa0b]", ["a", "b"]),
+        ('"' + "[" * 300 + '"', "[" * 300),
+    ],
+    ids=range(7),
+)
+def test_a_value_keeps_every_character(load, written, value):
+    assert load(CLEAN.replace("1e-3", written)).config.params == {"lr": value}
+
+
+def test_variables_in_paths_are_expanded_and_unset_ones_refused(load, tmp_path, monkeypatch):
+    class Params(keepbest.Params):
+        data: Path
+
+    monkeypatch.setenv("RUNS", str(tmp_path))
+    monkeypatch.setenv("KEEPBEST_STORAGE", "${RUNS}/default")
+    given = ["params={data: $RUNS/data}", "recipe=${RUNS}/a.py:A", "init_from=$RUNS/a/checkpoints/step-00000001"]
+    loaded = load(CLEAN.replace("dépôt de modèles", "${RUNS}/store").replace("  lr: 1e-3\n", ""), *given)
+    config = loaded.config
+
+    assert (config.storage, config.recipe) == (f"{tmp_path}/store", f"{tmp_path}/a.py:A")
+    assert config.init_from.ref == f"{tmp_path}/a/checkpoints/step-00000001"
+    assert settle_params(Params, config.params, loaded.origins) == {"data": f"{tmp_path}/data"}
+    assert load(CLEAN, "storage=null").config.storage == f"{tmp_path}/default"
+    for path in ("${UNSET}/store", "$unset/store", "run-$UNSET", "${oc.env:RUNS}", "${RUNS:-x}", "${RUNS"):
+        with pytest.raises(InputError, match=r"is not set|cannot expand"):
+            load(CLEAN, f"storage={path}")
+
+
+def test_a_folder_that_has_a_variables_name_keeps_it(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNS", "/elsewhere")
+    (tmp_path / "my prôject/${RUNS}").mkdir(parents=True)
+    for path in ("${RUNS}/store", "us$dollars", "cost$5"):
+        assert load(CLEAN.replace("dépôt de modèles", path)).config.storage == f"{tmp_path}/my prôject/{path}"
 
 
 @pytest.mark.parametrize("name", ["2026-01-05", "007", "no", "true", "1e3", "1.10", "0x1F", "été"])
@@ -102,6 +146,9 @@ def test_override_values(word, value):
         (CLEAN.replace("  lr", "\tlr"), "config.yaml:5: .*Indent with spaces"),
         (CLEAN + "seed: !!python/object/apply:os.getpid []", "tag .* is not supported"),
         (CLEAN.encode("cp1252"), "config.yaml:3: .*Save the file as UTF-8"),
+        (CLEAN.encode("utf-16-le"), "byte order mark. Save the file as UTF-8"),
+        ("seed: 1".encode("utf-16-be"), "byte order mark. Save the file as UTF-8"),
+        (CLEAN.encode("utf-32"), "Save the file as UTF-8"),
         ("", "is not a config"),
         ("a: " + "[" * 100_000, "nested over 32 levels"),
         ("".join(" " * depth + "a:\n" for depth in range(500)), "nested over 32 levels"),
