@@ -100,11 +100,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _answer(self, status, headers, data):
         self.send_response_only(status)
+        length = len(data)
         for name, value in headers:
-            if name.lower() not in ("content-length", "transfer-encoding", "connection"):
+            if name.lower() == "content-length":
+                length = value  # An answer to HEAD has a length and no body.
+            elif name.lower() not in ("transfer-encoding", "connection"):
                 self.send_header(name, value)
-        self.send_header("Content-Length", str(len(data)))
+        self.send_header("Content-Length", str(length))
         self.end_headers()
-        self.wfile.write(data)
+        if self.command != "HEAD":
+            self.wfile.write(data)
 
-    do_GET = do_PUT = do_POST = do_DELETE = _serve
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
