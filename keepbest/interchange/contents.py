@@ -1,9 +1,10 @@
 """Making sense of what a foreign checkpoint holds."""
 
 import argparse
+import itertools
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from keepbest.tensors.items import Detached, State
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "network", "module", "weights")
 _STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter", "iter_num", "num_updates")
+_PARAMETER = re.compile(r"(^|\.)(weight|bias)$|[a-z_]\.[a-z_\d]")
+_FACT = re.compile(r"loss|acc|score|metric|best|epoch|step|iter|^val|^lr$")
 _NOT_SCORES = re.compile(r"(^|_)(epochs?|steps?|iter|iterations?|seed|lr|learning_rate|best|size|version|rank)(_|$)")
 
 
@@ -26,6 +29,7 @@ class Contents:
     epoch: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     params: dict[str, Any] | None = None
+    left_out: list[Path] = field(default_factory=list)  # Files that may hold weights, and were not read.
 
     @property
     def has_weights(self) -> bool:
@@ -60,36 +64,82 @@ def interpret(value: Any, name: str = "model", file_name: str = "") -> Contents:
         modules = [key for key, item in found.items.items() if item.kind == "module"]
         main = next((key for key in _MODEL_KEYS if key in modules), modules[0] if len(modules) == 1 else None)
         if main is not None:
-            found.items = {name if key == main else key: item for key, item in found.items.items()}
+            put(found.items, name, found.items.pop(main))
         if rest:
-            found.items["extra"] = State(**{str(key): _plain(inner) for key, inner in rest.items()})
+            found.items[free_name("extra", found.items)] = State(**{key: _plain(v) for key, v in rest.items()})
+    elif value is not None:
+        found.items["extra"] = State(**{name: _plain(value)})
     return found
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    return next(free for n in itertools.count(1) if (free := f"{name}_{n}" if n > 1 else name) not in taken)
+
+
+def put(values: dict[str, Any], name: str, value: Any) -> None:
+    """What had this name before moves to another."""
+    if name in values:
+        values[free_name(name, values)] = values[name]
+    values[name] = value
 
 
 def without_prefixes(weights: Mapping[str, Any]) -> dict[str, Any]:
     """Only the keys are left to go by. DDP's "module." goes if every key has it; compile's "_orig_mod." anywhere."""
-    plain = {re.sub(r"(^|(?<=\.))_orig_mod\.", "", key): value for key, value in weights.items()}
-    while all(key.startswith("module.") for key in plain):
+    plain: dict[str, Any] = {}
+    for key, value in weights.items():
+        short = re.sub(r"(^|(?<=\.))_orig_mod\.", "", key)
+        rival = weights.get(short, plain.get(short, value))
+        if rival is value or (isinstance(rival, torch.Tensor) and same_tensor(rival, value)):
+            plain[short] = value
+        else:
+            plain[key] = value  # Another tensor has the short name.
+    while plain and all(key.startswith("module.") for key in plain):
         plain = {key.removeprefix("module."): value for key, value in plain.items()}
     return plain
 
 
-def _take_items(found: Contents, values: Mapping[Any, Any], prefix: str) -> dict[Any, Any]:
+def same_tensor(first: torch.Tensor, second: Any) -> bool:
+    return isinstance(second, torch.Tensor) and first.dtype == second.dtype and torch.equal(first, second)
+
+
+def _take_items(found: Contents, values: Mapping[Any, Any], prefix: str, own_name: str = "model") -> dict[str, Any]:
     """Returns what is left."""
-    rest: dict[Any, Any] = {}
+    rest: dict[str, Any] = {}
+    if loose := _loose_weights(values, own_name in _MODEL_KEYS):
+        put(found.items, own_name, Detached("module", without_prefixes(loose)))
     for key, inner in values.items():
+        if key in loose:
+            continue
         name = prefix + (str(key) if key in _MODEL_KEYS else re.sub(r"_(state_dict|state|sd)$", "", str(key)))
         if _is_weights(inner):
-            found.items[name] = Detached("module", without_prefixes(inner))
+            put(found.items, name, Detached("module", without_prefixes(inner)))
         elif _is_optimizer(inner):
-            found.items[name] = _optimizer(inner)
+            put(found.items, name, _optimizer(inner))
         elif key == "optimizer_states" and isinstance(inner, list) and all(map(_is_optimizer, inner)):
-            found.items |= {f"optimizer{position or ''}": _optimizer(one) for position, one in enumerate(inner)}
-        elif isinstance(inner, Mapping) and any(map(_is_weights, inner.values())):
-            rest |= _take_items(found, inner, f"{name}_" if found.items else "")
+            for position, one in enumerate(inner):
+                put(found.items, f"optimizer{position or ''}", _optimizer(one))
+        elif isinstance(inner, Mapping) and (
+            any(map(_is_weights, inner.values())) or _loose_weights(inner, name in _MODEL_KEYS)
+        ):
+            for left, value in _take_items(found, inner, f"{name}_" if found.items else "", name).items():
+                rest[free_name(left, {*rest, *values})] = value
         else:
-            rest[key] = inner
+            put(rest, str(key), inner)
     return rest
+
+
+def _loose_weights(values: Mapping[Any, Any], expected: bool) -> dict[str, Any]:
+    """Weights that lie among other values, as after `state_dict["epoch"] = 3`. Their names may give them away."""
+    tensors = {k: v for k, v in values.items() if isinstance(k, str) and isinstance(v, torch.Tensor)}
+    named = any(_PARAMETER.search(key) and tensor.ndim for key, tensor in tensors.items())
+    alone = expected and not any(isinstance(inner, Mapping) for inner in values.values())
+    if not (named or (alone and any(tensor.ndim and tensor.is_floating_point() for tensor in tensors.values()))):
+        return {}
+    return {
+        key: value
+        for key, value in values.items()
+        if (key in tensors and (value.ndim or not _FACT.search(key) or "." in key)) or str(key).endswith("_extra_state")
+    }
 
 
 def _take_lightning_facts(found: Contents, rest: Mapping[str, Any], file_name: str) -> None:
@@ -117,9 +167,8 @@ def _is_optimizer(value: Any) -> bool:
 def _optimizer(state: Mapping[str, Any]) -> Detached:
     """Its parameters have positions and no names."""
     groups = [{**group, "params": [f"#{index}" for index in group["params"]]} for group in state["param_groups"]]
-    return Detached(
-        "optimizer", {"state": {f"#{k}": dict(v) for k, v in state["state"].items()}, "param_groups": groups}
-    )
+    slots = {f"#{index}": dict(values) for index, values in state["state"].items()}
+    return Detached("optimizer", {**state, "state": slots, "param_groups": groups})
 
 
 def _is_number(value: Any) -> bool:

@@ -11,7 +11,10 @@ import safetensors.torch
 import torch
 
 from keepbest.errors import InputError, listing
-from keepbest.recipes.side_files import FILES_SUFFIX
+from keepbest.interchange.adapters import in_peft_layout
+from keepbest.interchange.files import write_files
+from keepbest.interchange.pretrained import UNUSED_SUFFIX, check_fit
+from keepbest.recipes.side_files import ADAPTER_CONFIG, ADAPTERS, CONFIG, FILES_SUFFIX
 from keepbest.store.runs import StoredCheckpoint
 from keepbest.tensors.loading import read_state
 
@@ -29,23 +32,85 @@ def export(checkpoint: StoredCheckpoint, folder: Path, item: str | None) -> list
     names = {name: name.replace("/", "_") for name in modules} if item is None else {item: "model"}
     if len(names) == 1:
         names = dict.fromkeys(names, "model")
-    main = next((name for name, stem in names.items() if stem == "model"), None)
-    # The main model's config, and files that belong to no model, such as a tokenizer's.
-    others = {name + FILES_SUFFIX for name in modules if name != main}
-    side_files = [name for name, kind in kinds.items() if kind == "files" and name not in others]
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".keepbest-") as partial:  # Whole, or not there.
+            _write_tokenizers(checkpoint, modules, Path(partial))
             for name, stem in names.items():
-                write_weights(read_state(checkpoint, name), Path(partial, f"{stem}.safetensors"), checkpoint.saved.id)
-            for file, data in (entry for name in side_files for entry in read_state(checkpoint, name).items()):
-                Path(partial, Path(file).name).write_bytes(data.numpy().tobytes())
+                _write_module(checkpoint, name, stem, Path(partial), folder)
             folder.mkdir(exist_ok=True)
             for file in os.listdir(partial):
                 shutil.move(Path(partial, file), folder)
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
-    return sorted(os.listdir(folder))
+        raise InputError(f"Cannot write to {folder}: {error.strerror or error}.") from None
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _write_tokenizers(checkpoint: StoredCheckpoint, modules: list[str], folder: Path) -> None:
+    """Files that belong to no model. Those whose names are taken by then get a folder of their own."""
+    owners = [
+        name.removesuffix(FILES_SUFFIX) for name, item in checkpoint.manifest.items.items() if item.kind == "files"
+    ]
+    written: dict[str, bytes] = {}
+    for owner in sorted(set(owners) - set(modules), key=lambda owner: (owner != "tokenizer", owner)):
+        files = _files_of(checkpoint, owner)
+        if ADAPTER_CONFIG in files or any(written.get(name, data) != data for name, data in files.items()):
+            write_files(files, folder / _folder_name(owner))
+        else:
+            written |= files
+    write_files(written, folder)
+
+
+def _write_module(checkpoint: StoredCheckpoint, name: str, stem: str, folder: Path, final: Path) -> None:
+    """`final` is where the folder will be."""
+    state, files = read_state(checkpoint, name), _files_of(checkpoint, name)
+    if name + UNUSED_SUFFIX in checkpoint.manifest.items:
+        state = read_state(checkpoint, name + UNUSED_SUFFIX) | state
+    if ADAPTER_CONFIG in files and not (folder / ADAPTER_CONFIG).exists() and stem in ("model", "adapter_model"):
+        stem = "adapter_model"  # It was imported, so it has peft's layout already.
+        write_files(files, folder)
+    if stem != "model":
+        write_weights(state, folder / f"{stem}.safetensors", checkpoint.saved.id)
+        return
+    what = f'"{name}" of {checkpoint}'
+    _write_model(state, {k: v for k, v in files.items() if "/" not in k}, folder, final, what, checkpoint.saved.id)
+    for path in sorted({file.partition("/")[0] for file in files if "/" in file}):  # Models inside a wrapper.
+        inner, place = _under(state, f"{path}."), _folder_name(path)
+        if inner:
+            files_of_inner, name_of_inner = _under(files, f"{path}/"), f"{path} in {what}"
+            _write_model(inner, files_of_inner, folder / place, final / place, name_of_inner, checkpoint.saved.id)
+
+
+def _write_model(
+    state: dict[str, Any], files: dict[str, bytes], folder: Path, final: Path, what: str, checkpoint_id: str
+) -> None:
+    if ADAPTERS in files:
+        weights, files = in_peft_layout(state, files, final, what)
+    else:
+        weights = {"model.safetensors": state}
+        if CONFIG in files:
+            check_fit(state, files, what)
+    write_files(files, folder)
+    for file, tensors in weights.items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        write_weights(tensors, folder / file, checkpoint_id)
+
+
+def _files_of(checkpoint: StoredCheckpoint, owner: str) -> dict[str, bytes]:
+    name = next((name for name in (owner + FILES_SUFFIX, owner) if _is_files(checkpoint, name)), None)
+    return {file: data.numpy().tobytes() for file, data in read_state(checkpoint, name).items()} if name else {}
+
+
+def _is_files(checkpoint: StoredCheckpoint, name: str) -> bool:
+    return name in checkpoint.manifest.items and checkpoint.item(name).kind == "files"
+
+
+def _under(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+
+
+def _folder_name(name: str) -> str:
+    return name.replace("/", "_").lstrip(".")
 
 
 def write_weights(state: Mapping[str, Any], file: Path, checkpoint_id: str = "") -> None:
@@ -54,6 +119,6 @@ def write_weights(state: Mapping[str, Any], file: Path, checkpoint_id: str = "")
         raise InputError(
             f"safetensors cannot hold {listing(others)}, which is no tensor. Use keepbest.load_checkpoint."
         )
-    first_names = {id(tensor): name for name, tensor in reversed(list(state.items()))}
-    tensors = {name: tensor if first_names[id(tensor)] == name else tensor.clone() for name, tensor in state.items()}
+    first_names = {tensor.data_ptr(): name for name, tensor in reversed(list(state.items()))}
+    tensors = {k: (v if first_names[v.data_ptr()] == k else v.clone()).contiguous() for k, v in state.items()}
     safetensors.torch.save_file(tensors, file, {"format": "pt", "keepbest.checkpoint": checkpoint_id})

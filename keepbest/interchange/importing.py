@@ -26,7 +26,7 @@ def import_run(path: str, name: str, storage: str | None, metric: str | None, mo
     with _on_this_machine(Location(absolute_uri(path))) as source:
         readers = find_checkpoints(source)
         # Everything is read once before anything is written, so that a bad checkpoint leaves no half a run.
-        steps, params = _survey(readers, path, metric)
+        steps, params = _survey(readers, source, path, metric)
         keep_all = {"keep_best": None, "keep_last": None, "background": False}
         with open_run(name, storage=storage, metric=metric, mode=mode, params=params, **keep_all) as run:  # type: ignore[arg-type]
             for step, read in zip(steps, readers, strict=True):
@@ -38,13 +38,18 @@ def import_run(path: str, name: str, storage: str | None, metric: str | None, mo
     return imported
 
 
-def _survey(readers: list[Reader], path: str, metric: str | None) -> tuple[list[int], dict[str, object] | None]:
+def _survey(
+    readers: list[Reader], source: Path, path: str, metric: str | None
+) -> tuple[list[int], dict[str, object] | None]:
     steps, params, recorded = [], None, set[str]()
     for read in readers:
         found = read()
         if not found.has_weights:
             raise InputError(f"{path} holds no model weights: nothing in it is a dict of tensors by name.")
         capture(found.items)
+        if found.left_out:
+            names = listing(sorted(file.relative_to(source) for file in found.left_out))
+            log.warning("Left out, as no part of this checkpoint that keepbest can read: %s.", names)
         steps.append(found.step)
         params, recorded = found.params or params, recorded | set(found.metrics)
     if metric is not None and metric not in recorded:

@@ -1,23 +1,34 @@
 """Finding the checkpoints in a file or folder that another tool wrote. Nothing here writes to it."""
 
-import importlib.util
+import filecmp
+import functools
 import json
+import logging
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from keepbest.errors import InputError, listing
-from keepbest.interchange.contents import Contents, interpret, without_prefixes
-from keepbest.interchange.pickles import load_safely
+from keepbest.interchange.contents import Contents, free_name, interpret, same_tensor
+from keepbest.interchange.files import read_json, read_weights, shards_of
+from keepbest.interchange.pretrained import UNUSED_SUFFIX, as_the_library_loads
+from keepbest.recipes.side_files import ADAPTER_CONFIG, CONFIG, FILES_SUFFIX
 from keepbest.tensors.items import Detached, Files
+
+log = logging.getLogger(__name__)
 
 Reader = Callable[[], Contents]  # Checkpoints are read one at a time, to bound memory.
 
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl")
+_OTHER_FORMATS = (".h5", ".keras", ".msgpack", ".onnx", ".gguf", ".npz", ".npy", ".distcp")
+_TRANSFORMERS_WEIGHTS = [  # In the order in which the library looks for them.
+    name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
+]
+_FINAL_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
+_NO_WEIGHTS = re.compile(r"rng_state.*\.pth|scheduler\.pt|scaler\.pt")
+_NO_SCORES = re.compile(r"^train_|^(epoch|step|num_input_tokens_seen)$|_(runtime|per_second|preparation_time)$")
 _RAY_BOOKKEEPING = re.compile(r"time_.*|timestamp|pid|training_iteration|iterations_since_restore")
 _TRAINER_FILES = re.compile(r"trainer_state\.json|.*\.index\.json|.*_results\.json")
 
@@ -36,92 +47,157 @@ def find_checkpoints(source: Path) -> list[Reader]:
         return _of_older_ray_run(trials[0])
     numbered = [path for path in source.glob("checkpoint-*") if path.name[11:].isdigit()]
     folders = sorted(numbered, key=lambda path: int(path.name[11:])) or [source]
-    return [lambda folder=folder: read_folder(folder) for folder in folders]  # type: ignore[misc]
+    readers: list[Reader] = [functools.partial(read_folder, folder) for folder in folders]
+    return readers + (_final_model(source, folders) if numbered else [])
 
 
 def read_file(file: Path, name: str = "model") -> Contents:
-    return interpret(_read_safetensors(file) if file.suffix == ".safetensors" else load_safely(file), name, file.name)
+    return interpret(read_weights(file), name, file.name)
 
 
 def read_folder(folder: Path) -> Contents:
-    if "model_type" in _read_json(folder / "config.json", {}):
-        return _read_transformers(folder)
-    files = sorted(
-        path for path in folder.iterdir() if path.suffix in _WEIGHT_SUFFIXES and path.name != "training_args.bin"
-    )
+    found = _read_model(folder)
+    for inner in _inner_folders(folder):  # A further adapter, say, or a head of sentence-transformers.
+        if _weight_files(inner) and any((inner / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
+            stem = free_name("_".join(inner.relative_to(folder).parts), found.items)
+            for name, item in _read_model(inner).items.items():
+                renamed = re.sub(r"^(adapter_)?model(?=$|-)", "", name)
+                found.items[free_name(stem + (renamed if renamed != name else f"_{name}"), found.items)] = item
+        else:
+            found.left_out += [path for path in inner.iterdir() if path.suffix in _WEIGHT_SUFFIXES + _OTHER_FORMATS]
+    _take_trainer_state(found, folder)
+    return found
+
+
+def _read_model(folder: Path) -> Contents:
+    files = _weight_files(folder)
+    own = next((file for name in _TRANSFORMERS_WEIGHTS if (file := folder / name) in files), None)
+    if "model_type" not in read_json(folder / CONFIG, {}) or (own is None and (folder / ADAPTER_CONFIG).is_file()):
+        found = _read_files(folder, files)
+    elif own := own or next((file for file in files if file.name.startswith(("model", "pytorch_model"))), None):
+        found = _read_transformers(own, [file for file in files if file != own])
+    else:
+        raise InputError(f"{folder} has a config.json but no model.safetensors or pytorch_model.bin.")
+    if (folder / ADAPTER_CONFIG).is_file() and any(_stem(file) == "adapter_model" for file in files):
+        name = "adapter_model" if "adapter_model" in found.items else "model"
+        alone = _small_files(folder) if own is None else {}
+        found.items[name + FILES_SUFFIX] = Files.of(alone | {ADAPTER_CONFIG: (folder / ADAPTER_CONFIG).read_bytes()})
+    found.left_out += [path for path in folder.iterdir() if path.suffix in _OTHER_FORMATS]
+    return found
+
+
+def _read_files(folder: Path, files: list[Path]) -> Contents:
     if not files:
         held = listing(sorted(path.name for path in folder.iterdir()))
         raise InputError(f"{folder} holds no weights file ({', '.join(_WEIGHT_SUFFIXES)}). It holds: {held}.")
     found = Contents()
     for file in files:
-        alone = len(files) == 1 or file.stem == "pytorch_model"
-        part = read_file(file, "model" if alone else file.stem)
+        alone = len(files) == 1 or _stem(file) == "pytorch_model"
+        part = read_file(file, "model" if alone else _stem(file))
         if repeated := (set(part.items) & set(found.items)) - {"extra"}:
             raise InputError(
                 f"{folder} holds several checkpoints with {listing(repeated)}. Import each file on its own."
             )
-        found.items |= {f"{file.stem}_extra" if key in found.items else key: item for key, item in part.items.items()}
+        for key, item in part.items.items():
+            found.items[free_name(f"{_stem(file)}_extra", found.items) if key in found.items else key] = item
         found.step, found.epoch = part.step or found.step, part.epoch or found.epoch
         found.metrics, found.params = found.metrics | part.metrics, part.params or found.params
-    _take_trainer_state(found, folder)
     return found
 
 
-def _read_transformers(folder: Path) -> Contents:
-    found = Contents({"model": _transformers_weights(folder)})
+def _read_transformers(own: Path, others: list[Path]) -> Contents:
+    stored = read_weights(own)  # Also the check that they are whole and safe.
+    used, unused = as_the_library_loads(own.parent, stored)
+    found = Contents({"model": Detached("module", used), "model" + FILES_SUFFIX: Files.of(_small_files(own.parent))})
+    if unused:
+        found.items["model" + UNUSED_SUFFIX] = Detached("state", unused)
+    for file in others:
+        if _NO_WEIGHTS.fullmatch(file.name):
+            continue
+        try:
+            value = read_weights(file)
+        except InputError:
+            if file.name == "optimizer.pt":
+                raise
+            found.left_out.append(file)
+            continue
+        if (
+            isinstance(value, Mapping)
+            and value
+            and all(k in stored and same_tensor(stored[k], value[k]) for k in value)
+        ):
+            continue  # The same weights in another format.
+        stem = free_name(_stem(file), found.items)
+        for name, item in interpret(value, stem).items.items():
+            found.items[free_name(name if name == stem else f"{stem}_{name}", found.items)] = item
+    return found
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """An index stands for all of its shards."""
+    indexes = [path for path in folder.glob("*.index.json") if Path(path.name[:-11]).suffix in _WEIGHT_SUFFIXES]
+    indexes = [index for index in indexes if any(shard.is_file() for shard in shards_of(index))]
+    known = {folder / "training_args.bin", *(shard for index in indexes for shard in shards_of(index))}
+    files = [path for path in folder.iterdir() if path.suffix in _WEIGHT_SUFFIXES and path.is_file()]
+    return sorted([*indexes, *(file for file in files if file not in known)])
+
+
+def _stem(file: Path) -> str:
+    return Path(file.name.removesuffix(".index.json")).stem
+
+
+def _small_files(folder: Path) -> dict[str, bytes]:
     small = [path for path in folder.iterdir() if path.suffix in (".json", ".txt", ".model", ".jinja")]
-    found.items["model-files"] = Files.of(
-        {p.name: p.read_bytes() for p in small if not _TRAINER_FILES.fullmatch(p.name)}
-    )
-    if (folder / "optimizer.pt").is_file():
-        found.items |= read_file(folder / "optimizer.pt", "optimizer").items
-    _take_trainer_state(found, folder)
-    return found
+    return {p.name: p.read_bytes() for p in small if not _TRAINER_FILES.fullmatch(p.name) and p.name != ADAPTER_CONFIG}
 
 
-def _transformers_weights(folder: Path) -> Detached:
-    """Through the library, since its files leave tied weights out and may use older names."""
-    if importlib.util.find_spec("transformers") is None:
-        raise InputError(f"{folder} is a Transformers model. Install transformers to import it.")
-    import transformers
+def _inner_folders(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() and not path.is_symlink() and not re.fullmatch(r"\..*|checkpoint-\d+", path.name):
+            yield path
+            yield from _inner_folders(path)
 
-    files = [*folder.glob("model*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
-    if not files:
-        raise InputError(f"{folder} has a config.json but no model.safetensors or pytorch_model.bin.")
-    stored: dict[str, Any] = {}
-    for file in files:  # Also the check that they are whole and safe.
-        stored |= _read_safetensors(file) if file.suffix == ".safetensors" else load_safely(file)
-    names = _read_json(folder / "config.json", {}).get("architectures") or [""]
-    kind = getattr(transformers, str(names[0]), None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        return Detached("module", without_prefixes(stored))  # A model with code of its own, which is never run.
-    del stored
-    load: Any = kind.from_pretrained
-    model, report = load(folder, dtype="auto", local_files_only=True, output_loading_info=True)
-    if report["missing_keys"]:
-        raise InputError(f"{folder} lacks weights of {kind.__name__}: {listing(sorted(report['missing_keys']), 5)}.")
-    return Detached("module", dict(model.state_dict()))
+
+def _final_model(source: Path, folders: list[Path]) -> list[Reader]:
+    """What `save_model` wrote beside the checkpoints, unless it is one of them."""
+    files = [path for path in source.iterdir() if _FINAL_WEIGHTS.fullmatch(path.name)]
+    if not files or any(not any(filecmp.cmpfiles(source, f, [p.name for p in files], False)[1:]) for f in folders):
+        return []
+
+    def read() -> Contents:
+        found = read_folder(source)
+        found.step, found.metrics = int(folders[-1].name[11:]) + 1, {}
+        return found
+
+    log.warning("The model in %s is none of its checkpoints, so it is imported as the step after the last.", source)
+    return [read]
 
 
 def _take_trainer_state(found: Contents, folder: Path) -> None:
-    if state := _read_json(folder / "trainer_state.json", {}):
-        found.step, found.epoch = state["global_step"], math.ceil(round(state.get("epoch") or 0, 6)) or None
-        for entry in state.get("log_history", ()):
-            found.metrics |= trainer_scores(entry) if entry.get("step") == found.step else {}
+    if not (state := read_json(folder / "trainer_state.json", {})):
+        return
+    found.step, found.epoch = state["global_step"], math.ceil(round(state.get("epoch") or 0, 6)) or None
+    history, best = state.get("log_history", ()), state.get("best_model_checkpoint")
+    if best and not best.endswith(f"-{found.step}") and any("train_runtime" in entry for entry in history):
+        return  # Written after training, when load_best_model_at_end may have put an earlier step's weights back.
+    scores: dict[str, float] = {}
+    for entry in history:
+        if entry.get("step") == found.step:
+            scores = trainer_scores(entry) | scores  # A later one of the same name is of other data.
+    found.metrics |= scores
 
 
-def trainer_scores(logged: Mapping[str, Any]) -> dict[str, float]:
-    """The Hugging Face Trainer's `eval_*` numbers as `val_*`, without its timings."""
+def trainer_scores(logged: Mapping[str, Any], prefix: str = "eval_") -> dict[str, float]:
+    """The Hugging Face Trainer's scores with this prefix, without its timings. `eval_*` becomes `val_*`."""
     return {
-        name.replace("eval_", "val_", 1): value
+        re.sub("^eval_", "val_", name): value
         for name, value in logged.items()
-        if name.startswith("eval_") and isinstance(value, int | float)
-        if not name.endswith(("_runtime", "_per_second", "_preparation_time"))
+        if name.startswith(prefix) and isinstance(value, int | float) and not _NO_SCORES.search(name)
     }
 
 
 def _of_ray_run(folder: Path) -> list[Reader]:
-    results = _read_json(folder / "checkpoint_manager_snapshot.json", {}).get("checkpoint_results", [])
+    results = read_json(folder / "checkpoint_manager_snapshot.json", {}).get("checkpoint_results", [])
     return _ray_readers(folder, {result["checkpoint_dir_name"]: result["metrics"] for result in results})
 
 
@@ -155,17 +231,3 @@ def _ray_readers(folder: Path, reported: Mapping[str, Mapping[str, Any]]) -> lis
 
 def _natural(path: Path) -> list[Any]:
     return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"(\d+)", path.name))]
-
-
-def _read_safetensors(file: Path) -> dict[str, Any]:
-    try:
-        return safetensors.torch.load_file(file)
-    except safetensors.SafetensorError as error:
-        raise InputError(f"Cannot read {file}: it is empty, cut short, or not safetensors ({error}).") from None
-
-
-def _read_json(file: Path, default: Any) -> Any:
-    try:
-        return json.loads(file.read_bytes()) if file.is_file() else default
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON: {error}.") from None
