@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,69 +12,177 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from keepbest.errors import InputError
+from keepbest.integrations.optimizers import mend, names_in
+from keepbest.integrations.patching import replaced
+from keepbest.integrations.scores import Scorekeeper, Validation, Witness, single_numbers
+from keepbest.integrations.stages import Plan, Stages
+from keepbest.integrations.weights import Tensors, copy_of, differing, has_shards, standing_in, weights_of
 from keepbest.tensors.items import State
+from keepbest.tensors.wrappers import wrapped_keys
 from keepbest.writing import RunWriter
+
+_OURS = "keepbest"  # An entry of our own in Lightning's checkpoint.
+_MODULE_STATES = ("state_dict", "current_model_state")  # The second is WeightAveraging's.
 
 
 class KeepbestCallback(Checkpoint):
-    """Takes `ModelCheckpoint`'s place. The item "model" is the LightningModule, and scores are its `val*` logs."""
+    """Takes `ModelCheckpoint`'s place. The item "model" is the LightningModule, with the weights that were scored."""
 
     def __init__(self, run: RunWriter, *, every_steps: int | None = None, every_epochs: int | None = None) -> None:
         if every_steps and every_epochs:
             raise InputError("Give every_steps or every_epochs, not both.")
         self._run, self._every_steps, self._every_epochs = run, every_steps, every_epochs or int(not every_steps)
-        self._seen = self._saved = self._scored = 0  # Steps.
+        self._stages = Stages.of(run)
+        self._keeper, self._witness = Scorekeeper(self._stages), Witness()
+        self._plan: Plan = {}
+        self._seen = self._saved = 0  # Steps.
+        self._logged: dict[str, Any] = {}  # Lightning keeps every log for good, so only a change shows a new one.
+        self._scores: dict[str, float] = {}  # Since the last training batch.
+        self._score_names: set[str] = set()
+        self._validating = False  # From a validation's first batch to its end.
+        self._trained: Tensors = {}  # The weights at the last epoch's end.
+        self._optimizers: list[tuple[Any, Any]] = []  # Of a checkpoint that is being loaded: states and names.
+        self._patches = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def resuming(self) -> Iterator[str | None]:
         """A temporary file for `trainer.fit(ckpt_path=...)`; None for a new run."""
-        checkpoint = self._run.latest()
-        if checkpoint is None:
-            yield None
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "resume.ckpt")
-            torch.save(checkpoint.state_dict("lightning") | {"state_dict": checkpoint.state_dict("model")}, file)
+        with self._stages.offering() as checkpoint, tempfile.TemporaryDirectory() as folder:
+            if checkpoint is None:
+                yield None
+                return
+            state = checkpoint.state_dict("lightning")
+            weights = checkpoint.state_dict("model") | state.setdefault(_OURS, {}).pop("weights", {})
+            torch.save(state | {"state_dict": weights}, file := Path(folder, "resume.ckpt"))
+            del state, weights
             yield str(file)
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        usual = trainer.strategy.load_checkpoint
+        # Taken now, since StochasticWeightAveraging may add an epoch.
+        self._plan = {"epochs": trainer.max_epochs, "steps": trainer.max_steps}
+
+        def load(*args: Any, **kwargs: Any) -> dict[str, Any]:
+            """By now the module has compiled its parts, and nothing has been loaded into it."""
+            state = usual(*args, **kwargs)
+            if (ours := state.pop(_OURS, None)) is None:
+                return state
+            if stage == "fit":
+                self._stages.resume(ours.get("stages"), self._plan)
+                states = state.get("optimizer_states", [])
+                self._optimizers = list(zip(states, ours.get("parameters") or [None] * len(states), strict=True))
+            return _respelt(state, wrapped_keys(pl_module))
+
+        self._patches.close()
+        self._patches.enter_context(replaced(trainer.strategy, "load_checkpoint", load))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._patches.close()
+        self._forget()
+        self._optimizers = []
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._patches.close()
+        self._stages.begin(trainer.global_step, self._plan)
+        for optimizer, (state, names) in zip(trainer.optimizers, self._optimizers, strict=False):
+            mend(optimizer, pl_module, state, names)
+        self._optimizers = []
         self._seen = self._saved = trainer.global_step
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self._forget()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         before, self._seen = self._seen, trainer.global_step
         if _crossed(before, self._seen, getattr(trainer, "log_every_n_steps", 50)):
-            self._run.log(self._seen, {k: v for k, v in trainer.callback_metrics.items() if not k.startswith("val")})
+            logs = single_numbers(trainer.callback_metrics)
+            curves = {k: v for k, v in logs.items() if k not in self._score_names and not _sounds_like_a_score(k)}
+            self._run.log(self._seen + self._stages.offset, curves)
         if self._every_steps and _crossed(before, self._seen, self._every_steps):
             self._save(trainer)
+        if trainer.is_last_batch or _is_ending(trainer):  # A hook at the epoch's end may validate by itself.
+            self._logged = dict(trainer.callback_metrics)
+            self._witness.watch(pl_module)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._logged, self._validating = dict(trainer.callback_metrics), False
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+    ) -> None:
+        if _is_fitting(trainer) and not self._validating:
+            self._validating, self._scores = True, {}
+            self._witness.watch(pl_module)
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        if self._validating:
+            self._witness.look(pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._scored = trainer.global_step
-            if self._every_steps and self._saved == self._scored:  # Saved a moment ago, before it had scores.
+        if not self._validating:
+            return
+        usual = trainer.strategy.on_validation_end
+
+        def after_every_hook() -> None:
+            """The module's own hook, which may swap the training weights back, comes after all callbacks."""
+            self._patches.close()
+            usual()
+            logs = dict(trainer.callback_metrics)
+            self._scores = single_numbers({k: v for k, v in logs.items() if v is not self._logged.get(k)})
+            self._score_names |= set(self._scores)
+            self._logged, self._validating = logs, False
+            if self._every_steps and self._saved == trainer.global_step:  # Saved a moment ago, before it had scores.
                 self._save(trainer)
 
+        self._patches.enter_context(replaced(trainer.strategy, "on_validation_end", after_every_hook))
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._every_epochs and (trainer.current_epoch + 1) % self._every_epochs == 0:
+        self._scores |= (late := self._epoch_scores(trainer))
+        self._score_names |= {name for name in late if self._witness.seen is not None}
+        if late:
+            self._witness.look(pl_module)
+        due = self._every_epochs and (trainer.current_epoch + 1) % self._every_epochs == 0
+        if due or (self._saved == trainer.global_step and trainer.strategy.broadcast(bool(late))):
             self._save(trainer)
+        elif self._saved != trainer.global_step and _is_ending(trainer) and not has_shards(pl_module):
+            self._trained = copy_of(pl_module, self._witness.seen)  # In on_train_end, averages take their place.
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saved != trainer.global_step:
             self._save(trainer)
+        self._keeper.finish()
+
+    def _forget(self) -> None:
+        self._scores, self._trained = {}, {}
+        self._witness.forget()
+
+    def _epoch_scores(self, trainer: Trainer) -> dict[str, float]:
+        """What was logged at the epoch's end. Unless the model was run since training, that is old news."""
+        logs = single_numbers({k: v for k, v in trainer.callback_metrics.items() if _is_new(v, self._logged.get(k))})
+        if self._witness.seen is not None:
+            return {k: v for k, v in logs.items() if k == self._stages.metric or _sounds_like_a_score(k)}
+        return {k: v for k, v in logs.items() if k == self._stages.metric and not trainer.enable_validation}
 
     def _save(self, trainer: Trainer) -> None:
-        self._saved, caught, usual = trainer.global_step, _Catcher(), trainer.strategy.checkpoint_io
-        trainer.strategy.checkpoint_io = caught
-        try:
-            trainer.save_checkpoint("never-written.ckpt", weights_only=False)
-        finally:
-            trainer.strategy.checkpoint_io = usual
-        # Hyperparameters may be any object, and resuming does not read them.
-        rest = {key: value for key, value in caught.state.items() if key != "state_dict" and "hyper_param" not in key}
-        scores = {
-            k: v for k, v in trainer.callback_metrics.items() if k.startswith("val") and self._scored == self._saved
+        self._saved, module = trainer.global_step, trainer.lightning_module
+        scores, scored = self._keeper.choose(module, [Validation(self._witness.seen or {}, self._scores)])
+        with standing_in(module, self._trained):
+            state = _respelt(_assemble(trainer), {wrapped: key for key, wrapped in wrapped_keys(module).items()})
+        # What Lightning would resume from is stored only as far as "model" is something else.
+        weights = {} if has_shards(module) else differing(state.get("state_dict", {}), weights_of(module) | scored)
+        ours = {
+            "weights": weights,
+            "stages": self._stages.state(),
+            "parameters": [names_in(optimizer, module) for optimizer in trainer.optimizers],
         }
-        epoch = trainer.fit_loop.epoch_progress.current.ready
-        self._run.save(self._saved, scores, epoch=epoch, model=trainer.lightning_module, lightning=State(**rest))
+        # Hyperparameters may be any object, and resuming does not read them.
+        rest = {key: value for key, value in state.items() if key != "state_dict" and "hyper_param" not in key}
+        step, epoch = self._saved + self._stages.offset, trainer.fit_loop.epoch_progress.current.ready
+        with standing_in(module, scored):
+            self._run.save(step, scores, epoch=epoch, model=module, lightning=State(**rest, **{_OURS: ours}))
 
 
 class _Catcher(TorchCheckpointIO):
@@ -86,6 +194,43 @@ class _Catcher(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         self.state = checkpoint
+
+
+def _assemble(trainer: Trainer) -> dict[str, Any]:
+    caught, usual = _Catcher(), trainer.strategy.checkpoint_io
+    trainer.strategy.checkpoint_io = caught
+    try:
+        trainer.save_checkpoint("never-written.ckpt", weights_only=False)
+    finally:
+        trainer.strategy.checkpoint_io = usual
+    return caught.state
+
+
+def _respelt(state: dict[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    """A checkpoint with other keys for the module's weights."""
+    names = [name for name in _MODULE_STATES if name in state and keys]
+    return state | {name: {keys.get(key, key): value for key, value in state[name].items()} for name in names}
+
+
+def _is_fitting(trainer: Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.sanity_checking
+
+
+def _is_ending(trainer: Trainer) -> bool:
+    """Whether this epoch or this step may be the last."""
+    last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    return trainer.should_stop or last_epoch or 0 <= trainer.max_steps <= trainer.global_step
+
+
+def _is_new(value: Any, earlier: Any) -> bool:
+    """Each look at a training log gives a new view of the same memory."""
+    if isinstance(value, torch.Tensor) and isinstance(earlier, torch.Tensor):
+        return value.data_ptr() != earlier.data_ptr()
+    return value is not earlier
+
+
+def _sounds_like_a_score(name: str) -> bool:
+    return name.startswith("val") and not name.startswith("value")
 
 
 def _crossed(before: int, now: int, every: int) -> bool:

@@ -48,3 +48,12 @@ def replicated_parameters(module: nn.Module) -> set[int]:
     """The ids of the parameters that DDP keeps equal on every rank."""
     wrappers = (inner for inner in module.modules() if isinstance(inner, DistributedDataParallel))
     return {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
+
+
+def wrapped_keys(module: nn.Module) -> dict[str, str]:
+    """For each key of the state without wrappers, the key that the module as it stands has for it."""
+    if all(unwrap(inner) is inner for inner in module.modules()):
+        return {}
+    with without_wrappers(module) as plain:
+        keys = list(plain.state_dict())
+    return dict(zip(keys, module.state_dict(), strict=True))

@@ -22,7 +22,7 @@ def sentences():
     return [{"input_ids": row, "labels": row} for row in tokens]
 
 
-def hugging_face_trainer(folder, callbacks, **options):
+def hugging_face_trainer(folder, callbacks, make=roberta, **options):
     from transformers import Trainer, TrainingArguments
 
     torch.manual_seed(0)
@@ -31,7 +31,7 @@ def hugging_face_trainer(folder, callbacks, **options):
     arguments = TrainingArguments(
         str(folder), per_device_train_batch_size=4, learning_rate=0.01, **quiet | schedule | options
     )
-    return Trainer(roberta(), arguments, train_dataset=sentences(), eval_dataset=sentences(), callbacks=callbacks)
+    return Trainer(make(), arguments, train_dataset=sentences(), eval_dataset=sentences(), callbacks=callbacks)
 
 
 def lightning_module():
@@ -58,19 +58,19 @@ def lightning_module():
     return Regressor()
 
 
-def lightning_fit(folder, callbacks, epochs, resume=None):
+def lightning_fit(folder, callbacks, epochs, resume=None, make=lightning_module, **options):
     import lightning
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     trainer = lightning.Trainer(
-        default_root_dir=folder, callbacks=callbacks, max_epochs=epochs, log_every_n_steps=5, **quiet
+        default_root_dir=folder, callbacks=callbacks, max_epochs=epochs, log_every_n_steps=5, **quiet | options
     )
     loader = DataLoader(TensorDataset(*points()), 4)
-    trainer.fit(module := lightning_module(), loader, loader, ckpt_path=resume)
+    trainer.fit(module := make(), loader, loader, ckpt_path=resume)
     return module
 
 
-def keras_model():
+def keras_model(**optimizer):
     import keras
 
     keras.utils.set_random_seed(0)
@@ -81,7 +81,7 @@ def keras_model():
         keras.layers.Dense(1),
     ]
     model = keras.Sequential([keras.Input((4,)), *layers])
-    model.compile(keras.optimizers.Adam(0.05), "mse")
+    model.compile(keras.optimizers.Adam(0.05, **optimizer), "mse")
     return model
 
 

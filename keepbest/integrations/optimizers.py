@@ -1,0 +1,34 @@
+"""Putting right what a trainer's own way of loading an optimizer gets wrong."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from keepbest.tensors.items import parameter_names
+from keepbest.tensors.layout import is_sharded
+
+
+def names_in(optimizer: Any, model: nn.Module) -> list[str | None]:
+    """The names of an optimizer's parameters, in its own order."""
+    names = parameter_names({"model": model})
+    return [names.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def mend(optimizer: Any, model: nn.Module, stored: Mapping[str, Any], stored_names: Sequence[Any] | None) -> None:
+    """torch's `load_state_dict` deals state out by position, and rounds it to each parameter's dtype."""
+    keys = [key for group in stored.get("param_groups", ()) for key in group["params"]]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if len(keys) != len(parameters) or any(map(is_sharded, parameters)):
+        return
+    names = names_in(optimizer, model)
+    by_name = dict(zip(stored_names or (), keys, strict=False))
+    own_keys = [by_name[name] for name in names] if None not in names and set(names) == set(by_name) else keys
+    loaded = {key: optimizer.state.pop(p) for key, p in zip(keys, parameters, strict=True) if p in optimizer.state}
+    for key, parameter in zip(own_keys, parameters, strict=True):
+        if key in loaded:
+            optimizer.state[parameter] = slots = loaded[key]
+            for name, value in stored["state"].get(key, {}).items():
+                if isinstance(value, torch.Tensor) and getattr(slots.get(name), "dtype", value.dtype) != value.dtype:
+                    slots[name] = value.to(slots[name].device)
