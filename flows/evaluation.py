@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from keepbest.jobs.comparing import evaluations
 from keepbest.results import comparison
 from keepbest.tasks.evaluation import (
     evaluate_on_ray,
-    evaluate_on_same_data,
+    evaluate_under_each_code,
     nominate,
     record_evaluation,
     resolve_checkpoint,
@@ -54,8 +55,8 @@ def compare(
     """
     challenger, other = resolve_checkpoint(a, storage, config), resolve_checkpoint(b, storage, config)
     with Publisher() as mlflow:
-        ours = evaluate_on_ray(challenger, config, overrides)
-        theirs = evaluate_on_same_data(other, ours, config, overrides)
-        for evaluation in (theirs, ours.evaluation):
-            record_evaluation(evaluation, mlflow)
-    return comparison.compare(ours.evaluation, theirs).to_json()
+        ours = evaluate_under_each_code(challenger, config, overrides)
+        theirs = evaluate_under_each_code(other, config, overrides, next(iter(ours.values())))
+        for scored in (*theirs.values(), *ours.values()):
+            record_evaluation(scored.evaluation, mlflow)
+    return comparison.at_their_best(evaluations(ours), evaluations(theirs)).to_json()

@@ -10,10 +10,11 @@ import torch
 
 from keepbest.errors import InputError
 from keepbest.evaluation.parquet_input import rows_of
-from keepbest.evaluation.restoring import load_weights, set_up
+from keepbest.evaluation.restoring import restoring
 from keepbest.recipes import randomness
 from keepbest.recipes.batches import to_device
 from keepbest.recipes.inspection import find_items, load_recipe, modules_of
+from keepbest.recipes.ordering import collate_in_order
 from keepbest.recipes.parallel import scoring_mode
 from keepbest.recipes.recipe import Place
 from keepbest.recipes.source import Bundle, stored_copy
@@ -29,11 +30,12 @@ class Model:
         run, code = checkpoint.run, checkpoint.run.start.recipe
         if code is None:
             raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
-        recipe_type = load_recipe(stored_copy(run.folder, code) if code.files else Bundle(code=code), ["predict_step"])
+        bundle = stored_copy(run.folder, code, checkpoint.manifest.opened) if code.files else Bundle(code=code)
+        recipe_type = load_recipe(bundle.but(started_in=None), ["predict_step"])
         self._place = Place(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        with randomness.preserved(self._place.device):
-            self.recipe = set_up(recipe_type, run.state.params or {}, run.start.snapshot, checkpoint, self._place)
-        load_weights(self.recipe, checkpoint, self._place)
+        arguments = (recipe_type, run.state.params or {}, run.start.snapshot, checkpoint, self._place)
+        with randomness.preserved(self._place.device), restoring(*arguments) as recipe:
+            self.recipe = recipe
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         """Rows of a table become dicts, and rows of an array 1-tuples. A list holds the examples themselves."""
@@ -46,16 +48,24 @@ class Model:
         else:
             examples = list(model_input)
         with scoring_mode(modules_of(find_items(self.recipe)), self._place.peers):
-            output = self.recipe.predict_step(to_device(self.recipe.collate(examples), self._place.device))
-        named = output if isinstance(output, Mapping) else {"prediction": output}
-        plain = {
-            key: value.numpy(force=True) if isinstance(value, torch.Tensor) else value for key, value in named.items()
-        }
+            batches = collate_in_order(self.recipe.collate, examples)
+            outputs = [_plain(self.recipe.predict_step(to_device(batch, self._place.device))) for batch in batches]
+        plain = outputs[0] if len(outputs) == 1 else {key: _joined([one[key] for one in outputs]) for key in outputs[0]}
         return (
             type(model_input)({key: list(value) for key, value in plain.items()}, model_input.index)
             if is_frame
             else plain
         )
+
+
+def _plain(output: Any) -> dict[str, Any]:
+    named = output if isinstance(output, Mapping) else {"prediction": output}
+    return {key: value.numpy(force=True) if isinstance(value, torch.Tensor) else value for key, value in named.items()}
+
+
+def _joined(parts: list[Any]) -> Any:
+    regular = all(isinstance(part, np.ndarray) for part in parts) and len({part.shape[1:] for part in parts}) == 1
+    return np.concatenate(parts) if regular else [row for part in parts for row in part]
 
 
 def _value(cell: Any) -> Any:

@@ -1,19 +1,20 @@
 """The tasks of the evaluation and comparison flows."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import deployment
 
 from keepbest.config.loading import load_config
-from keepbest.errors import InputError, KeepbestError
+from keepbest.errors import KeepbestError
+from keepbest.jobs.comparing import Scored, Showings, under_each_code
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation
 from keepbest.jobs.running import run_job
 from keepbest.jobs.spec import EvaluateJob
 from keepbest.results.report import render_report
 from keepbest.results.wording import score_rows
-from keepbest.store.evaluations import StoredEvaluation, known_evaluations, read_evaluation
+from keepbest.store.evaluations import StoredEvaluation, read_evaluation
 from keepbest.store.location import Location
 from keepbest.store.pins import pinned
 from keepbest.store.runs import StoredCheckpoint
@@ -24,12 +25,6 @@ from keepbest.tracking.publisher import Publisher
 log = logging.getLogger(__name__)
 
 Overrides = dict[str, Any] | None
-
-
-class Scored(NamedTuple):
-    evaluation: StoredEvaluation
-    reused: bool
-    snapshot: Any
 
 
 @task
@@ -49,27 +44,11 @@ def evaluate_on_ray(
 
 
 @task
-def evaluate_on_same_data(
-    checkpoint: StoredCheckpoint, like: Scored, config: str | None, overrides: Overrides
-) -> StoredEvaluation:
-    """Another checkpoint's result on the same snapshot of the data: the stored one, or a new one."""
-    record, overrides = like.evaluation.record, {**(overrides or {}), "split": like.evaluation.record.split}
-
-    def with_recipe(changes: dict[str, Any]) -> StoredEvaluation:
-        job = plan_evaluation(checkpoint, config, overrides | changes)
-        for known in reversed(known_evaluations(checkpoint, record.split, job.params)):
-            if (known.record.data, known.record.code.digest) == (record.data, job.bundle.code.digest):
-                return known
-        return _score(checkpoint, job.but(snapshot=like.snapshot)).evaluation
-
-    try:
-        return with_recipe({})
-    except InputError as error:  # Today's recipe may no longer fit an older model.
-        code = checkpoint.run.start.recipe
-        if overrides.get("recipe") or not (code and code.files) or code.digest == record.code.digest:
-            raise
-        log.warning("Scoring %s with the copy of its recipe that its run keeps. %s", checkpoint, error)
-        return with_recipe({"recipe": "stored"})
+def evaluate_under_each_code(
+    checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides, like: Scored | None = None
+) -> Showings:
+    """Score it with the current recipe, and with its run's own copy where that differs. `like` fixes the data."""
+    return under_each_code(checkpoint, config, overrides, _score, like)
 
 
 @task

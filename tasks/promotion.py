@@ -7,17 +7,18 @@ from typing import Any
 from prefect.artifacts import create_markdown_artifact
 
 from keepbest.errors import InputError
+from keepbest.jobs.comparing import Scored, evaluations
 from keepbest.jobs.planning import find_checkpoint, plan_promotion, storage_of
 from keepbest.provenance import user_name
-from keepbest.results.comparison import compare
-from keepbest.results.promotion import Rule, check_floors, decide
+from keepbest.results.comparison import compare_each
+from keepbest.results.promotion import Rule, check_floors, decide, decide_under_each
 from keepbest.store.aliases import Alias, AliasMovedError, AliasState, Decision, Verdict
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.location import open_storage
 from keepbest.store.pins import pinned
 from keepbest.store.references import Reference, parse_reference
 from keepbest.store.runs import StoredCheckpoint
-from keepbest.tasks.evaluation import Scored, evaluate_on_ray, evaluate_on_same_data, record_evaluation
+from keepbest.tasks.evaluation import evaluate_on_ray, evaluate_under_each_code, record_evaluation
 from keepbest.tracking import artifacts, markdown
 from keepbest.tracking.prefect_runtime import current_flow_run, task
 from keepbest.tracking.publisher import Publisher
@@ -41,15 +42,14 @@ def challenge(
         nonlocal ours
         if challenger.saved.id in seen.rolled_back:
             return Verdict(promoted=False, reason="It was rolled back, so only --force promotes it again.")
+        used.clear()
         ours = ours or evaluate_on_ray(challenger, config, scoring)
         used["challenger"] = ours.evaluation
         if (refusal := check_floors(rule, ours.evaluation.record.metrics)) or seen.current is None:
             return refusal or decide(rule, None)
-        used["champion"] = evaluate_on_same_data(alias.checkpoint_of(seen.current), ours, config, scoring)
-        difference = compare(ours.evaluation, used["champion"]).differences.get(rule.metric)
-        if difference is None:
-            raise InputError(f"The champion's recipe does not report {rule.metric}. Score both with one recipe=...")
-        return decide(rule, difference)
+        champion = evaluations(evaluate_under_each_code(alias.checkpoint_of(seen.current), config, scoring, ours))
+        used.update({f"champion, {code}": evaluation for code, evaluation in champion.items()})
+        return decide_under_each(rule, compare_each({"current": ours.evaluation}, champion).values())
 
     def judge_and_report(seen: AliasState) -> Verdict:
         verdict = judge(seen)
@@ -99,16 +99,16 @@ def _settle(
     alias: Alias,
     candidate: StoredCheckpoint,
     judge: Callable[[AliasState], Verdict],
-    evaluations: dict[str, StoredEvaluation] | None,
+    used: dict[str, StoredEvaluation] | None,
 ) -> Decision:
     """Of two promotions at once, the loser judges again, against the new champion. Forced ones have no evaluations."""
     while True:
         seen = alias.state()
         holds_it = seen.current is not None and seen.current.checkpoint.id == candidate.saved.id
         verdict = Verdict(promoted=False, reason=f"It already is {alias}.") if holds_it else judge(seen)
-        ids = tuple(found.record.id for found in (evaluations or {}).values())
+        ids = tuple(found.record.id for found in (used or {}).values())
         facts = {"evaluations": ids, "user": user_name(), "flow_run": current_flow_run()}
         try:
-            return alias.record(seen, candidate, verdict, forced=evaluations is None, **facts)
+            return alias.record(seen, candidate, verdict, forced=used is None, **facts)
         except AliasMovedError as error:
             log.info("%s Comparing with that.", error)

@@ -10,8 +10,6 @@ from keepbest.cli.jobs import checked_quietly, running_flows
 from keepbest.cli.options import ConfigOption, Json, Ref, Storage
 from keepbest.results.wording import interval, number
 from keepbest.store.aliases import Alias
-from keepbest.store.evaluations import known_evaluations
-from keepbest.store.runs import StoredCheckpoint
 
 
 def compare(
@@ -25,17 +23,15 @@ def compare(
 ) -> None:
     """Give the paired difference A - B on the same examples, scoring them first if need be."""
     from keepbest.config.loading import parse_overrides
-    from keepbest.jobs.planning import find_checkpoint, plan_evaluation
+    from keepbest.jobs.planning import check_overrides, find_checkpoint
 
     changes = parse_overrides(overrides)
     with terminal.messages():
         first, second = (find_checkpoint(ref, storage, config) for ref in (a, b))
-    split = changes.get("split") or (first.run.start.config.get("evaluate") or {}).get("split", "test")
-    result = None if config or set(changes) - {"split"} else _from_stored_results(first, second, split)
-    if result is None:
-        with running_flows(checked_quietly(lambda: plan_evaluation(first, config, changes))) as flows:
-            result = flows.compare(first.uri, second.uri, None, changes, config)
-    terminal.show_json(result) if json else _show_comparison(result)
+        check_overrides(first, config, changes)
+    with running_flows() as flows:
+        result = flows.compare(first.uri, second.uri, None, changes, config)
+    terminal.show_json(result) if json else show_comparison(result)
 
 
 def promote(
@@ -72,19 +68,15 @@ def promote(
     print(f"  {terminal.printable(result['reason'])}")
 
 
-def _from_stored_results(a: StoredCheckpoint, b: StoredCheckpoint, split: str) -> dict[str, Any] | None:
-    from keepbest.results import comparison
-
-    for ours in known_evaluations(a, split)[-1:]:
-        for theirs in reversed(known_evaluations(b, split)):
-            if theirs.record.data == ours.record.data:
-                return comparison.compare(ours, theirs).to_json()
-    return None
-
-
-def _show_comparison(result: Mapping[str, Any]) -> None:
-    print(f"\nA  {summaries.reference(result['a'])}\nB  {summaries.reference(result['b'])}")
-    print(f"Paired on {result['examples']:,} examples of {result['split']}\n")
+def show_comparison(result: Mapping[str, Any]) -> None:
+    print()
+    for side in "ab":
+        own = ", scored with the copy of the recipe kept with its run" if result["code"][side] == "stored" else ""
+        print(f"{side.upper()}  {summaries.reference(result[side])}{own}")
+    if result["paired"]:
+        print(f"Paired on {result['examples']:,} examples of {result['split']}\n")
+    else:
+        print(f"The two codes make different examples of {result['split']}, so the intervals are not paired\n")
 
     def cells(found: Mapping[str, Any]) -> tuple[str, ...]:
         return number(found["a"]), number(found["b"]), number(found["difference"], signed=True)

@@ -183,6 +183,7 @@ class Config(Resources):
     run: Annotated[Text, _name("a run")] | None = None
     recipe: Text | None = None
     function: Text | None = None
+    include: Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v or ())] = ()
     params: dict[str, Any] = {}
     storage: Text | None = None
     seed: Natural | None = None

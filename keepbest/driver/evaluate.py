@@ -9,14 +9,14 @@ from keepbest.driver import cluster, worker
 from keepbest.driver.control import Control
 from keepbest.driver.streams import Sources, Streams, of_rank, uses_ray_data
 from keepbest.driver.trainer import Work, run_on_workers
-from keepbest.evaluation.task import Scored, Task, evaluate_checkpoint
+from keepbest.evaluation.task import Scored, Task, candidates, evaluate_checkpoint
 from keepbest.jobs.events import Channel
 from keepbest.jobs.spec import EvaluateJob
 from keepbest.recipes.inspection import load_recipe
 from keepbest.recipes.recipe import Place
 from keepbest.recipes.source import Bundle
 from keepbest.store import resolution
-from keepbest.store.evaluations import evaluations_of, keep_evaluation
+from keepbest.store.evaluations import keep_evaluation
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +25,8 @@ def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
     recipe = load_recipe(job.bundle, ["dataset", "eval_step"])
     task = Task.of(job, recipe)
     checkpoint = resolution.follow(job.checkpoint)
-    known = {
-        stored.record.data: stored
-        for stored in ([] if job.force else evaluations_of(checkpoint.run, checkpoint.saved.id))
-        if (stored.record.code.digest, stored.record.params, stored.record.split)
-        == (task.code.digest, task.params, task.split)
-    }
-    task = dataclasses.replace(task, already_scored=frozenset(known))
+    known = {} if job.force else candidates(checkpoint, task)
+    task = dataclasses.replace(task, known=tuple(stored.record for stored in known.values()))
 
     resources = cluster.connect(job, control, uses_ray_data=uses_ray_data(recipe))
     sources = Sources(recipe, task.code, task.params, [task.split])
@@ -43,7 +38,7 @@ def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
     scored = run_on_workers(prepare, resources, control)
     if scored.record is None:
         log.info("%s was scored before with this code on this data; --force scores it again.", checkpoint)
-        return {"folder": known[scored.data].folder.uri, "reused": True, "snapshot": task.snapshot}
+        return {"folder": known[str(scored.reused)].folder.uri, "reused": True, "snapshot": task.snapshot}
     stored = keep_evaluation(checkpoint.run, scored.record.but(flow_run=job.flow_run, user=job.user), scored.table)
     return {"folder": stored.folder.uri, "reused": False, "snapshot": task.snapshot}
 

@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 from keepbest.errors import InputError
 from keepbest.evaluation.outputs import per_example
 from keepbest.evaluation.passes import Split
-from keepbest.evaluation.restoring import load_weights, set_up
+from keepbest.evaluation.restoring import restoring
 from keepbest.evaluation.task import Task, counting
 from keepbest.recipes.data import Stream
+from keepbest.recipes.importing import running
 from keepbest.recipes.recipe import Place, Recipe
 from keepbest.results.tables import to_arrow
 from keepbest.store import resolution
@@ -36,12 +37,13 @@ def predict_checkpoint(
     """Each worker's rows and files. Every file's name starts with `prefix`."""
     peers = place.peers
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
-    recipe = set_up(recipe_type, task.params, task.snapshot, checkpoint, place)
-    split = Split(recipe, task.split, place, math.ceil(task.batch_size / peers.size), stream, keyed=False)
-    load_weights(recipe, checkpoint, place)
     parts = _Parts(out, f"{prefix}-r{peers.rank:03d}")
-    for block, output in split.run(recipe.predict_step, counting(progress, split)):
-        parts.add(to_table(block.ids, output))
+    with running(recipe_type):
+        with restoring(recipe_type, task.params, task.snapshot, checkpoint, place) as recipe:
+            size = math.ceil(task.batch_size / peers.size)
+            split = Split(recipe, task.split, place, size, stream, purpose="prediction")
+        for block, output in split.run(recipe.predict_step, counting(progress, split)):
+            parts.add(to_table(block.ids, output))
     parts.flush()
     return peers.gather({"rank": peers.rank, "device": str(place.device), "examples": parts.rows, "files": parts.names})
 

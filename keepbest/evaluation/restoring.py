@@ -1,31 +1,39 @@
 """A recipe with a checkpoint's weights, ready to score or predict."""
 
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keepbest.errors import InputError, listing
 from keepbest.recipes import randomness
-from keepbest.recipes.inspection import build, find_items, weights_of
+from keepbest.recipes.first_state import FirstState
+from keepbest.recipes.inspection import build, find_items, search_in, weights_of
+from keepbest.recipes.loose import LOOSE_ITEM, LooseState
 from keepbest.recipes.recipe import Place, Recipe, Run
 from keepbest.store.runs import StoredCheckpoint
 from keepbest.tensors.items import kind_of
-from keepbest.tensors.loading import restore
+from keepbest.tensors.loading import read_own_item, restore
+from keepbest.tensors.stateful import GENERATORS
 
 
-def set_up(
+@contextlib.contextmanager
+def restoring(
     recipe_type: type[Recipe], params: Mapping[str, Any], snapshot: Any, checkpoint: StoredCheckpoint, place: Place
-) -> Recipe:
-    saved = checkpoint.saved
+) -> Iterator[Recipe]:
+    """The recipe with its modules and its plain state. Optimizers and schedulers are never read.
+
+    Open the data inside the block. Generators and loose state come back after it, since in training too the
+    data was opened before they had moved.
+    """
+    saved, peers = checkpoint.saved, place.peers
     run = Run(place, snapshot, saved.step, saved.epoch or 0, checkpoint.run.state.total_steps or max(saved.step, 1))
+    run._first_state = FirstState.of_run([checkpoint], peers.rank)
     recipe = build(recipe_type, params, run)
     randomness.seed_all(checkpoint.manifest.seed or 0, place.device)
     recipe.setup(run)
-    return recipe
-
-
-def load_weights(recipe: Recipe, checkpoint: StoredCheckpoint, place: Place) -> None:
-    """The modules, and plain state such as a label list. Optimizers and schedulers are never read."""
     items = find_items(recipe)
+    run._first_state.ready(items)
     weights = weights_of(items)
     if not weights:
         raise InputError(
@@ -35,4 +43,11 @@ def load_weights(recipe: Recipe, checkpoint: StoredCheckpoint, place: Place) -> 
     state = {
         name: item for name, item in items.items() if kind_of(name, item) == "state" and name in checkpoint.item_names
     }
-    restore(checkpoint, weights | state, place.peers)
+    generators = {name: state.pop(name) for name in list(state) if isinstance(state[name], GENERATORS)}
+    restore(checkpoint, weights | state, peers)
+    yield recipe
+    restore(checkpoint, generators, peers)
+    if loose := peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank)).get("entries"):
+        LooseState(lambda: {"self": recipe}, lambda: items, functools.partial(search_in, recipe)).restore(
+            loose, place.device
+        )

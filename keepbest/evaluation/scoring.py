@@ -1,20 +1,24 @@
 """Scoring a split. Validation during training and the evaluate flow both run this code."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from keepbest.errors import InputError, listing
 from keepbest.evaluation import whole_split
 from keepbest.evaluation.outputs import to_columns
-from keepbest.evaluation.passes import Split
+from keepbest.evaluation.passes import Split, content_of
 from keepbest.recipes import randomness
 from keepbest.results.columns import ID, KEY, Columns
 from keepbest.store.names import check_metric_name
+
+_PROBED = 4
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Scores:
 
     metrics: dict[str, float]  # Named <split>_<key>.
     data: str
+    content: str | None
     columns: Columns
     objects: Mapping[str, Any]  # The whole-split metrics, by key.
     workers: list[dict[str, Any]]
@@ -38,10 +43,15 @@ class Scores:
 def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores:
     peers = split.place.peers
     objects = _metric_objects(split)
-    mine = _join(
-        {ID: np.asarray(block.ids), KEY: block.keys} | to_columns(output, len(block.ids), objects)
-        for block, output in split.run(split.recipe.eval_step, progress)
-    )
+    contents: list[int | None] = []
+
+    def results() -> Iterator[Columns]:
+        uncounted = functools.partial(whole_split.unchanged, objects.values())
+        for block, output in split.run(split.recipe.eval_step, progress, uncounted=uncounted):
+            contents.append(content_of(block))
+            yield {ID: np.asarray(block.ids), KEY: block.keys} | to_columns(output, len(block.ids), objects)
+
+    mine = _join(results())
     shares = peers.gather((str(split.place.device), mine))
     workers = [
         {"rank": rank, "device": device, "examples": len(columns.get(KEY, ()))}
@@ -57,7 +67,7 @@ def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores
     for name in columns:
         columns[name] = columns[name][order]
 
-    scores = Scores({}, split.fingerprint(columns[KEY]), columns, objects, workers)
+    scores = Scores({}, split.fingerprint(columns[KEY]), split.content(contents), columns, objects, workers)
     for (key, role), values in columns.items():
         if role == "value":
             count = exact_sum(columns[key, "count"]) if (key, "count") in columns else len(values)
@@ -79,9 +89,24 @@ def metric_names(split: Split) -> list[str]:
     """What `score` would report, found from one batch."""
     objects = _metric_objects(split)
     keys = list(objects)
-    for block, output in split.run(split.recipe.eval_step, first_only=True):
+    for block, output in split.run(split.recipe.eval_step, first=split.batch_size):
         keys += [key for key, role in to_columns(output, len(block.ids), objects) if role == "value"]
     return sorted({f"{split.name}_{key}" for found in split.place.peers.gather(keys) for key in found})
+
+
+def probe(split: Split) -> dict[str, float]:
+    """Sums of what `eval_step` makes of the first few examples. They show a change that no record of inputs does."""
+    objects, sums = _metric_objects(split), defaultdict[str, float](float)
+    first = min(_PROBED, split.batch_size)
+    for block, output in () if split.is_stream else split.run(split.recipe.eval_step, first=first):
+        for (key, role), values in to_columns(output, len(block.ids), objects).items():
+            if values.dtype.kind in "biuf":
+                sums[f"{key}:{role}"] += float(np.nan_to_num(np.abs(values.astype(np.float64))).sum())
+    for key, metric in objects.items():
+        for name, state in metric.metric_state.items():
+            parts = state if isinstance(state, list) else [state]
+            sums[f"{key}:{name}"] = sum(float(p.abs().double().nansum()) for p in parts if isinstance(p, torch.Tensor))
+    return split.place.peers.share(dict(sums))
 
 
 def exact_sum(values: np.ndarray) -> float:

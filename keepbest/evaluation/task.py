@@ -3,23 +3,28 @@
 import math
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from keepbest.config.params import settle_params
 from keepbest.evaluation.passes import Split
-from keepbest.evaluation.restoring import load_weights, set_up
-from keepbest.evaluation.scoring import score
+from keepbest.evaluation.restoring import restoring
+from keepbest.evaluation.scoring import probe, score
 from keepbest.evaluation.uncertainty import estimate
 from keepbest.jobs.spec import CheckpointJob
 from keepbest.recipes.data import Stream
+from keepbest.recipes.importing import running
 from keepbest.recipes.inspection import take_snapshot
+from keepbest.recipes.opened import unchanged
 from keepbest.recipes.recipe import Place, Recipe
+from keepbest.recipes.traces import Traces
 from keepbest.results.tables import to_parquet
 from keepbest.store import resolution
-from keepbest.store.evaluations import Evaluation
+from keepbest.store.evaluations import Evaluation, StoredEvaluation, evaluations_of
 from keepbest.store.records import Code, Link
+from keepbest.store.runs import StoredCheckpoint
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Task:
     snapshot: Any
     split: str
     batch_size: int  # Over all workers.
-    already_scored: frozenset[str] = frozenset()  # Fingerprints of data on which the result is known.
+    known: tuple[Evaluation, ...] = ()  # Earlier results with this code and these parameters, newest first.
 
     @classmethod
     def of(cls, job: CheckpointJob, recipe: type[Recipe]) -> "Task":
@@ -44,10 +49,22 @@ class Task:
         )
 
 
+def candidates(checkpoint: StoredCheckpoint, task: Task) -> dict[str, StoredEvaluation]:
+    """The stored evaluations that may serve, by id and newest first. The workers see whether one still holds."""
+    return {
+        stored.record.id: stored
+        for stored in reversed(evaluations_of(checkpoint.run, checkpoint.saved.id))
+        if (stored.record.code.digest, stored.record.params, stored.record.split)
+        == (task.code.digest, task.params, task.split)
+    }
+
+
 @dataclass(frozen=True)
 class Scored:
-    data: str
-    record: Evaluation | None = None  # None if this data was already scored, and on every rank but the first.
+    """Rank 0's result: the id of a known evaluation that still holds, or a new one."""
+
+    reused: str | None = None
+    record: Evaluation | None = None
     table: bytes = b""
 
 
@@ -56,15 +73,18 @@ def evaluate_checkpoint(
 ) -> Scored:
     peers = place.peers
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
-    recipe = set_up(recipe_type, task.params, task.snapshot, checkpoint, place)
-    split = Split(recipe, task.split, place, math.ceil(task.batch_size / peers.size), stream)
-    if task.already_scored and (data := split.read_fingerprint()) in task.already_scored:
-        return Scored(data)
-    load_weights(recipe, checkpoint, place)
-    scores = score(split, counting(progress, split))
-    intervals, resamples = estimate(scores, task.split, peers)
+    with running(recipe_type) as code:
+        with restoring(recipe_type, task.params, task.snapshot, checkpoint, place) as recipe:
+            split = Split(recipe, task.split, place, math.ceil(task.batch_size / peers.size), stream)
+        with Traces(recipe).none_left():
+            sums = probe(split)
+        if reused := _still_holding(task.known, split, sums, code.root):
+            return Scored(reused)
+        scores = score(split, counting(progress, split))
+        intervals, resamples = estimate(scores, task.split, peers)
+    opened = {path: stamp for some in peers.gather(code.opened.stamps(code.root)) for path, stamp in some.items()}
     if peers.rank:
-        return Scored(scores.data)
+        return Scored()
     record = Evaluation(
         id=f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}",
         time=time.time(),
@@ -72,6 +92,9 @@ def evaluate_checkpoint(
         split=task.split,
         examples=scores.examples,
         data=scores.data,
+        content=scores.content,
+        opened=opened,
+        probe=sums,
         code=task.code,
         params=dict(task.params),
         snapshot=task.snapshot,
@@ -80,7 +103,23 @@ def evaluate_checkpoint(
         resamples=resamples,
         workers=scores.workers,
     )
-    return Scored(scores.data, record, to_parquet(scores.columns))
+    return Scored(None, record, to_parquet(scores.columns))
+
+
+def _still_holding(
+    known: Sequence[Evaluation], split: Split, sums: Mapping[str, float], root: Path | None
+) -> str | None:
+    """The one whose files, first results and examples are all as they are now. The cheap questions come first."""
+
+    def agrees(record: Evaluation) -> bool:
+        alike = record.probe.keys() == sums.keys()
+        return alike and all(math.isclose(record.probe[key], sums[key], rel_tol=1e-5, abs_tol=1e-9) for key in sums)
+
+    left = split.place.peers.on_first(
+        lambda: [r for r in known if r.content and agrees(r) and unchanged(r.opened, root)]
+    )
+    now = split.read_content() if left else None
+    return next((record.id for record in left if (record.data, record.content) == now), None)
 
 
 def counting(progress: Callable[..., None], split: Split) -> Callable[[int], None]:

@@ -1,8 +1,9 @@
 """Scores of a whole split, through torchmetrics objects, exact at any number of workers."""
 
 import contextlib
+import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,24 @@ def from_states(key: str, metric: Any, peers: Peers) -> float:
         setattr(metric, name, _on(merged, metric.device))
     metric._update_count = max(metric.update_count, 1)
     return _compute(key, metric)
+
+
+@contextlib.contextmanager
+def unchanged(metrics: Iterable[Any]) -> Iterator[None]:
+    """Whatever these metrics are told meanwhile is forgotten."""
+    every = [inner for metric in metrics for inner in metric.modules() if hasattr(inner, "metric_state")]
+    before = [
+        (
+            metric.update_count,
+            {name: copy.copy(s) if isinstance(s, list) else s.clone() for name, s in metric.metric_state.items()},
+        )
+        for metric in every
+    ]
+    yield
+    for metric, (count, states) in zip(every, before, strict=True):
+        metric._update_count = count
+        for name, state in states.items():
+            setattr(metric, name, state)
 
 
 def _compute(key: str, metric: Any) -> float:

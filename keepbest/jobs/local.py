@@ -20,6 +20,8 @@ DRIVER_ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would build an environment per worker.
     "RAY_TRAIN_V2_ENABLED": "1",
 }
+# Unless the user says otherwise, every worker and every resume goes through a `set` of names in the same order.
+SAME_HASHES = {"PYTHONHASHSEED": "0"}
 
 _waiting: dict[tuple[str | None, float], "LocalDriver"] = {}
 
@@ -45,7 +47,7 @@ class LocalDriver:
     def __init__(self, ray_address: str | None, stop_seconds: float) -> None:
         # Ray keeps sockets in here, and a socket's path may have only about 100 bytes.
         scratch = tempfile.mkdtemp(prefix="kb-", dir=None if len(tempfile.gettempdir()) < 24 else "/tmp")
-        environment = os.environ | DRIVER_ENVIRONMENT | {"RAY_ADDRESS": ray_address or "local"}
+        environment = SAME_HASHES | dict(os.environ) | DRIVER_ENVIRONMENT | {"RAY_ADDRESS": ray_address or "local"}
         if not ray_address:
             environment |= {"KEEPBEST_SCRATCH": scratch, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Loopback only.
         self._child = Child(

@@ -1,18 +1,19 @@
 """From what a user asked for to a job. Whatever can be checked without torch or Ray is checked here."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from keepbest.config.loading import load_config, stale_direction, with_overrides
 from keepbest.config.origins import Origin, origin_of, validate
 from keepbest.config.schema import Block, Cluster, Promotion, Scoring
-from keepbest.errors import InputError
+from keepbest.errors import InputError, listing
 from keepbest.jobs.spec import EvaluateJob, PredictJob, TrainJob
 from keepbest.provenance import git_state, user_name
-from keepbest.recipes.source import Bundle, find_again, find_code, stored_copy
+from keepbest.recipes.source import Bundle, as_they_are_now, find_again, find_code, including, stored_copy
 from keepbest.store import resolution
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.ownership import check_writable
@@ -29,6 +30,10 @@ def plan_training(config: str | os.PathLike[str], overrides: Overrides, default_
     settings = loaded.config.model_copy(update={"run": loaded.config.run or default_name})
     origin = origin_of(loaded.origins, "recipe" if settings.recipe else "function")
     bundle = _find(str(settings.recipe or settings.function), origin)
+    if settings.include:
+        named = origin_of(loaded.origins, "include")
+        with _blaming(named):
+            bundle = including(bundle, settings.include, Path(named.folder))
     check_writable(Location(str(settings.storage)))
     return TrainJob(
         config=settings,
@@ -54,6 +59,10 @@ def find_checkpoint(ref: str, storage: str | None, config: str | None = None) ->
 def plan_evaluation(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> EvaluateJob:
     request, origins = _request(_Use, ["evaluate"], checkpoint, config, overrides)
     return EvaluateJob(**_job_fields(checkpoint, request, origins))
+
+
+def check_overrides(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> None:
+    _request(_Use, ["evaluate"], checkpoint, config, overrides)
 
 
 def plan_prediction(
@@ -138,14 +147,23 @@ def _job_fields(checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, 
     }
 
 
+def is_own_code(checkpoint: StoredCheckpoint, bundle: Bundle) -> bool:
+    """Whether this is the code that trained the checkpoint, with the files that it read as they were."""
+    recorded, opened = checkpoint.run.start.recipe, checkpoint.manifest.opened
+    same_files = bundle.opened == {path: file.checksum for path, file in opened.items()}
+    return recorded is not None and recorded.digest == bundle.code.digest and same_files
+
+
 def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin) -> Bundle:
     run, recorded = checkpoint.run, checkpoint.run.start.recipe
     if spec not in (None, "stored"):
         bundle = _find(str(spec), origin)
+        if recorded and (recorded.file, recorded.name) == (bundle.code.file, bundle.code.name):
+            bundle = find_again(recorded.but(root=bundle.code.root)) or bundle  # With what it includes.
     elif recorded is None:
         raise InputError(f"{run} has no recipe of its own. Name one that builds its model: recipe=file.py:ClassName.")
     elif spec == "stored" and recorded.files:
-        return stored_copy(run.folder, recorded)
+        return stored_copy(run.folder, recorded, checkpoint.manifest.opened)
     elif found := find_again(recorded):
         bundle = found
     else:
@@ -153,14 +171,23 @@ def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin) 
         raise InputError(
             f"The recipe of {run}, {recorded}, cannot be read here. {copy} name it: recipe=file.py:{recorded.name}."
         )
-    if recorded and recorded.name == bundle.code.name and recorded.digest != bundle.code.digest:
+    bundle = as_they_are_now(bundle, checkpoint.manifest.opened)
+    if recorded and recorded.name == bundle.code.name and not is_own_code(checkpoint, bundle):
+        edited = [path for path, file in checkpoint.manifest.opened.items() if bundle.opened.get(path) != file.checksum]
+        what = bundle.code if recorded.digest != bundle.code.digest else f"{listing(edited)}, which the recipe reads,"
         advice = " Add recipe=stored to run the code as it was." if recorded.files else ""
-        log.warning("%s has changed since %s was trained.%s", bundle.code, run, advice)
+        log.warning("%s has changed since %s was trained.%s", what, run, advice)
     return bundle
 
 
 def _find(spec: str, origin: Origin) -> Bundle:
-    try:
+    with _blaming(origin):
         return find_code(spec, Path(origin.folder))
+
+
+@contextlib.contextmanager
+def _blaming(origin: Origin) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         raise InputError(f"{origin.label}: {error}") from None

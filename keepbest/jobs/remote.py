@@ -17,7 +17,7 @@ from ray.job_submission import JobSubmissionClient
 
 from keepbest.errors import InputError
 from keepbest.jobs.lease import Lease
-from keepbest.jobs.local import DRIVER_ENVIRONMENT
+from keepbest.jobs.local import DRIVER_ENVIRONMENT, SAME_HASHES
 from keepbest.jobs.spec import SHIPPED_JOB, Job
 from keepbest.logs import chatter
 from keepbest.store.documents import checksum
@@ -136,6 +136,6 @@ def _runtime_env(job: Job, package: Path) -> dict[str, Any]:
     own = job.runtime_env
     stop_wait = {"RAY_JOB_STOP_WAIT_TIME_S": str(int(job.resources.timeouts.stop_seconds) + 4)}
     return own | {
-        "env_vars": DRIVER_ENVIRONMENT | stop_wait | own["env_vars"],
+        "env_vars": SAME_HASHES | DRIVER_ENVIRONMENT | stop_wait | own["env_vars"],
         "py_modules": [str(package), *own.get("py_modules", [])],
     }

@@ -1,16 +1,22 @@
 """A split's examples: opening it, and fetching batches whose randomness is fixed per example."""
 
+import contextlib
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from keepbest.errors import InputError
-from keepbest.recipes import randomness
+from keepbest.recipes import opened, randomness
 from keepbest.recipes.hashing import example_hash
+from keepbest.recipes.inspection import items_so_far, search_in
+from keepbest.recipes.ordering import is_default
+from keepbest.recipes.randomness import OwnGenerators
+from keepbest.recipes.reach import names_used_by
 from keepbest.recipes.recipe import Recipe
+from keepbest.tensors.stateful import GENERATORS
 
 
 class Stream(Protocol):
@@ -24,7 +30,8 @@ class Stream(Protocol):
 
 def open_dataset(recipe: Recipe, split: str) -> Any:
     # One fixed seed for all splits, ranks and runs: `random_split` then cuts the same way everywhere.
-    with randomness.preserved():
+    recipe.run._first_state.ready(items_so_far(recipe))
+    with randomness.preserved(), opened.reading("data"):
         randomness.seed_all(0)
         try:
             dataset = recipe.dataset(split)
@@ -45,6 +52,17 @@ def open_dataset(recipe: Recipe, split: str) -> Any:
     return dataset
 
 
+def generators_of(recipe: Recipe, dataset: Any, split: str, *, saved_too: bool = True) -> OwnGenerators:
+    """Those that fetching could draw from. Without `saved_too`, the recipe's own are left to run on, and be saved."""
+    in_collate = names_used_by(type(recipe).collate) if saved_too else set()
+    roots = {"dataset": dataset} | {f"self.{name}": value for name, value in vars(recipe).items() if name in in_collate}
+    saved = () if saved_too else items_so_far(recipe).values()
+    spots = search_in(recipe, saved=saved).of(roots).items()
+    return OwnGenerators(
+        {p: s.value for p, s in spots if s.kind == "stateful" and isinstance(s.value, GENERATORS)}, split
+    )
+
+
 class Request(NamedTuple):
     indices: Sequence[int]
     salt: str  # With the index, it decides an example's random numbers.
@@ -58,47 +76,63 @@ class Fetched(NamedTuple):
 
 
 class Fetcher:
-    """Turns a request into a batch, and leaves the global random state as it was."""
+    """Turns a request into a batch, and leaves the random state as it was."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], *, hashed: bool = False) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[list[Any]], Any],
+        *,
+        hashed: bool | Literal["if possible"] = False,
+        generators: OwnGenerators | None = None,
+    ) -> None:
         self._dataset, self._collate, self._hashed = dataset, collate, hashed
+        self._own = generators or OwnGenerators()
         self._random = False
         # Data in memory is where steps are short enough for the cost of fetching to show.
-        self._in_memory = type(dataset) is TensorDataset and getattr(collate, "__func__", None) is Recipe.collate
+        self._in_memory = type(dataset) is TensorDataset and is_default(collate)
 
     def __getitem__(self, request: Request) -> Fetched:
         if self._in_memory and not self._hashed:  # It can draw no random number, and gives a batch in one go.
             indices = torch.tensor(request.indices, device="cpu")
             batch = [tensor.index_select(0, indices.to(tensor.device)) for tensor in self._dataset.tensors]
             return Fetched(request.indices, batch, None, False)
-        before = randomness.get_states()
+        before, own = randomness.get_states(), self._own.get_states()
         if not self._random:
             # Seeding each example costs more than fetching many a one, so it waits until it makes a difference.
-            fetched = self._assemble(request, self._examples(request.indices), seeded=False)
-            self._random = randomness.moved_since(before)
+            fetched = self._assemble(request, seeded=False)
+            self._random = randomness.moved_since(before) or self._own.moved_since(own)
             if not self._random:
                 return fetched
         try:
-            return self._assemble(
-                request, [self._example(index, request.salt) for index in request.indices], seeded=True
-            )
+            return self._assemble(request, seeded=True)
         finally:
             randomness.set_states(before)
+            self._own.set_states(own)
 
-    def _examples(self, indices: Sequence[int]) -> list[Any]:
-        return [self._dataset[index] for index in indices]
+    def _seed(self, *parts: object) -> None:
+        randomness.seed_all(seed := randomness.derive_seed(*parts))
+        self._own.seed(seed)
 
-    def _example(self, index: int, salt: str) -> Any:
-        randomness.seed_all(randomness.derive_seed(salt, index))
-        return self._dataset[index]
-
-    def _assemble(self, request: Request, examples: list[Any], *, seeded: bool) -> Fetched:
-        hashes = [example_hash(example) for example in examples] if self._hashed else None
+    def _assemble(self, request: Request, *, seeded: bool) -> Fetched:
+        examples = []
+        with opened.reading("examples"):
+            for index in request.indices:
+                if seeded:
+                    self._seed(request.salt, index)
+                examples.append(self._dataset[index])
+        hashes = self._hashes(examples) if self._hashed else None
         if not seeded:
             return Fetched(request.indices, self._collate(examples), hashes, False)
-        randomness.seed_all(randomness.derive_seed(request.salt, "collate", request.indices[0]))
-        before = randomness.get_states()
-        return Fetched(request.indices, self._collate(examples), hashes, randomness.moved_since(before))
+        self._seed(request.salt, "collate", request.indices[0])
+        before, own = randomness.get_states(), self._own.get_states()
+        batch = self._collate(examples)
+        return Fetched(request.indices, batch, hashes, randomness.moved_since(before) or self._own.moved_since(own))
+
+    def _hashes(self, examples: list[Any]) -> list[int] | None:
+        with contextlib.suppress(InputError) if self._hashed == "if possible" else contextlib.nullcontext():
+            return [example_hash(example) for example in examples]
+        return None
 
 
 def fetch_all(fetcher: Fetcher, requests: Iterable[Request], processes: int, device: torch.device) -> Iterator[Fetched]:

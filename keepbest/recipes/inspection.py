@@ -2,8 +2,7 @@
 
 import inspect
 import json
-import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 from keepbest.config.params import Params
 from keepbest.errors import InputError
 from keepbest.recipes.importing import import_code, users_code
+from keepbest.recipes.reach import Search, is_metric
 from keepbest.recipes.recipe import Recipe, Run
 from keepbest.recipes.source import Bundle
 from keepbest.tensors.items import is_item, parameter_names
@@ -69,7 +69,7 @@ def take_snapshot(recipe: type[Recipe], params: Mapping[str, Any]) -> Any:
 
 def find_items(recipe: Recipe) -> dict[str, Any]:
     """The attributes that are saved. Refuses a recipe that holds state which would silently not be."""
-    items = {name: value for name, value in vars(recipe).items() if is_item(value) and not _is_metric(value)}
+    items = items_so_far(recipe)
     modules = {id(inner) for item in modules_of(items) for inner in item.modules()}
     known = modules | {id(item) for item in items.values()} | set(parameter_names(items))
     for name, value in vars(recipe).items():
@@ -90,6 +90,17 @@ def find_items(recipe: Recipe) -> dict[str, Any]:
     return items
 
 
+def items_so_far(recipe: Recipe) -> dict[str, Any]:
+    """Unchecked, for a recipe that may still be setting itself up."""
+    return {name: value for name, value in vars(recipe).items() if is_item(value) and not is_metric(value)}
+
+
+def search_in(recipe: Recipe, skip: Callable[[object], bool] = lambda value: False, **options: Any) -> Search:
+    """For what this recipe can reach."""
+    package = type(recipe).__module__.partition(".")[0]
+    return Search(package=package, skip=lambda value: isinstance(value, Run) or skip(value), **options)
+
+
 def modules_of(items: Mapping[str, Any]) -> list[nn.Module]:
     return [item for item in items.values() if isinstance(item, nn.Module)]
 
@@ -99,13 +110,8 @@ def weights_of(items: Mapping[str, Any]) -> dict[str, nn.Module]:
     return {name: item for name, item in items.items() if isinstance(item, nn.Module) and item.state_dict()}
 
 
-def _is_metric(value: object) -> bool:
-    torchmetrics = sys.modules.get("torchmetrics")
-    return torchmetrics is not None and isinstance(value, torchmetrics.Metric | torchmetrics.MetricCollection)
-
-
 def _hidden(value: Any, known: set[int], depth: int) -> object | None:
-    if id(value) in known or _is_metric(value):
+    if id(value) in known or is_metric(value):
         return None
     if isinstance(value, nn.Parameter) or (
         is_item(value) and not (isinstance(value, nn.Module) and not value.state_dict())

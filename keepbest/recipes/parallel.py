@@ -39,7 +39,7 @@ class Replicated(DistributedDataParallel):
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = name.startswith("_") or name in vars(self) or name == "module" or hasattr(type(self), name)
-        if self._is_built and not own and hasattr(self.module, name):
+        if self._is_built and not own:
             setattr(self.module, name, value)
         else:
             super().__setattr__(name, value)

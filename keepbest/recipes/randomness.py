@@ -9,6 +9,9 @@ import numpy as np
 import torch
 import xxhash
 
+from keepbest.recipes.changes import signature
+from keepbest.tensors.stateful import get_state, set_state
+
 _CPU = torch.device("cpu")
 
 
@@ -54,3 +57,32 @@ def preserved(device: torch.device = _CPU) -> Iterator[None]:
         yield
     finally:
         set_states(states, device)
+
+
+class OwnGenerators:
+    """Generators that a data set holds, by path. While it fetches, they are handled as the global ones are."""
+
+    def __init__(self, generators: Mapping[str, Any] | None = None, label: str = "") -> None:
+        """`label` keeps splits apart that draw their whole examples from such a generator."""
+        self._generators, self._label = dict(generators or {}), label
+
+    def __bool__(self) -> bool:
+        return bool(self._generators)
+
+    def seed(self, seed: int) -> None:
+        for path, generator in self._generators.items():
+            own = derive_seed(seed, self._label, path)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own).state
+            else:
+                (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(own)
+
+    def get_states(self) -> list[Any]:
+        return [get_state(generator) for generator in self._generators.values()]
+
+    def set_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators.values(), states, strict=True):
+            set_state(generator, state)
+
+    def moved_since(self, states: list[Any]) -> bool:
+        return bool(states) and signature(states) != signature(self.get_states())

@@ -12,6 +12,9 @@ from torch import nn
 from keepbest.config import params
 from keepbest.errors import InputError
 from keepbest.recipes import batches, parallel
+from keepbest.recipes.batches import ExampleAxes
+from keepbest.recipes.first_state import FirstState
+from keepbest.tensors.items import State
 from keepbest.tensors.peers import Peers
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -44,6 +47,7 @@ class Run:
         self._prepared: list[nn.Module] = []
         self._trains = False
         self._batch_size = 0  # This worker's, in training.
+        self._first_state = FirstState()
 
     @property
     def total_steps(self) -> int:
@@ -64,10 +68,11 @@ class Run:
         """
         size = self._batch_size or self._only_in_training("accumulate()")
         most = math.ceil(size / max(parts, 1))
+        axes = self._example_axes() if most < size else None
         for start in range(0, size, most):
             stop = min(start + most, size)
             with parallel.no_gradient_sync(self._prepared) if stop < size else contextlib.nullcontext():
-                yield batches.rows(batch, start, stop, size), (stop - start) / size
+                yield batches.rows(batch, start, stop, size, axes), (stop - start) / size
 
     def batches(self) -> Iterator[Any]:
         """This worker's part of each remaining batch, on the device. Ends early on a stop."""
@@ -93,6 +98,9 @@ class Run:
         """Save every item, with this step's scores if it has any. Every worker must call it."""
         self._only_in_training("save()")
 
+    def _example_axes(self) -> ExampleAxes | None:
+        return None
+
     def _only_in_training(self, what: str) -> NoReturn:
         raise InputError(f"run.{what} is available only inside fit, while training.")
 
@@ -105,6 +113,11 @@ class Recipe:
 
     params: Any
     run: Run
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, State) and isinstance(run := vars(self).get("run"), Run):
+            run._first_state.assigned(name, value)
 
     def setup(self, run: Run) -> None:
         """Build the models. Runs for training and for evaluation, with the seed already set."""

@@ -2,18 +2,22 @@
 
 import ast
 import base64
+import glob
 import importlib.machinery
 import importlib.util
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from keepbest.errors import InputError, did_you_mean
 from keepbest.store.documents import Record, checksum
 from keepbest.store.location import Location
+from keepbest.store.manifest import OpenedFile
 from keepbest.store.records import Code
 
 MAX_CODE_BYTES = 32 * 2**20
+MAX_FILES = 2000
 
 
 class Bundle(Record):
@@ -21,10 +25,25 @@ class Bundle(Record):
 
     code: Code
     contents: dict[str, str] = {}  # Base 64, by relative path.
+    opened: dict[str, str] = {}  # The checksums of further files in `contents`, which the recipe is known to read.
+    origin: str | None = None  # The folder that the code came from, where its data may still lie.
+    started_in: str | None = None  # The user's current folder, relative to that, if it is inside.
 
     @classmethod
     def of(cls, code: Code, files: Mapping[str, bytes]) -> "Bundle":
-        return cls(code=code, contents={path: base64.b64encode(data).decode() for path, data in files.items()})
+        return cls(code=code, contents=_encoded(files)).coming_from(code.root)
+
+    def coming_from(self, folder: str | None) -> "Bundle":
+        inside = folder and Path.cwd().is_relative_to(folder)
+        return self.but(origin=folder, started_in=os.path.relpath(Path.cwd(), folder) if inside else None)
+
+    def with_opened(self, files: Mapping[str, bytes]) -> "Bundle":
+        new = {path: data for path, data in files.items() if path not in self.code.files}
+        return self.but(contents=self.contents | _encoded(new), opened={p: source_checksum(d) for p, d in new.items()})
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        return self.code.files | self.opened
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -33,7 +52,15 @@ class Bundle(Record):
     @property
     def stored_files(self) -> dict[str, bytes]:
         """The copy that a run keeps, by path within the run's folder."""
-        return {stored_path(self.code, path): data for path, data in self.files.items()}
+        return {stored_path(self.code, path): data for path, data in self.files.items() if path in self.code.files}
+
+
+def _encoded(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {path: base64.b64encode(data).decode() for path, data in files.items()}
+
+
+def opened_path(path: str, checksum: str) -> str:
+    return f"code/{checksum[:16]}/{path}"
 
 
 def stored_path(code: Code, path: str) -> str:
@@ -43,6 +70,50 @@ def stored_path(code: Code, path: str) -> str:
 def source_checksum(data: bytes) -> str:
     """The same for a checkout with Windows line endings."""
     return checksum([data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")])
+
+
+def including(bundle: Bundle, patterns: Sequence[str], base: Path) -> Bundle:
+    """With the files that a config's `include` matches. Its patterns start at `base`."""
+    if (root := bundle.code.root) is None:
+        raise InputError(
+            f"include needs a recipe in a file, and {bundle.code} is installed. Add the files to its package."
+        )
+    return _including(bundle, [os.path.relpath(base / Path(p).expanduser(), root) for p in patterns], strict=True)
+
+
+def _including(bundle: Bundle, patterns: Sequence[str], *, strict: bool) -> Bundle:
+    root, files = Path(str(bundle.code.root)), bundle.files
+    room = MAX_CODE_BYTES - sum(map(len, files.values()))
+    for pattern in patterns:
+        if Path(pattern).parts[:1] == ("..",):
+            raise InputError(f'include: "{pattern}" is outside the recipe\'s folder, {root}. Move the files into it.')
+        matched = False
+        for file in _matches(root, pattern):
+            matched, path = True, file.relative_to(root).as_posix()
+            if path not in files:
+                if (room := room - file.stat().st_size) < 0 or len(files) >= MAX_FILES:
+                    raise InputError(
+                        f'include: with "{pattern}", the recipe is over {MAX_CODE_BYTES >> 20} MiB or {MAX_FILES} '
+                        "files. Name only small files there, and give data by a parameter."
+                    )
+                files[path] = file.read_bytes()
+        if strict and not matched:
+            raise InputError(f'include: "{pattern}" matches no file in {root}. Correct it, or remove it.')
+    code = bundle.code
+    return Bundle.of(code.but(include=tuple(patterns), **_identity(code.name, files)), files)
+
+
+def _matches(root: Path, pattern: str) -> Iterator[Path]:
+    """A folder stands for all that it holds. As in a shell, `*` passes over hidden files."""
+    spellings = [pattern] if (root / pattern).exists() else glob.iglob(pattern, root_dir=root, recursive=True)
+    for path in (root / spelling for spelling in spellings):
+        inside = (path / name for name in glob.iglob("**", root_dir=path, recursive=True)) if path.is_dir() else [path]
+        yield from (file for file in inside if file.is_file() and "__pycache__" not in file.parts)
+
+
+def _identity(name: str, files: Mapping[str, bytes]) -> dict[str, Any]:
+    checksums = {path: source_checksum(data) for path, data in sorted(files.items())}
+    return {"files": checksums, "digest": checksum([repr((name, checksums)).encode()])}
 
 
 def find_code(spec: str, base: Path) -> Bundle:
@@ -74,20 +145,34 @@ def find_again(code: Code) -> Bundle | None:
     """Today's version of recorded code, if it is still where it was."""
     try:
         if code.root and code.file:
-            return _local(Path(code.root), Path(code.root, code.file), code.name)
+            return _including(
+                _local(Path(code.root), Path(code.root, code.file), code.name), code.include, strict=False
+            )
         return _installed(code.module, code.name)
     except (InputError, OSError):
         return None
 
 
-def stored_copy(run: Location, code: Code) -> Bundle:
+def stored_copy(run: Location, code: Code, opened: Mapping[str, OpenedFile] | None = None) -> Bundle:
+    """`opened` is a checkpoint's list of the further files that the recipe had read."""
     if not code.files:
         raise InputError(f"The run has no copy of {code}, which is an installed module. Install its package.")
-    files = {path: (run / stored_path(code, path)).read() for path in code.files}
-    for path, data in files.items():
-        if source_checksum(data) != code.files[path]:
-            raise InputError(f"The stored recipe was altered: {run / stored_path(code, path)} has the wrong checksum.")
-    return Bundle.of(code.but(root=None), files)
+
+    def read(file: Location, expected: str) -> bytes:
+        if source_checksum(data := file.read()) != expected:
+            raise InputError(f"The stored recipe was altered: {file} has the wrong checksum.")
+        return data
+
+    files = {path: read(run / stored_path(code, path), expected) for path, expected in code.files.items()}
+    further = {path: read(run / opened_path(path, f.checksum), f.checksum) for path, f in (opened or {}).items()}
+    return Bundle.of(code.but(root=None), files).coming_from(code.root).with_opened(further)
+
+
+def as_they_are_now(bundle: Bundle, opened: Iterable[str]) -> Bundle:
+    """With today's version of the files that an earlier run of this code read."""
+    files = {path: Path(bundle.code.root, path) for path in opened} if bundle.code.root else {}
+    present = {path: file for path, file in files.items() if file.is_file() and file.stat().st_size <= MAX_CODE_BYTES}
+    return bundle.with_opened({path: file.read_bytes() for path, file in present.items()})
 
 
 def _local(root: Path, file: Path, name: str) -> Bundle:
@@ -106,14 +191,12 @@ def _local(root: Path, file: Path, name: str) -> Bundle:
             if parts[0] != "keepbest" and (found := _module_file(root, parts)):
                 waiting.append(found)
     main = file.relative_to(root)
-    checksums = {path: source_checksum(data) for path, data in sorted(files.items())}
     code = Code(
         name=name,
         module=".".join(main.with_suffix("").parts).removesuffix(".__init__"),
         root=str(root),
         file=main.as_posix(),
-        files=checksums,
-        digest=checksum([repr((name, checksums)).encode()]),
+        **_identity(name, files),
     )
     return Bundle.of(code, files)
 

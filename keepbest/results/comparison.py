@@ -1,19 +1,28 @@
 """The paired difference between two evaluations of the same examples."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from keepbest.errors import InputError
 from keepbest.results.columns import ID, KEY, Columns
-from keepbest.results.intervals import difference_interval, percentile_interval
+from keepbest.results.intervals import difference_interval, percentile_interval, unpaired_interval
 from keepbest.results.tables import read_columns
 from keepbest.store.evaluations import Evaluation, Interval, StoredEvaluation
+from keepbest.store.ranking import cost
 from keepbest.store.runs import json_numbers
 
 SHOWN_EXAMPLES = 10
+
+CodeUsed = Literal["current", "stored"]  # The recipe as it is now or as it was named, or the copy that a run keeps.
+CODE_NAMES: dict[CodeUsed, str] = {
+    "current": "the current recipe",
+    "stored": "the copy of the recipe kept with its run",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,8 @@ class Comparison:
     differences: dict[str, Difference]
     changed_metric: str | None
     changed: list[dict[str, Any]]  # The examples on which that metric changed most.
+    paired: bool = True
+    code: tuple[CodeUsed, CodeUsed] = ("current", "current")
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -52,6 +63,8 @@ class Comparison:
                 | {"interval": found.interval and list(found.interval), "reading": found.reading}
                 for name, found in self.differences.items()
             },
+            "paired": self.paired,
+            "code": dict(zip("ab", self.code, strict=True)),
             "changed_metric": self.changed_metric,
             "changed": self.changed,
         }
@@ -74,6 +87,48 @@ def compare(a: StoredEvaluation, b: StoredEvaluation) -> Comparison:
     key = main_key(a, {key for key, role in ours if role == "value" and (key, role) in theirs})
     changed = _most_changed(ours, theirs, key) if key else []
     return Comparison(a, b, differences, key and f"{a.record.split}_{key}", changed)
+
+
+def compare_each(
+    a: Mapping[CodeUsed, StoredEvaluation], b: Mapping[CodeUsed, StoredEvaluation]
+) -> dict[tuple[CodeUsed, CodeUsed], Comparison]:
+    """Under each code. Where preprocessing keeps some from being paired, they are compared as independent samples.
+
+    One pair at least must show that the two are scored on the same examples.
+    """
+    found, refusals = {}, []
+    for codes in ((ours, theirs) for ours in a for theirs in b):
+        first, second = a[codes[0]], b[codes[1]]
+        try:
+            comparison = compare(first, second)
+        except InputError as error:
+            refusals.append(error)
+            comparison = Comparison(first, second, _independent(first.record, second.record), None, [], paired=False)
+        found[codes] = dataclasses.replace(comparison, code=codes)
+    if len(refusals) == len(found):
+        raise refusals[0]
+    return {codes: comparison for codes, comparison in found.items() if comparison.differences}
+
+
+def at_their_best(a: Mapping[CodeUsed, StoredEvaluation], b: Mapping[CodeUsed, StoredEvaluation]) -> Comparison:
+    """Each under the code that suits it better by its run's metric; without one, under its own."""
+
+    def rank(evaluation: StoredEvaluation, code: CodeUsed) -> tuple[float, bool]:
+        state, record = evaluation.run.state, evaluation.record
+        value = record.metrics.get(f"{record.split}_{(state.metric or '').removeprefix('val_')}", math.nan)
+        if state.mode is None or not math.isfinite(value):
+            return math.inf, code != "stored"
+        return float(f"{cost(value, state.mode):.6g}"), code != "current"
+
+    return min(compare_each(a, b).values(), key=lambda c: (rank(c.b, c.code[1]), rank(c.a, c.code[0])))
+
+
+def _independent(a: Evaluation, b: Evaluation) -> dict[str, Difference]:
+    return {
+        name: Difference(value, other, unpaired_interval(value, a.intervals[name], other, b.intervals[name]))
+        for name, value in a.metrics.items()
+        if (other := b.metrics.get(name)) is not None
+    }
 
 
 def main_key(evaluation: StoredEvaluation, keys: set[str]) -> str | None:

@@ -37,6 +37,13 @@ def difference_interval(
         return _student(mean_a - mean_b, terms_a - terms_b)
 
 
+def unpaired_interval(a: float, of_a: Interval | None, b: float, of_b: Interval | None) -> Interval | None:
+    """Of a - b for independent samples, from each one's own interval (Zou and Donner's method)."""
+    if of_a is None or of_b is None:
+        return None
+    return a - b - math.hypot(a - of_a[0], of_b[1] - b), a - b + math.hypot(of_a[1] - a, b - of_b[0])
+
+
 def resample_count(examples: int) -> int:
     return 1000 if examples <= 10_000 else 200
 

@@ -1,13 +1,14 @@
 """Whether a challenger takes an alias: a pure function of scores and a rule."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from keepbest.errors import InputError, did_you_mean, listing
-from keepbest.results.comparison import Difference
+from keepbest.results.comparison import CODE_NAMES, Comparison, Difference
 from keepbest.results.wording import interval, number
 from keepbest.store.aliases import Verdict
+from keepbest.store.ranking import cost
 from keepbest.store.records import Mode
 
 
@@ -39,6 +40,31 @@ def check_floors(rule: Rule, metrics: Mapping[str, float]) -> Verdict | None:
                 promoted=False, reason=f"Its {name} is {number(metrics[name])}, above the limit of {most:g}."
             )
     return None
+
+
+def decide_under_each(rule: Rule, comparisons: Iterable[Comparison]) -> Verdict:
+    """The challenger must win them all. The answer is that of the champion's best showing among those that decide."""
+    relevant = [found for found in comparisons if rule.metric in found.differences]
+    if not relevant:
+        raise InputError(f"The champion's recipe does not report {rule.metric}. Score both with one recipe=...")
+    judged = [(decide(rule, found.differences[rule.metric]), found) for found in relevant]
+
+    def lead(verdict: Verdict) -> float:
+        return -cost(verdict.difference, rule.mode) if verdict.difference is not None else math.inf
+
+    verdict, found = min(judged, key=lambda pair: (pair[0].promoted, lead(pair[0])))
+    code = found.code[1]
+    if len(judged) == 1 and code == "current":
+        return verdict.but(code=code)
+    unpaired = "" if found.paired else ", whose examples cannot be paired with the challenger's"
+    others = "".join(
+        f" With {CODE_NAMES[other.code[1]]}, it scores {number(other.differences[rule.metric].b)}."
+        for other in relevant
+        if other is not found
+    )
+    return verdict.but(
+        code=code, reason=f"{verdict.reason} That is the champion's score with {CODE_NAMES[code]}{unpaired}.{others}"
+    )
 
 
 def decide(rule: Rule, difference: Difference | None) -> Verdict:

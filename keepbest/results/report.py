@@ -46,7 +46,14 @@ def _against_champion(evaluation: StoredEvaluation) -> Comparison | str:
         return str(error)
     if champion.saved.id == record.checkpoint.id:
         return "This checkpoint is the champion."
-    paired = [found for found in known_evaluations(champion, record.split) if found.record.data == record.data]
+    own = champion.run.start.recipe
+    paired = sorted(  # With its own code if possible, and on the very same examples, not only on the same ids.
+        (found for found in known_evaluations(champion, record.split) if found.record.data == record.data),
+        key=lambda found: (
+            own is not None and found.record.code.digest == own.digest,
+            found.record.content == record.content,
+        ),
+    )
     if not paired:
         return f'The champion, {champion}, has not been scored on this data. "keepbest compare" does that.'
     try:

@@ -1,6 +1,7 @@
 """State as strict JSON, with tags for what JSON lacks. Nothing is ever pickled."""
 
 import base64
+import inspect
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
@@ -12,6 +13,7 @@ import torch
 
 from keepbest.errors import DamagedCheckpointError, InputError
 from keepbest.tensors.layout import DTYPE_NAMES
+from keepbest.tensors.stateful import get_state, is_stateful
 
 TAG = "$"
 _MAX_DEPTH = 40
@@ -23,8 +25,15 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)
 class Encoder:
     """Encodes one item, and collects its tensors. Tensors that share memory are collected once."""
 
-    def __init__(self, item: str) -> None:
+    def __init__(self, item: str, others: Mapping[str, Any] | None = None, *, functions: bool = False) -> None:
+        """Given the checkpoint's `others`, the state may hold stateful objects, which a restore fills where they are.
+
+        With `functions`, it may hold those too. They are code, so nothing of them is saved.
+        """
         self.tensors: dict[str, torch.Tensor] = {}
+        self.inner_objects: list[str] = []  # Their places.
+        self._others, self._functions = others, functions
+        self._within: list[Any] = []
         self._item = item
         self._keys: dict[Hashable, str] = {}
 
@@ -37,13 +46,25 @@ class Encoder:
             return value
         if isinstance(value, float):
             return float(value) if math.isfinite(value) else {TAG: "float", "value": repr(value)}
-        if len(path) > _MAX_DEPTH:
+        if len(path) + len(self._within) > _MAX_DEPTH:
             raise self._refusal(path[:3], f"is nested over {_MAX_DEPTH} levels deep, or contains itself")
         if isinstance(value, Mapping):
             return self._mapping(value, path)
+        if self._others is not None and (is_stateful(value) or (self._functions and inspect.isroutine(value))):
+            return self._object(value, path, self._others)
         if isinstance(value, list | tuple | set | frozenset | deque):
             return self._collection(value, path)
         return self._leaf(value, path)
+
+    def _object(self, value: Any, path: tuple[object, ...], others: Mapping[str, Any]) -> Any:
+        if not self._within:
+            self.inner_objects.append("".join(f"/{part}" for part in path))
+        if not is_stateful(value) or any(value is other for other in (*others.values(), *self._within)):
+            return {TAG: "object", "state": None}
+        self._within.append(value)
+        state = self.encode(get_state(value), path)
+        self._within.pop()
+        return {TAG: "object", "state": state}
 
     def _mapping(self, value: Mapping[Any, Any], path: tuple[object, ...]) -> Any:
         tag: dict[str, Any] = {TAG: next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")}
@@ -130,14 +151,17 @@ def tensor_key(node: Any) -> str | None:
     return node["key"] if isinstance(node, dict) and node.get(TAG) == "tensor" else None
 
 
-def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+def decode(node: Any, tensors: Mapping[str, torch.Tensor], inner: Callable[[Any], Any] = lambda state: state) -> Any:
+    """`inner` is applied to the state of each object that the item held."""
     if isinstance(node, list):
-        return [decode(inner, tensors) for inner in node]
+        return [decode(entry, tensors, inner) for entry in node]
     if not isinstance(node, dict):
         return node
     if TAG not in node:
-        return {key: decode(inner, tensors) for key, inner in node.items()}
+        return {key: decode(entry, tensors, inner) for key, entry in node.items()}
     tag = node[TAG]
+    if tag == "object":
+        return inner(decode(node["state"], tensors, inner))
     if tag == "tensor":
         return tensors[node["key"]]
     if tag == "numpy":
@@ -146,7 +170,7 @@ def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         return array[0] if node["shape"] is None else array.reshape(node["shape"])
     if tag in _LEAVES:
         return _LEAVES[tag](node["value"])
-    items = decode(node.get("items"), tensors)
+    items = decode(node.get("items"), tensors, inner)
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](items)
     if tag in _MAPPINGS:

@@ -1,6 +1,5 @@
 """Items: the named objects of a checkpoint, and their state at one moment."""
 
-import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -14,11 +13,24 @@ from torch.optim import Optimizer
 from keepbest.errors import InputError
 from keepbest.store.manifest import Kind
 from keepbest.tensors.encoding import Encoder
+from keepbest.tensors.merging import identities, rebound_places
+from keepbest.tensors.stateful import get_state, is_stateful
 from keepbest.tensors.wrappers import replicated_parameters, without_wrappers
 
 
 class State(SimpleNamespace):
     """Plain values that are saved with each checkpoint: `State(labels=[...], tokens_seen=0)`."""
+
+    __slots__ = ("_keepbest_anchors",)  # By name: the objects that each value began with. See `merging`.
+
+    def __init__(self, /, **values: Any) -> None:
+        super().__init__(**values)
+        anchor(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name not in (anchors := _anchors(self)):
+            anchors[name] = identities(value, f"/{name}", 1)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -26,6 +38,19 @@ class State(SimpleNamespace):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).clear()
         vars(self).update(state)
+
+
+def anchor(item: object) -> None:
+    """Take the objects that a `State` holds now for those that a resume will find in it."""
+    if isinstance(item, State):
+        _anchors(item).clear()
+        _anchors(item).update({name: identities(value, f"/{name}", 1) for name, value in vars(item).items()})
+
+
+def _anchors(state: State) -> dict[str, dict[str, int]]:
+    if not hasattr(state, "_keepbest_anchors"):
+        object.__setattr__(state, "_keepbest_anchors", {})
+    return state._keepbest_anchors  # type: ignore[no-any-return]
 
 
 class LoopState(State):
@@ -48,14 +73,8 @@ class Detached:
     state: dict[str, Any]
 
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-
 def is_item(value: object) -> bool:
-    if isinstance(value, type):
-        return False
-    has_state = all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
-    return has_state or isinstance(value, (*GENERATORS, Detached))
+    return isinstance(value, Detached) or is_stateful(value)
 
 
 def kind_of(name: str, item: object) -> Kind:
@@ -74,31 +93,6 @@ def kind_of(name: str, item: object) -> Kind:
         ("files", Files),
     ]
     return next((kind for kind, types in kinds if isinstance(item, types)), "state")
-
-
-def get_state(item: Any) -> Any:
-    match item:
-        case torch.Generator():
-            return item.get_state()
-        case np.random.Generator():
-            return item.bit_generator.state
-        case np.random.RandomState():
-            return item.get_state()
-        case random.Random():
-            return item.getstate()
-    return item.state_dict()
-
-
-def set_state(item: Any, state: Any) -> None:
-    match item:
-        case torch.Generator() | np.random.RandomState():
-            item.set_state(state)
-        case np.random.Generator():
-            item.bit_generator.state = state
-        case random.Random():
-            item.setstate(state)
-        case _:
-            item.load_state_dict(state)
 
 
 def parameter_names(items: Mapping[str, object]) -> dict[int, str]:
@@ -120,6 +114,7 @@ class Captured:
     state: Any
     tensors: dict[str, torch.Tensor]
     replicated: frozenset[str] = frozenset()  # Keys of tensors that are known to be equal on all ranks.
+    rebound: tuple[str, ...] | None = None  # Of a `State`: the places that a restore must not fill in place.
 
 
 def capture(items: Mapping[str, Any]) -> dict[str, Captured]:
@@ -130,7 +125,7 @@ def capture(items: Mapping[str, Any]) -> dict[str, Captured]:
     replicated = {found for module in modules for found in replicated_parameters(module)}
     captured = {}
     for name in sorted(items, key=lambda name: (kinds[name] != "module", name)):
-        item, same = items[name], replicated
+        item, same, encoder = items[name], replicated, Encoder(name)
         if isinstance(item, Detached):
             state = item.state
         elif kinds[name] == "module":
@@ -142,11 +137,22 @@ def capture(items: Mapping[str, Any]) -> dict[str, Captured]:
             same = {id(value) for values in slots if isinstance(values, dict) for value in values.values()}
         else:
             state, same = get_state(item), set()  # Each rank writes all of its own, which may differ.
-        encoder = Encoder(name)
+            encoder = Encoder(name, items, functions=not isinstance(item, State))
         encoded = encoder.encode(state)
         shared = frozenset(key for key, tensor in encoder.tensors.items() if id(tensor) in same)
-        captured[name] = Captured(kinds[name], encoded, encoder.tensors, shared)
+        rebound = _rebound(name, item, state, encoder) if isinstance(item, State) and kinds[name] == "state" else None
+        captured[name] = Captured(kinds[name], encoded, encoder.tensors, shared, rebound)
     return captured
+
+
+def _rebound(name: str, item: State, state: Any, encoder: Encoder) -> tuple[str, ...]:
+    first = {place: found for places in _anchors(item).values() for place, found in places.items()}
+    if late := [place for place in encoder.inner_objects if place not in first]:
+        raise InputError(
+            f"{name}{late[0].replace('/', '.')} was created too late to be restored on a resume. "
+            "Create it along with its State."
+        )
+    return rebound_places(first, state)
 
 
 def _keyed_by_name(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:

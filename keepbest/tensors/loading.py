@@ -1,6 +1,6 @@
 """Loading items: as plain state, or strictly into live objects."""
 
-import contextlib
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 from keepbest.errors import InputError, listing
 from keepbest.store.manifest import Part
 from keepbest.store.runs import StoredCheckpoint
-from keepbest.tensors.encoding import Encoder, decode, memory_of, tensor_key
-from keepbest.tensors.items import get_state, kind_of, parameter_names, set_state
+from keepbest.tensors.encoding import decode, memory_of, tensor_key
+from keepbest.tensors.items import kind_of, parameter_names
 from keepbest.tensors.layout import DTYPES, is_sharded
+from keepbest.tensors.merging import EVERYWHERE, Inner, merge
 from keepbest.tensors.peers import Peers
 from keepbest.tensors.reading import check_part, new_tensor, read_tensors
+from keepbest.tensors.stateful import get_state, load_optimizer, set_state
 from keepbest.tensors.wrappers import without_wrappers
 
 
@@ -30,9 +32,15 @@ class _Plan:
     apply: Callable[[Any], None]
 
 
-def read_state(checkpoint: StoredCheckpoint, name: str) -> Any:
-    """An item's state with its tensors on the CPU. Of an item that differs by rank, rank 0's."""
-    return _read(checkpoint, name, _part(checkpoint, name, 0), {}, Peers())
+def read_state(checkpoint: StoredCheckpoint, name: str, rank: int = 0) -> Any:
+    """An item's state with its tensors on the CPU. Of an item that differs by rank, that rank's."""
+    part = _part(checkpoint, name, rank)
+    return decode(part.state, _read(checkpoint, name, part, {}, Peers()))
+
+
+def read_own_item(checkpoint: StoredCheckpoint, name: str, rank: int) -> dict[str, Any]:
+    """One of keepbest's own, which a checkpoint has only if there was anything to put in it."""
+    return dict(read_state(checkpoint, name, rank)) if name in checkpoint.manifest.items else {}
 
 
 def restore(checkpoint: StoredCheckpoint, items: Mapping[str, Any], peers: Peers | None = None) -> None:
@@ -42,7 +50,7 @@ def restore(checkpoint: StoredCheckpoint, items: Mapping[str, Any], peers: Peers
     names = sorted(items, key=lambda name: (order.get(kind_of(name, items[name]), 2), name))
     plans = peers.each(lambda: {name: _plan(checkpoint, name, items, peers.rank) for name in names})
     for name, plan in plans.items():
-        plan.apply(_read(checkpoint, name, plan.part, plan.targets, peers))
+        plan.apply(decode(plan.part.state, _read(checkpoint, name, plan.part, plan.targets, peers), Inner))
 
 
 def _part(checkpoint: StoredCheckpoint, name: str, rank: int) -> Part:
@@ -52,10 +60,12 @@ def _part(checkpoint: StoredCheckpoint, name: str, rank: int) -> Part:
     return part
 
 
-def _read(checkpoint: StoredCheckpoint, name: str, part: Part, given: Mapping[str, torch.Tensor], peers: Peers) -> Any:
+def _read(
+    checkpoint: StoredCheckpoint, name: str, part: Part, given: Mapping[str, torch.Tensor], peers: Peers
+) -> dict[str, torch.Tensor]:
     tensors = {key: given[key] if key in given else new_tensor(entry) for key, entry in part.tensors.items()}
     read_tensors(checkpoint, part, tensors, peers, same_on_all=not checkpoint.item(name).per_rank)
-    return decode(part.state, tensors)
+    return tensors
 
 
 def _plan(checkpoint: StoredCheckpoint, name: str, items: Mapping[str, Any], rank: int) -> _Plan:
@@ -68,17 +78,23 @@ def _plan(checkpoint: StoredCheckpoint, name: str, items: Mapping[str, Any], ran
     if live_kind == "module":
         return _module_plan(item, part, what)
     if live_kind == "optimizer":
-        return _optimizer_plan(item, part, parameter_names(items), what)
-    return _Plan(part, _on_live_devices(name, item, part), lambda state: set_state(item, state))
+        return _optimizer_plan(item, part, parameter_names(items), _stored_dtypes(checkpoint), what)
+    rebound = EVERYWHERE if part.rebound is None else part.rebound
+    return _Plan(part, {}, lambda state: set_state(item, merge(get_state(item), state, rebound)))
 
 
-def _on_live_devices(name: str, item: Any, part: Part) -> dict[str, torch.Tensor]:
-    """Plain state is assigned, not copied into place, so a tensor must arrive where the one it replaces is."""
-    live = Encoder(name)
-    with contextlib.suppress(InputError):
-        live.encode(get_state(item))
-    devices = {key: tensor.device for key, tensor in live.tensors.items() if key in part.tensors and not tensor.is_cpu}
-    return {key: new_tensor(part.tensors[key], device) for key, device in devices.items()}
+def _stored_dtypes(checkpoint: StoredCheckpoint) -> Callable[[str], torch.dtype | None]:
+    """Looks up a parameter's, by `item.parameter`."""
+    part_of = functools.cache(lambda item: checkpoint.index(item).parts[0])
+
+    def look_up(name: str) -> torch.dtype | None:
+        item, _, parameter = name.partition(".")
+        if item not in checkpoint.item_names:
+            return None
+        key = tensor_key(part_of(item).state.get(parameter))
+        return DTYPES[part_of(item).tensors[key].dtype] if key else None
+
+    return look_up
 
 
 def _module_plan(module: nn.Module, part: Part, what: str) -> _Plan:
@@ -122,13 +138,15 @@ def _module_plan(module: nn.Module, part: Part, what: str) -> _Plan:
     return _Plan(part, targets, apply)
 
 
-def _optimizer_plan(optimizer: Optimizer, part: Part, names: Mapping[int, str], what: str) -> _Plan:
+def _optimizer_plan(
+    optimizer: Optimizer, part: Part, names: Mapping[int, str], dtype_of: Callable[[str], torch.dtype | None], what: str
+) -> _Plan:
     stored = [group["params"] for group in part.state["param_groups"]]
     live = [group["params"] for group in optimizer.param_groups]
     if (stored_sizes := [*map(len, stored)]) != (live_sizes := [*map(len, live)]):
         raise InputError(f"{what} has parameter groups of sizes {stored_sizes}, and this optimizer has {live_sizes}.")
 
-    order = []
+    order, converted = [], set()
     targets: dict[str, torch.Tensor] = {}
     for stored_names, parameters in zip(stored, live, strict=True):
         live_names = [names.get(id(parameter)) for parameter in parameters]
@@ -145,6 +163,11 @@ def _optimizer_plan(optimizer: Optimizer, part: Part, names: Mapping[int, str], 
                 raise InputError(
                     f"{what}: the state of {name} does not fit the parameter in its place. Pass the model too."
                 )
+            if any(DTYPES[entry.dtype] != parameter.dtype for entry in fitting.values()):
+                # torch's own optimizers keep state of their parameter's dtype, so a difference shows a conversion.
+                builtin = type(optimizer).__module__.startswith("torch.optim")
+                if builtin or dtype_of(str(name)) not in (None, parameter.dtype):
+                    converted.add(name)
             if is_sharded(parameter) or not parameter.is_contiguous():  # Fused optimizers need the same strides.
                 targets |= {k: torch.empty_like(parameter.detach(), dtype=DTYPES[e.dtype]) for k, e in fitting.items()}
 
@@ -152,6 +175,6 @@ def _optimizer_plan(optimizer: Optimizer, part: Part, names: Mapping[int, str], 
         for group, group_names in zip(state["param_groups"], order, strict=True):
             group["params"] = group_names
             group.pop("param_names", None)
-        optimizer.load_state_dict(state)
+        load_optimizer(optimizer, state, converted.__contains__)
 
     return _Plan(part, targets, apply)

@@ -9,40 +9,62 @@ from typing import Any
 from keepbest.errors import InputError, KeepbestError, did_you_mean, listing
 from keepbest.evaluation.scoring import metric_names
 from keepbest.recipes import randomness
-from keepbest.recipes.inspection import find_items, weights_of
+from keepbest.recipes.first_state import FirstState
+from keepbest.recipes.importing import running
+from keepbest.recipes.inspection import find_items, items_so_far, weights_of
+from keepbest.recipes.loose import LOOSE_ITEM
 from keepbest.recipes.recipe import Place, Recipe
 from keepbest.store import resolution
 from keepbest.store.ownership import check_reachable
 from keepbest.store.records import DataSample, RunState
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
+from keepbest.tensors.encoding import decode
 from keepbest.tensors.items import capture
-from keepbest.tensors.loading import restore
+from keepbest.tensors.loading import read_own_item, restore
 from keepbest.tensors.peers import Peers
 from keepbest.tensors.saving import Saver, refuse_empty
+from keepbest.tensors.stateful import GENERATORS
 from keepbest.training.assignment import Assignment, Ending, Surroundings
-from keepbest.training.feed import SHUFFLE_VERSION, refuse_changed_data
+from keepbest.training.carried import Carried
+from keepbest.training.feed import SHUFFLE_VERSION, IndexedFeed, refuse_changed_data
 from keepbest.training.loop import LOOP_ITEM, TrainingRun
 from keepbest.training.pacing import Pacer
 from keepbest.training.scribe import Scribe, newest_whole
+from keepbest.training.settings import keep_new_settings
 
 log = logging.getLogger(__name__)
 
 
 def train_attempt(recipe_type: type[Recipe], job: Assignment, place: Place, surroundings: Surroundings) -> Ending:
+    with running(recipe_type):
+        return _train(recipe_type, job, place, surroundings)
+
+
+def _train(recipe_type: type[Recipe], job: Assignment, place: Place, surroundings: Surroundings) -> Ending:
     peers, settings = place.peers, job.config.checkpoint
     peers.each(lambda: check_reachable(job.folder, job.token, peers.rank))
-    run = TrainingRun(recipe_type, job, place, surroundings)
+    found = peers.on_first(lambda: StoredRun(job.folder, _state(job)))
+    link = job.start.parent if not found.checkpoints else None
+    parent = peers.on_first(lambda: resolution.follow(link)) if link else None
+    first = _first_state(job, found, parent, peers.rank)
+    run = TrainingRun(recipe_type, job, place, surroundings, first)
     randomness.seed_all(run.seed, place.device)
-    run.recipe.setup(run)
-    run.recipe.setup_training(run)
+    for set_up in (run.recipe.setup, run.recipe.setup_training):
+        set_up(run)
+        first.ready(items_so_far(run.recipe))
     items = find_items(run.recipe)
     # Before anything is written, so that a run refused here leaves nothing behind.
     _check_items(items)
+    # `dataset("train")` may fit what the other splits need. But with a saved generator, the order decides the data.
+    if not any(isinstance(item, GENERATORS) for item in items.values()):
+        _ = run.feed
     if job.config.validates:
         _check_metric(run, settings.metric)
+    _compare_data(run, peers)
     data = peers.on_first(lambda: _checked_data(run, job))
-    if job.start.parent and not peers.on_first(lambda: _state(job).checkpoints):
-        _load_parent(job, items, peers)
+    run.carried = Carried(run.recipe, first, place.device)
+    if parent:
+        _load_parent(parent, job, items, peers)
 
     facts = {"total_steps": run.total_steps, "training_data": data}
     scribe = peers.each(
@@ -82,12 +104,32 @@ def _check_items(items: Mapping[str, Any]) -> None:
 
 
 def _check_metric(run: TrainingRun, metric: str | None) -> None:
-    names = metric_names(run.validation_split)
+    split = run.validation_split
+    with run.traces.none_left():
+        names = metric_names(split)
     if metric and metric not in names:
         raise InputError(
             f'checkpoint.metric is "{metric}", which validation never reports.{did_you_mean(metric, names)} '
             f"The recipe's metrics: {listing(names)}."
         )
+
+
+def _first_state(job: Assignment, run: StoredRun, parent: StoredCheckpoint | None, rank: int) -> FirstState:
+    if parent and job.config.init_from:
+        return FirstState.of_parent(parent, job.config.init_from.items or (), rank)
+    return FirstState.of_run(
+        [*(StoredCheckpoint(run, d.checkpoint) for d in run.state.damaged), *run.checkpoints], rank
+    )
+
+
+def _compare_data(run: TrainingRun, peers: Peers) -> None:
+    if peers.size > 1 and isinstance(run.feed, IndexedFeed):
+        first, *others = peers.gather(run.feed.glance())
+        if peers.rank == 0 and any(other != first for other in others):
+            log.warning(
+                'dataset("train") differs between the workers. Each should return the whole data set, which keepbest '
+                "divides. Look for an order that comes from a set or from listing a folder, and sort it."
+            )
 
 
 def _checked_data(run: TrainingRun, job: Assignment) -> DataSample:
@@ -98,23 +140,31 @@ def _checked_data(run: TrainingRun, job: Assignment) -> DataSample:
     return now
 
 
-def _load_parent(job: Assignment, items: Mapping[str, Any], peers: Peers) -> None:
-    assert job.start.parent is not None and job.config.init_from is not None
-    link, weights = job.start.parent, weights_of(items)
-    names = job.config.init_from.items or tuple(weights)
+def _load_parent(parent: StoredCheckpoint, job: Assignment, items: Mapping[str, Any], peers: Peers) -> None:
+    assert job.config.init_from is not None
+    names = job.config.init_from.items or tuple(weights_of(items))
     if unknown := [name for name in names if name not in items]:
         raise InputError(f"init_from.items names {listing(unknown)}, and the recipe's items are {listing(items)}.")
-    parent = peers.on_first(lambda: resolution.follow(link))
-    restore(parent, {name: items[name] for name in names}, peers)
+    first = peers.on_first(lambda: _loop_record(parent).get("settings"))
+    keep_new_settings(items, names, first, lambda: restore(parent, {name: items[name] for name in names}, peers))
     if peers.rank == 0:
         log.info("Starting from %s of %s.", listing(names), parent)
+
+
+def _loop_record(checkpoint: StoredCheckpoint) -> dict[str, Any]:
+    """Its plain values, without reading any tensor."""
+    state = checkpoint.index(LOOP_ITEM).parts[0].state if LOOP_ITEM in checkpoint.manifest.items else {}
+    return {key: decode(state[key], {}) for key in ("settings", "kinds") if key in state}
 
 
 def _restore_all(checkpoint: StoredCheckpoint, run: TrainingRun, items: Mapping[str, Any], peers: Peers) -> None:
     manifest = peers.each(lambda: checkpoint.manifest)
     if manifest.shuffle != SHUFFLE_VERSION:
         raise InputError(f"{checkpoint} was not saved by a recipe's loop, so it cannot be resumed. Use init_from.")
+    run.carried.refuse_other_kinds(peers.on_first(lambda: _loop_record(checkpoint)))
     restore(checkpoint, {**items, LOOP_ITEM: run.loop_state}, peers)
+    loose = peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank))
+    run.carried.restored(vars(run.loop_state), loose, manifest.step, run.total_steps)
     same = manifest.workers == peers.size
     if not same:  # The saved states belong to other ranks; new workers must not share one stream.
         randomness.seed_all(randomness.derive_seed(run.seed, peers.rank, manifest.step), run.device)

@@ -1,6 +1,7 @@
 """Training data. The position in it is a function of the step, so resuming needs no loader state."""
 
 import itertools
+import logging
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -10,13 +11,21 @@ import torch
 
 from keepbest.errors import InputError
 from keepbest.recipes import randomness
-from keepbest.recipes.data import Fetcher, Request, Stream, fetch_all, open_dataset
+from keepbest.recipes.batches import Layout, copies_of, layout_of
+from keepbest.recipes.data import Fetcher, Request, Stream, fetch_all, generators_of, open_dataset
 from keepbest.recipes.hashing import example_hash, fingerprint_of
+from keepbest.recipes.inspection import overrides
+from keepbest.recipes.randomness import OwnGenerators
 from keepbest.recipes.recipe import Place, Recipe
 from keepbest.store.records import DataSample
+from keepbest.training.told import Told
+
+log = logging.getLogger(__name__)
 
 SHUFFLE_VERSION = 1
 _SAMPLE_SECONDS = 1.0
+_LONGEST_SAVED_ORDER = 2**22
+_MOST_RESTARTS = 3  # Of the loader processes, on steps in a row.
 
 
 def shuffled(length: int, seed: int, epoch: int) -> np.ndarray:
@@ -45,21 +54,70 @@ class IndexedFeed:
 
     def __init__(self, recipe: Recipe, place: Place, batch_size: int, seed: int) -> None:
         self._recipe, self._place, self._batch_size, self._seed = recipe, place, batch_size, seed
-        self._dataset = open_dataset(recipe, "train")
+        self.dataset = open_dataset(recipe, "train")
+        self._loaders = place.loader_workers
+        self._own_order = overrides(type(recipe), "sample_order")
         self._epoch_length = len(self._order(1))
+        self._present: tuple[int, np.ndarray] | None = None  # An epoch and its order.
         self.steps_per_epoch = _steps_per_epoch(self._epoch_length, batch_size)
 
     def batches(self, done: int, total: int) -> Iterator[Any]:
-        fetcher = Fetcher(self._dataset, self._recipe.collate)
-        requests = self._requests(done, total)
-        return (found.batch for found in fetch_all(fetcher, requests, self._place.loader_workers, self._place.device))
+        told, restarts = Told(self._recipe, self.dataset), 0
+        # A generator that the recipe saves runs on from step to step, which it cannot do in several processes.
+        generators = generators_of(self._recipe, self.dataset, "train", saved_too=self._loaders > 0)
+        fetcher = Fetcher(self.dataset, self._recipe.collate, generators=generators)
+        while done < total:
+            # `sample_order` may tell the data set its epoch, so it is called neither early nor after the fork.
+            stop = min(total, (done // self.steps_per_epoch + 1) * self.steps_per_epoch) if self._own_order else total
+            self._order_of(done // self.steps_per_epoch + 1)
+            first, forked = done, told.now() if self._loaders else None
+            for found in fetch_all(fetcher, self._requests(done, stop), self._loaders, self._place.device):
+                yield found.batch
+                done += 1
+                if self._loaders and told.now() != forked:
+                    break
+            restarts = restarts + 1 if done == first + 1 < stop else 0
+            if restarts == _MOST_RESTARTS:
+                self._loaders = 0
+                log.warning(
+                    "The recipe changes what its data set or collate reads at every step, which loader processes "
+                    "would miss. So loader_workers has no effect; make that change in train_step to have them back."
+                )
+
+    def rest_of_epoch(self, done: int) -> np.ndarray | None:
+        """For a checkpoint in mid-epoch: `sample_order` might not give the same order again."""
+        start = done % self.steps_per_epoch * self._batch_size
+        if not (self._own_order and start and self._present) or self._epoch_length > _LONGEST_SAVED_ORDER:
+            return None
+        return self._present[1][start:].astype(np.min_scalar_type(len(self.dataset)))
+
+    def go_on_with(self, done: int, rest: np.ndarray) -> None:
+        """`sample_order` is still called, for what it tells the data set."""
+        order = self._order_of(epoch := done // self.steps_per_epoch + 1)
+        self._present = (epoch, np.concatenate([order[: -len(rest)], rest.astype(order.dtype)]))
+
+    def layout(self) -> Layout:
+        fetcher = Fetcher(self.dataset, list, generators=generators_of(self._recipe, self.dataset, "train"))
+        return layout_of(self._recipe.collate, fetcher[Request([0], "")].batch[0])
+
+    def glance(self) -> list[int] | None:
+        """The hashes of a few examples, for workers to compare."""
+        generators = generators_of(self._recipe, self.dataset, "train")
+        fetcher = Fetcher(self.dataset, lambda examples: None, hashed="if possible", generators=generators)
+        return fetcher[Request(range(0, len(self.dataset), len(self.dataset) // 16 + 1), "")].hashes
 
     def sample(self, like: DataSample | None) -> DataSample:
         """Hash as many examples as a second allows, spread over the data; or as many as `like` did."""
-        length = len(self._dataset)
-        if declared := _declared(self._recipe, length):
+        if declared := _declared(self._recipe, len(self.dataset)):
             return declared
-        fetcher = Fetcher(self._dataset, lambda examples: None, hashed=True)
+        generators = generators_of(self._recipe, self.dataset, "train", saved_too=False)
+        found = self._sample(like, generators)
+        # A run of format 1 may have sampled with the data set's generators running on.
+        return self._sample(like, OwnGenerators()) if generators and like and like != found else found
+
+    def _sample(self, like: DataSample | None, generators: OwnGenerators) -> DataSample:
+        length = len(self.dataset)
+        fetcher = Fetcher(self.dataset, lambda examples: None, hashed=True, generators=generators)
         order = shuffled(length, 0, 0)[: like.sampled if like and like.sampled else None]
         hashes: list[int] = []
         deadline = time.monotonic() + _SAMPLE_SECONDS
@@ -74,18 +132,20 @@ class IndexedFeed:
     def _requests(self, done: int, total: int) -> Iterator[Request]:
         peers = self._place.peers
         mine = self._batch_size // peers.size
-        order = None
         for step in range(done, total):
             epoch, position = divmod(step, self.steps_per_epoch)
-            if order is None or position == 0:
-                order = self._order(epoch + 1)
-                if len(order) != self._epoch_length:
-                    raise InputError(
-                        f"sample_order gave {len(order)} indices for epoch {epoch + 1} and {self._epoch_length} for "
-                        "the first. Every epoch must be as long, since a resume finds its place from the step."
-                    )
             start = position * self._batch_size + peers.rank * mine
-            yield Request(order[start : start + mine].tolist(), f"{self._seed}/{epoch + 1}")
+            yield Request(self._order_of(epoch + 1)[start : start + mine].tolist(), f"{self._seed}/{epoch + 1}")
+
+    def _order_of(self, epoch: int) -> np.ndarray:
+        if self._present is None or self._present[0] != epoch:
+            self._present = (epoch, self._order(epoch))
+            if len(self._present[1]) != self._epoch_length:
+                raise InputError(
+                    f"sample_order gave {len(self._present[1])} indices for epoch {epoch} and {self._epoch_length} "
+                    "for the first. Every epoch must be as long, since a resume finds its place from the step."
+                )
+        return self._present[1]
 
     def _order(self, epoch: int) -> np.ndarray:
         seed = randomness.derive_seed(self._seed, "order", epoch)
@@ -93,10 +153,10 @@ class IndexedFeed:
             randomness.seed_all(seed)
             given = self._recipe.sample_order(epoch, torch.Generator().manual_seed(seed))
             if given is None:
-                return shuffled(len(self._dataset), self._seed, epoch)
+                return shuffled(len(self.dataset), self._seed, epoch)
             order = np.asarray(given if isinstance(given, torch.Tensor | np.ndarray) else list(given))
-        if order.ndim != 1 or order.dtype.kind not in "iu" or order.min() < 0 or order.max() >= len(self._dataset):
-            raise InputError(f"sample_order must return whole numbers from 0 to {len(self._dataset) - 1}.")
+        if order.ndim != 1 or order.dtype.kind not in "iu" or order.min() < 0 or order.max() >= len(self.dataset):
+            raise InputError(f"sample_order must return whole numbers from 0 to {len(self.dataset) - 1}.")
         return order
 
 
@@ -108,6 +168,7 @@ class StreamedFeed:
         self._recipe, self._seed, self._stream, self._rank = recipe, seed, stream, place.peers.rank
         self._mine = batch_size // place.peers.size
         self.steps_per_epoch = _steps_per_epoch(stream.total, batch_size)
+        self.dataset = self._example = None
 
     def batches(self, done: int, total: int) -> Iterator[Any]:
         while done < total:
@@ -124,11 +185,15 @@ class StreamedFeed:
             for _ in rows if done < total else ():  # The short last batch; a pass must end before the next begins.
                 pass
 
+    def layout(self) -> Layout:
+        return layout_of(self._recipe.collate, self._example)
+
     def sample(self, like: DataSample | None) -> DataSample:
         total = self._stream.total
         return _declared(self._recipe, total) or DataSample(length=total, sampled=0, digest="")
 
     def _collate(self, examples: list[Any], step: int) -> Any:
+        self._example = self._example or copies_of(examples[0])
         with randomness.preserved():
             randomness.seed_all(randomness.derive_seed(self._seed, "collate", step, self._rank))
             return self._recipe.collate(examples)

@@ -4,18 +4,24 @@ import contextlib
 import functools
 import logging
 import math
+import sys
 import time
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from keepbest.errors import DivergedError, InputError
 from keepbest.evaluation.passes import Split
 from keepbest.evaluation.scoring import score
 from keepbest.recipes import randomness
-from keepbest.recipes.batches import to_device
+from keepbest.recipes.batches import ExampleAxes, Layout, leaves, to_device
+from keepbest.recipes.first_state import FirstState
+from keepbest.recipes.importing import imported
 from keepbest.recipes.inspection import build, find_items, modules_of
+from keepbest.recipes.ordering import is_default
 from keepbest.recipes.recipe import Place, Recipe, Run
 from keepbest.recipes.side_files import side_files
+from keepbest.recipes.traces import Traces
 from keepbest.store.curves import Curves, Point
 from keepbest.store.ranking import cost
 from keepbest.tensors.items import LoopState
@@ -23,8 +29,11 @@ from keepbest.tensors.layout import local_part
 from keepbest.tensors.saving import Saver
 from keepbest.training.agreement import refuse_drift
 from keepbest.training.assignment import Assignment, Ending, Surroundings
+from keepbest.training.carried import Carried
 from keepbest.training.feed import SHUFFLE_VERSION, IndexedFeed, StreamedFeed
 from keepbest.training.logbook import Logbook, Pending, all_finite
+from keepbest.training.modes import warn_of_evaluation_mode
+from keepbest.training.opened_files import OpenedCopies
 from keepbest.training.pacing import Pacer
 
 log = logging.getLogger(__name__)
@@ -34,9 +43,17 @@ _HOPELESS_STEPS = 50
 
 
 class TrainingRun(Run):
-    def __init__(self, recipe_type: type[Recipe], job: Assignment, place: Place, surroundings: Surroundings) -> None:
+    carried: Carried  # Once the recipe is set up.
+
+    def __init__(
+        self, recipe_type: type[Recipe], job: Assignment, place: Place, surroundings: Surroundings, first: FirstState
+    ) -> None:
         super().__init__(place, job.start.snapshot)
+        self._first_state = first
         self.recipe = build(recipe_type, job.config.params, self)
+        self.traces = Traces(self.recipe)
+        self._opened = OpenedCopies(job, imported(recipe_type))
+        self._batch: Any = None
         self.seed = job.start.seed or 0
         self.loop_state = LoopState(random=None, best=None, stale=0)
         self._job, self._config, self._surroundings = job, job.config, surroundings
@@ -45,7 +62,8 @@ class TrainingRun(Run):
         self._saver: Saver | None = None
         self._scores: dict[str, Any] = {}  # This step's, as fields of its manifest.
         self._latest: dict[str, float] = {}
-        self._stopped = self._warned_of_preemption = self._unsaved = False
+        self._stopped = self._warned_of_preemption = self._warned_of_data = self._unsaved = False
+        self._validated_on: str | None = None
         self._bad_losses = 0
         self._seconds = dict.fromkeys(("data", "compute", "validation", "saving"), 0.0)
 
@@ -57,7 +75,8 @@ class TrainingRun(Run):
 
     @functools.cached_property
     def validation_split(self) -> Split:
-        return Split(self.recipe, "val", self._place, self._batch_size, self._surroundings.streams.get("val"))
+        stream = self._surroundings.streams.get("val")
+        return Split(self.recipe, "val", self._place, self._batch_size, stream, purpose="validation")
 
     @property
     def total_steps(self) -> int:
@@ -80,6 +99,7 @@ class TrainingRun(Run):
         self._saver, self._pacer, self._logbook = saver, pacer, logbook
         self._item_names = set(find_items(self.recipe))
         self._move_to(step)
+        self._first_step = step + 1
         started = time.perf_counter()
         randomness.seed_all(randomness.derive_seed(self.seed, self.rank, "fit"), self.device)
         self.recipe.fit(self)
@@ -99,13 +119,15 @@ class TrainingRun(Run):
     def batches(self) -> Iterator[Any]:
         if self._saver is None:
             self._only_in_training("batches()")
+        self._enter_loop(sys._getframe(1))
         if self.loop_state.random is not None:  # Restored here, after whatever `fit` draws before its loop.
             randomness.set_states(self.loop_state.random, self.device)
             self.loop_state.random = None
         source = self.feed.batches(self.step, self.total_steps)
         while self.step < self.total_steps and not (self._stopped or self._out_of_patience):
+            self.traces.before_step()
             began = time.perf_counter()
-            batch = to_device(next(source), self.device)
+            self._batch = batch = to_device(next(source), self.device)
             self._seconds["data"] += time.perf_counter() - began
             self._move_to(self.step + 1)
             self._unsaved = True
@@ -118,7 +140,16 @@ class TrainingRun(Run):
     def validate(self) -> dict[str, float]:
         self._flush()
         with self._timing("validation"):
-            scores = score(self.validation_split)
+            split = self.validation_split
+            with self.traces.of_validation():
+                scores = score(split)
+        if self._validated_on not in (None, scores.data) and self.rank == 0 and not self._warned_of_data:
+            self._warned_of_data = True
+            log.warning(
+                "The validation data has changed since the last validation. Scores on different data are not ranked "
+                'together, so only the newest count as best. Define fingerprint("val") if they are comparable.'
+            )
+        self._validated_on = scores.data
         first = not self._scores
         self._scores, self._unsaved = {"metrics": scores.metrics, "data": scores.data}, True
         self._record({name: [Point(self.step, value, time.time())] for name, value in scores.metrics.items()})
@@ -143,12 +174,14 @@ class TrainingRun(Run):
                 "Create it in setup or setup_training."
             )
         with self._timing("saving"):
-            refuse_drift(items, self._place.peers)
-            random = self.loop_state.random or randomness.get_states(self.device)
-            loop = LoopState(**vars(self.loop_state) | {"random": random})
+            peers = self._place.peers
+            refuse_drift(items, peers)
+            self.traces.settle()
+            extra = self.carried.own_items(items, peers)
             self._saver.save(
                 self.step,
-                items | self._side_files | {LOOP_ITEM: loop},
+                items | self._side_files | extra | {LOOP_ITEM: self._loop_item(items)},
+                opened=peers.on_first(self._opened.store),
                 epoch=self.epoch,
                 seed=self.seed,
                 shuffle=SHUFFLE_VERSION,
@@ -159,6 +192,33 @@ class TrainingRun(Run):
             )
         self._unsaved = False
         self._pacer.saved()
+
+    def _loop_item(self, items: Mapping[str, Any]) -> LoopState:
+        state = vars(self.loop_state) | self.carried.for_loop_item(items)
+        state["random"] = self.loop_state.random or randomness.get_states(self.device)
+        if isinstance(self.feed, IndexedFeed) and state.get("order") is None:
+            state["order"] = self.feed.rest_of_epoch(self.step)
+        return LoopState(**state)
+
+    def _enter_loop(self, caller: FrameType) -> None:
+        with randomness.preserved(self.device):
+            self.traces.settle()
+            self.carried.enter(self.feed.dataset, caller)
+            rest = vars(self.loop_state).pop("order", None)
+            if rest is not None and isinstance(self.feed, IndexedFeed):
+                with self.traces.none_left(in_data=True):
+                    self.feed.go_on_with(self.step, rest)
+
+    def _example_axes(self) -> ExampleAxes:
+        if is_default(self.recipe.collate):
+            layout: Layout = {path: (0,) for path, leaf in leaves(self._batch).items() if hasattr(leaf, "shape")}
+            return ExampleAxes(self._batch, layout, self._batch_size)
+        return ExampleAxes(self._batch, self._layout, self._batch_size)
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        with randomness.preserved(self.device), self.traces.none_left(in_data=True):
+            return self.feed.layout()
 
     @functools.cached_property
     def _side_files(self) -> dict[str, Any]:
@@ -187,6 +247,8 @@ class TrainingRun(Run):
             self._report()
         if self.step == 3:  # Early, rather than only at the first save.
             refuse_drift(find_items(self.recipe), self._place.peers)
+        if self.step == self._first_step and self.rank == 0:  # By now `fit` or `train_step` has had its say.
+            warn_of_evaluation_mode(find_items(self.recipe))
         if must_save and self._unsaved:
             self._save()
 

@@ -2,15 +2,17 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keepbest.config.schema import Checkpointing, Config
-from keepbest.errors import InputError, KeepbestError
+from keepbest.errors import DamagedCheckpointError, InputError, KeepbestError
+from keepbest.recipes.first_state import FirstState
 from keepbest.recipes.inspection import build, overrides
 from keepbest.recipes.randomness import seed_all
 from keepbest.recipes.recipe import Place, Recipe, Run
-from keepbest.recipes.source import Bundle, stored_copy
+from keepbest.recipes.source import Bundle, as_they_are_now, stored_copy
 from keepbest.store.runs import StoredRun
 from keepbest.training.feed import IndexedFeed, refuse_changed_data
 
@@ -32,7 +34,18 @@ def refuse_changes(run: StoredRun, config: Config, bundle: Bundle) -> None:
     lines = list(_differences(then, {key: now[key] for key in then}, ""))
     if run.start.code.digest != bundle.code.digest:
         lines += _code_differences(run, bundle)
-    _refuse(run, lines)
+    _refuse(run, lines + [f"{path}, which the recipe reads, has changed" for path in _edited_files(run, bundle)])
+
+
+def _edited_files(run: StoredRun, bundle: Bundle) -> list[str]:
+    """One that is gone may be a cache. One with "experiment:" in it is the config, which is compared key by key."""
+    try:
+        opened = run.latest.manifest.opened if run.latest else {}
+    except DamagedCheckpointError:  # The workers will say so.
+        return []
+    now = as_they_are_now(bundle, [path for path, file in opened.items() if not file.is_data])
+    edited = [path for path, checksum in now.opened.items() if checksum != opened[path].checksum]
+    return [path for path in edited if not re.search(rb"(?m)^\W*experiment\W*:", now.files[path])]
 
 
 def refuse_other_settings(run: StoredRun, params: Mapping[str, Any] | None, settings: Checkpointing) -> None:
@@ -70,6 +83,7 @@ def check_finished_data(run: StoredRun, recipe_type: type[Recipe], config: Confi
         return
     place = Place()
     recipe = build(recipe_type, config.params, Run(place, run.start.snapshot, total_steps=run.state.step))
+    recipe.run._first_state = FirstState.of_run(run.checkpoints, 0)
     try:
         try:
             now = IndexedFeed(recipe, place, 1, 0).sample(before)

@@ -6,7 +6,7 @@ import keepbest
 from keepbest.errors import InputError
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
-from tests.support.projects import evaluate_here
+from tests.support.projects import score_here
 from tests.support.views import mlflow_client
 
 GROWING = """
@@ -19,13 +19,13 @@ GROWING = """
 
 @pytest.fixture
 def jobs(monkeypatch, tmp_path_factory):
-    """The checkpoints that were given to a job, by run."""
+    """The checkpoints that were scored, by run. A job that finds a stored result still holding is left out."""
     started = []
 
     def run_job(job):
-        started.append(job.checkpoint.uri.split("/")[-3])
-        stored = evaluate_here(job)
-        return {"folder": stored.folder.uri, "reused": False, "snapshot": stored.record.snapshot}
+        stored, reused, snapshot = score_here(None, job)
+        started.extend([] if reused else [job.checkpoint.uri.split("/")[-3]])
+        return {"folder": stored.folder.uri, "reused": reused, "snapshot": snapshot}
 
     monkeypatch.setenv("KEEPBEST_HOME", str(tmp_path_factory.getbasetemp() / "promotion-home"))
     monkeypatch.setattr("keepbest.tasks.evaluation.run_job", run_job)
@@ -88,3 +88,21 @@ def test_compare_scores_both_on_one_snapshot_and_refuses_what_cannot_be_paired(p
     assert compare("toy/a", "toy/b", project.storage)["metrics"]["test_loss"]["interval"] == [0, 0]
     with pytest.raises(InputError, match="cannot be paired"):
         compare("toy/a", "toy/c", project.storage)
+
+
+def test_the_flows_score_the_champion_with_its_own_code_too(project, jobs):
+    from keepbest.flows import compare, promote
+
+    source = """
+    def train_step(self, batch): return super().train_step(batch | {"x": 1 * batch["x"]})
+    def eval_step(self, batch): return super().eval_step(batch | {"x": 1 * batch["x"]})
+"""
+    good = project.train(run="good", recipe=(recipe := project.add(source))).best
+    alias = Alias(Location(project.storage), "toy", "champion")
+    alias.record(alias.state(), good, Verdict(promoted=True, reason=""), forced=True)
+    (file := project.folder / "variant0.py").write_text(file.read_text().replace("1 *", "-1 *"))
+    project.train(run="untrained", recipe=recipe, params__lr=1e-6)
+
+    refused = promote("toy/untrained", project.storage)
+    assert (refused["promoted"], refused["code"]) == (False, "stored") and "kept with its run" in refused["reason"]
+    assert compare("toy/untrained", "toy/good", project.storage)["code"] == {"a": "current", "b": "stored"}

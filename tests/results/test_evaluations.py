@@ -8,12 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn import metrics
 
+from keepbest.cli.deciding import show_comparison
 from keepbest.errors import InputError
 from keepbest.results.comparison import compare
 from keepbest.results.report import render_report
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
-from tests.support.commands import cli
 
 RICH = """
     def metrics(self, split):
@@ -62,23 +62,24 @@ def test_whole_split_and_token_weighted_scores_match_scikit_learn_at_any_number_
 
 def test_known_data_is_not_scored_again_and_changed_data_is(project, monkeypatch):
     project.train(epochs=1)
-    known = frozenset([project.evaluate().record.data])
-    assert project.evaluate(already_scored=known, workers=2) is None
+    known = project.evaluate().record
+    assert project.evaluate(reuse=True, workers=2).record.id == known.id
     monkeypatch.setenv("TOY_DATA", "7")
-    assert project.evaluate(already_scored=known).record.data not in known
+    assert project.evaluate(reuse=True).record.data != known.data
 
 
-def test_compare_gives_the_paired_difference_and_the_examples_that_changed_most(project):
+def test_compare_gives_the_paired_difference_and_the_examples_that_changed_most(project, capsys):
     project.train(run="good", params__scored=200)
     project.train(run="poor", params__scored=200, params__lr=1e-4)
     good, poor = project.evaluate("toy/good"), project.evaluate("toy/poor", workers=2)
     change = np.subtract(table_of(good)["loss"], table_of(poor)["loss"])
 
-    result = cli("compare", "toy/good", "toy/poor", "--storage", project.storage, "--json").json
+    result = compare(good, poor).to_json()
     loss = result["metrics"]["test_loss"]
     assert loss["difference"] == pytest.approx(change.mean()) and loss["interval"][1] < 0
     assert [found["id"] for found in result["changed"]] == np.argsort(-abs(change))[:10].tolist()
-    assert re.search(r"test_loss .* lower", cli("compare", "toy/good", "toy/poor", "--storage", project.storage).out)
+    show_comparison(result)
+    assert re.search(r"test_loss .* lower", capsys.readouterr().out)
 
 
 def test_examples_that_cannot_be_paired_are_refused_unless_the_recipe_names_them(project):

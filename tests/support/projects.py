@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 
 import keepbest
-from keepbest.errors import KeepbestError
+from keepbest.errors import KeepbestError, RecipeError
 from keepbest.evaluation.prediction import predict_checkpoint
-from keepbest.evaluation.task import Task, evaluate_checkpoint
+from keepbest.evaluation.task import Task, candidates, evaluate_checkpoint
+from keepbest.jobs.comparing import Scored
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation, plan_training
 from keepbest.recipes.inspection import load_recipe
 from keepbest.recipes.recipe import Place
-from keepbest.store.evaluations import keep_evaluation
+from keepbest.store.evaluations import evaluations_of, keep_evaluation
 from keepbest.store.location import Location
 from keepbest.store.pins import pinned
 from keepbest.store.resolution import follow
@@ -66,8 +67,9 @@ class Project:
             claim.finish(ending.outcome, ending.message, ending.seconds)
         return read_run(job.folder)
 
-    def evaluate(self, ref="toy", already_scored=frozenset(), **overrides):
-        return evaluate_here(self._reading_job(ref, overrides), already_scored)
+    def evaluate(self, ref="toy", reuse=False, **overrides):
+        """With `reuse`, a stored evaluation is returned if it still holds."""
+        return evaluate_here(self._reading_job(ref, overrides), reuse)
 
     def predict(self, out, ref="toy", **overrides):
         job = self._reading_job(ref, overrides)
@@ -96,10 +98,21 @@ class Project:
         return dotted
 
 
-def evaluate_here(job, already_scored=frozenset()):
-    task = dataclasses.replace(_task(job), already_scored=already_scored)
+def evaluate_here(job, reuse=False):
+    task, checkpoint = _task(job), follow(job.checkpoint)
+    known = candidates(checkpoint, task) if reuse else {}
+    task = dataclasses.replace(task, known=tuple(stored.record for stored in known.values()))
     scored = _on_workers(job.resources, False, _evaluate, job.bundle, task)
-    return scored.record and keep_evaluation(follow(job.checkpoint).run, scored.record, scored.table)
+    return known[scored.reused] if scored.reused else keep_evaluation(checkpoint.run, scored.record, scored.table)
+
+
+def score_here(checkpoint, job):
+    known = [stored.record for stored in evaluations_of(follow(job.checkpoint).run)]
+    try:
+        stored = evaluate_here(job, reuse=True)
+    except OSError as error:
+        raise RecipeError(str(error)) from error
+    return Scored(stored, stored.record in known, stored.record.snapshot)
 
 
 def _task(job):

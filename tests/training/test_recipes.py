@@ -200,7 +200,8 @@ def test_a_change_after_the_loop_is_scored_and_saved(project):
         run.save()
 """)
     run = project.train(recipe=recipe)
-    assert steps(run) == [10, 20] and not project.weights()["4.weight"].any()
+    assert steps(run) == [10, 20, 20] and not project.weights()["4.weight"].any()
+    assert run.checkpoints[1].saved.metrics["val_loss"] < 1  # The weights before the change scored better, and stay.
     assert run.latest.saved.metrics["val_loss"] == pytest.approx(math.log(3))
 
 

@@ -1,0 +1,49 @@
+"""The run's copies of the small files that its recipe reads beside its code."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from keepbest.errors import listing
+from keepbest.recipes.importing import Imported
+from keepbest.recipes.source import opened_path, source_checksum
+from keepbest.store.manifest import OpenedFile
+from keepbest.training.assignment import Assignment
+
+log = logging.getLogger(__name__)
+
+
+class OpenedCopies:
+    def __init__(self, job: Assignment, imported: Imported) -> None:
+        self._job, self._imported = job, imported
+        self._stored: dict[str, OpenedFile] = {}
+
+    def store(self) -> dict[str, OpenedFile]:
+        """On rank 0, before a save. Returns the manifest's list."""
+        root, code = self._imported.root, self._job.start.code
+        if root is None or code is None:
+            return {}
+        # What a parameter names is data, and a copy could not stand in for it.
+        found = self._imported.opened.small_files(root, _absolute_paths(self._job.config.params))
+        news = []
+        for path, is_data in found.items():
+            if path in code.files:
+                continue
+            if self._imported.opened.was_read_again(root / path) or path not in self._stored:
+                content = (root / path).read_bytes()
+                checksum = source_checksum(content)
+                if path not in self._stored or self._stored[path].checksum != checksum:
+                    (self._job.folder / opened_path(path, checksum)).create(content)
+                    news.append(path)
+                self._stored[path] = OpenedFile(checksum=checksum, is_data=is_data)
+        if news:
+            log.info("The recipe reads %s, so the run keeps a copy.", listing(news, 5))
+        return {path: self._stored[path] for path in found if path in self._stored}
+
+
+def _absolute_paths(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _absolute_paths(inner)
+    elif isinstance(value, str) and value.startswith("/") and len(value) > 1:
+        yield value

@@ -1,0 +1,216 @@
+"""A score belongs to exactly the stored weights, code and data."""
+
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+
+from keepbest.errors import InputError
+from keepbest.recipes.ordering import collate_in_order
+from keepbest.store.location import Location
+from tests.recipes.toy import Points
+from tests.support.stores import steps
+
+SCALED = """
+    def eval_step(self, batch):
+        from pathlib import Path
+        return super().eval_step(batch | {{"x": batch["x"] * float({})}})
+"""
+
+
+def loss(evaluation):
+    return evaluation.record.metrics["test_loss"]
+
+
+@pytest.mark.parametrize("opening", ['(Path(__file__).parent / "scale.txt").read_text()', 'open("scale.txt").read()'])
+def test_a_small_file_beside_the_code_is_stored_and_is_part_of_the_recipe(project, monkeypatch, said, opening):
+    monkeypatch.chdir(project.folder)
+    recipe, file = project.add(SCALED.format(opening)), project.folder / "scale.txt"
+    file.write_text("1")
+    assert list(project.train(recipe=recipe, epochs=1).latest.manifest.opened) == ["scale.txt"]
+    before = project.evaluate()
+    assert project.evaluate(reuse=True) == before
+
+    file.write_text("-1")
+    assert loss(project.evaluate(reuse=True)) > loss(before) + 0.5 and "scale.txt, which the recipe reads," in said()
+    assert project.evaluate(recipe="stored", reuse=True) == before
+    assert loss(project.evaluate(recipe="stored")) == loss(before)
+    with pytest.raises(InputError, match=r"scale\.txt, which the recipe reads, has changed"):
+        project.train(recipe=recipe)
+
+
+def test_secrets_logs_data_and_the_config_do_not_keep_a_run_from_resuming(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    names = [".env", "hf_token.txt", "log.txt", "rows.csv", "large.bin", "config.yaml"]
+    recipe = project.add("""
+    def setup(self, run):
+        super().setup(run)
+        for name in (".env", "hf_token.txt", "log.txt", "large.bin", "config.yaml"):
+            open(name, "rb").close()
+        open("log.txt", "a").close()
+    def dataset(self, split):
+        open("rows.csv").close()
+        return super().dataset(split)
+""")
+    for name in names[:-1]:
+        (project.folder / name).write_bytes(b"x" * (2**20 + 1 if name == "large.bin" else 1))
+    assert set(project.train(recipe=recipe, epochs=1).latest.manifest.opened) == {"rows.csv", "config.yaml"}
+    for name in names:
+        (project.folder / name).write_bytes((project.folder / name).read_bytes() + b"\n")
+    assert project.train(recipe=recipe).state.step == 20
+
+
+def test_included_files_are_stored_and_travel_with_the_code(project, tmp_path):
+    (project.folder / "prompts/deep").mkdir(parents=True)
+    for name in ("prompts/scale.txt", "prompts/deep/other.txt", "prompts/.hidden"):
+        (project.folder / name).write_text("1")
+    recipe = project.add(SCALED.format('(Path(__file__).parent / "prompts/scale.txt").read_text()'))
+    project.config.write_text(project.config.read_text()[:-1] + ', "include": ["prompts"]}')
+    run = project.train(recipe=recipe, epochs=1)
+    assert set(run.start.code.files) == {"prompts/scale.txt", "prompts/deep/other.txt", "toy.py", "variant0.py"}
+    before = project.evaluate()
+    assert before.record.code.digest == run.start.code.digest
+
+    (project.folder / "prompts/deep/other.txt").write_text("2")
+    with pytest.raises(InputError, match=r"(?s)other\.txt \(then\).*-1.*\+2"):
+        project.train(recipe=recipe)
+    for pattern, message in [("prompt/*", "matches no file"), ("../home", "outside the recipe's folder")]:
+        with pytest.raises(InputError, match=message):
+            project.train(recipe=recipe, include=[str(project.folder / pattern)])
+    shutil.rmtree(project.folder)
+    assert loss(project.evaluate(recipe="stored")) == loss(before)
+
+
+def test_the_stored_copy_finds_large_data_beside_the_original(project):
+    np.save(project.folder.parent / "scale.npy", np.ones(2**18))
+    project.train(recipe=project.add(SCALED.format('np.load(Path(__file__).parents[1] / "scale.npy")[0]')), epochs=1)
+    assert loss(project.evaluate(recipe="stored")) == loss(project.evaluate())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        SCALED.format('os.environ["N"]'),
+        # Only the last batch reads the file, which lies elsewhere.
+        SCALED.format('open(os.environ["FILE"]).read() if len(batch["y"]) == 1 else 1'),
+        """
+    def example_ids(self, split): return list(range(25))
+    def dataset(self, split):
+        data = super().dataset(split)
+        if os.environ["N"] == "2":
+            data.x[[20, 21]] = data.x[[21, 20]]
+        return data
+""",
+        """
+    def fingerprint(self, split): return "v1"
+    def dataset(self, split):
+        data = super().dataset(split)
+        data.y[-1] = int(os.environ["N"])
+        return data
+""",
+    ],
+    ids=["environment", "file", "same ids", "same fingerprint"],
+)
+def test_a_stored_evaluation_serves_only_while_nothing_has_changed(project, monkeypatch, tmp_path, change):
+    def give(value):
+        monkeypatch.setenv("N", value)
+        (tmp_path / "n").write_text(value)
+
+    monkeypatch.setenv("FILE", str(tmp_path / "n"))
+    give("1")
+    project.train(recipe=project.add(change), epochs=1)
+    before = project.evaluate()
+    assert project.evaluate(reuse=True) == before
+    give("2")
+    assert loss(project.evaluate(reuse=True)) != loss(before)
+
+
+@pytest.mark.parametrize(
+    ("generator", "seedable"),
+    [
+        ("np.random.default_rng().random", True),
+        ("random.Random(0).random", True),
+        ("random.SystemRandom().random", False),
+    ],
+)
+def test_validation_data_with_noise_of_its_own_is_ranked_together(project, said, generator, seedable):
+    recipe = project.add(f"""
+    def dataset(self, split):
+        data, draw = super().dataset(split), {generator}
+        class Noisy:
+            def __len__(self): return len(data)
+            def __getitem__(self, index): return data[index] | {{"x": data[index]["x"] + draw()}}
+        return Noisy() if split == "val" else data
+""")
+    options = {"params__losses": [0.5, 0.1, 0.7, 0.6], "checkpoint__keep_best": 1, "checkpoint__keep_last": 1}
+    project.train(recipe=recipe, epochs=3, **options)
+    run = project.train(recipe=recipe, epochs=4, **options)
+    assert (run.best.saved.step, steps(run)) == (20, [20, 40])
+    assert ("differ each time" in said()) != seedable
+
+
+def test_the_batches_that_keep_sharded_workers_in_step_are_not_counted(project):
+    recipe = project.add("""
+    def metrics(self, split):
+        import torchmetrics
+        self.count, self.indices = torchmetrics.SumMetric(), torchmetrics.CatMetric()
+        self.indices.compute = lambda: sum(map(len, self.indices.value))
+        return {"count": self.count, "indices": self.indices}
+    def eval_step(self, batch):
+        self.count.update(len(batch["y"])), self.indices.update(batch["index"])
+        return super().eval_step(batch)
+""")
+    scores = project.train(recipe=recipe, workers=2, strategy="fsdp", epochs=1, params__scored=7).best.saved.metrics
+    assert (scores["val_count"], scores["val_indices"]) == (7, 7)
+
+
+def by_length(examples):
+    return sorted(examples, key=lambda example: -len(example["x"]))
+
+
+def padded(examples):
+    return pad_sequence([example["x"] for example in examples]), torch.tensor([example["y"] for example in examples])
+
+
+def masked(examples):
+    x, y = padded(examples)
+    return x * (torch.rand(x.shape) > 0.15), y
+
+
+@pytest.mark.parametrize(
+    ("collate", "keeps_order"),
+    [
+        (padded, True),
+        (masked, True),
+        (lambda examples: (*padded(examples), torch.arange(len(examples))), True),
+        (lambda examples: [[example.pop(key) for example in examples] for key in "xy"], True),
+        (lambda examples: pack_sequence([example["x"] for example in examples], enforce_sorted=False), True),
+        (lambda examples: padded(by_length(examples)), False),
+        (lambda examples: masked(by_length(examples)), False),
+        (lambda examples: padded([examples[n] for n in torch.randperm(len(examples))]), False),
+        (lambda examples: [example["x"] for example in by_length(examples)], False),
+        (lambda examples: pack_sequence([example["x"] for example in by_length(examples)]), False),
+    ],
+)
+@pytest.mark.parametrize("lengths", [(3, 7, 2, 5, 6, 4), (3, 7, 3, 7, 3, 3)], ids=["distinct", "tied"])
+def test_a_collate_that_reorders_is_given_one_example_at_a_time(collate, keeps_order, lengths):
+    torch.manual_seed(0)
+    examples = [{"x": torch.rand(length), "y": number} for number, length in enumerate(lengths)]
+    assert len(collate_in_order(collate, examples)) == (1 if keeps_order else 6)
+
+
+def test_results_stay_with_their_ids_when_collate_sorts(project, tmp_path, said):
+    recipe = project.add("""
+    def collate(self, examples):
+        examples.sort(key=lambda example: float(example["x"][0]))
+        return super().collate(examples)
+    def predict_step(self, batch): return {"first": batch["x"][:, 0]}
+""")
+    project.train(recipe=recipe, epochs=1)
+    project.predict(Location(str(tmp_path / "out")))
+    assert pq.read_table(tmp_path / "out").sort_by("id")["first"].to_pylist() == Points(25, 2, False).x[:, 0].tolist()
+    table = pq.read_table(project.evaluate().table_file.uri).to_pydict()
+    assert table["name"] == [f"point {number}" for number in table["id"]] and "collate seems to reorder" in said()
