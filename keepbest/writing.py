@@ -5,6 +5,7 @@ whether every rank calls `save` and `log`, or only rank 0. Every rank must call 
 """
 
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -18,6 +19,8 @@ from keepbest.config.recording import as_recorded, was_recorded_as_text
 from keepbest.config.schema import Checkpointing
 from keepbest.errors import InputError, KeepbestError, StoppedError, did_you_mean, listing
 from keepbest.provenance import git_state, package_versions, user_name
+from keepbest.recipes.loose import LOOSE_ITEM, LooseState
+from keepbest.recipes.reach import Search
 from keepbest.recipes.side_files import side_files
 from keepbest.store.curves import Point
 from keepbest.store.location import Location, open_storage
@@ -26,8 +29,8 @@ from keepbest.store.ownership import Claim, check_writable, wait_until_free
 from keepbest.store.records import Mode, Outcome, Start
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run, run_folder
 from keepbest.tensors import own_ranks
-from keepbest.tensors.items import is_item
-from keepbest.tensors.loading import restore
+from keepbest.tensors.items import LoopState, anchor, is_item
+from keepbest.tensors.loading import read_own_item, restore
 from keepbest.tensors.matching import holds
 from keepbest.tensors.peers import Peers
 from keepbest.tensors.saving import Saver
@@ -62,14 +65,27 @@ class RunWriter:
         self._step: int | None = None  # Of the last restore or save.
         self._asked: int | None = None
         self._resumed: StoredCheckpoint | None = None
-        self._side_files: dict[str, Any] = {}
+        self._side_files: dict[str, tuple[Any, dict[str, Any]]] = {}
+        self._restored: Mapping[str, Any] = {}
+        self._loose: LooseState | None = None
         self._reported = 0.0
         self._resuming = False
 
     def restore(self, **items: Any) -> int:
         """Load the newest whole checkpoint into live objects. Returns its step, or 0 for a new run."""
         peers, wanted = self._peers_for(items, "restore"), {name: item for name, item in items.items() if is_item(item)}
-        found = self._resume(lambda checkpoint: restore(checkpoint, wanted, peers), peers)
+        loose: dict[str, Any] = {}
+
+        def load(checkpoint: StoredCheckpoint) -> None:
+            restore(checkpoint, wanted, peers)
+            loose.update(peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank)))
+
+        for item in wanted.values():
+            anchor(item)
+        found = self._resume(load, peers)
+        self._restored = wanted
+        self._loose = LooseState(lambda: wanted, lambda: wanted, functools.partial(Search, code=False))
+        self._loose.restore(loose.get("entries", {}), own_ranks.device_of(wanted))
         return found.saved.step if found else 0
 
     def latest(self) -> Checkpoint | None:
@@ -102,11 +118,9 @@ class RunWriter:
         if self._saver is not None:
             self._saver.wait()
         scored = peers.on_first(lambda: self._continue_at(step))
-        if new := {name: item for name, item in items.items() if name not in self._side_files}:
-            self._side_files |= {name: side_files({name: item}) for name, item in new.items()}
-        files = {key: value for name in items for key, value in self._side_files[name].items()}
+        files = {name: self._side_files_of(name, item) for name, item in items.items()}
         # A tokenizer has files and no state.
-        stateful = {name: item for name, item in items.items() if is_item(item) or not self._side_files[name]}
+        stateful = {name: item for name, item in items.items() if is_item(item) or not files[name]}
         if scored and not scores and holds(scored, stateful, peers):
             log.warning("Step %d is already saved with its scores, and nothing has changed since.", step)
             return
@@ -117,10 +131,22 @@ class RunWriter:
             if self._resumed is not None:
                 self._saver.start_from(stateful, self._resumed)
         self._record(step, scores, scored=bool(scores))
-        self._saver.save(step, stateful | files, epoch=epoch, metrics=scores, **self._facts)
+        others = {key: value for some in files.values() for key, value in some.items()} | self._loose_item(items, peers)
+        self._saver.save(step, stateful | others, epoch=epoch, metrics=scores, **self._facts)
         if peers.share(self._scribe is not None and self._scribe.watcher.stop_requested.is_set()):
             self._saver.wait()
             raise StoppedError(f"Stopped after saving step {step}.")
+
+    def _side_files_of(self, name: str, item: Any) -> dict[str, Any]:
+        if name not in self._side_files or self._side_files[name][0] is not item:
+            self._side_files[name] = (item, side_files({name: item}))
+        return self._side_files[name][1]
+
+    def _loose_item(self, items: Mapping[str, Any], peers: Peers) -> dict[str, LoopState]:
+        """What has changed inside the restored objects and is no part of their state, such as `requires_grad`."""
+        same = self._loose is not None and all(items.get(name) is item for name, item in self._restored.items())
+        entries = self._loose.collect() if self._loose and same else {}
+        return {LOOSE_ITEM: LoopState(entries=entries)} if any(peers.gather(bool(entries))) else {}
 
     def _peers_for(self, items: Mapping[str, Any], action: str) -> Peers:
         if own_ranks.need_each_other(items):

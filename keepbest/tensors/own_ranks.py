@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -26,6 +27,11 @@ def rank() -> int:
 
 def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def device_of(items: Mapping[str, Any]) -> torch.device:
+    weights = (weight for item in items.values() if isinstance(item, nn.Module) for weight in item.parameters())
+    return next((weight.device for weight in weights), torch.device("cpu"))
 
 
 def need_each_other(items: Mapping[str, Any]) -> bool:

@@ -252,3 +252,21 @@ def test_accumulate_cuts_along_the_examples_although_another_axis_is_as_long(pro
         monkeypatch.setenv("PARTS", parts)
         project.train(recipe=recipe, run=parts, batch_size=8, epochs=1, checkpoint=None)
     torch.testing.assert_close(project.weights("3"), project.weights("1"))
+
+
+def test_your_own_loop_gets_back_what_it_changed_inside_its_objects_and_nothing_else(tmp_path):
+    def opened(frozen):
+        model = nn.Sequential(nn.Linear(1, 1).requires_grad_(False), nn.Linear(1, 1).requires_grad_(not frozen))
+        model.temperature = 1.0
+        return model, keepbest.open_run("toy/first", storage=tmp_path)
+
+    model, opening = opened(frozen=False)
+    with opening as run:
+        run.restore(model=model)
+        model[0].requires_grad_(True)
+        model.temperature = 0.5
+        run.save(1, model=model)
+    model, opening = opened(frozen=True)  # The script has been edited, and that holds.
+    with opening as run:
+        run.restore(model=model)
+    assert [model.temperature, *(layer.weight.requires_grad for layer in model)] == [0.5, True, False]
