@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
+import torch
+
 from keepbest.errors import DivergedError
 from keepbest.store.documents import checksum
 from keepbest.store.location import Location
@@ -27,15 +29,11 @@ class Outline:
     """An item without its data: what the background needs once training has moved on."""
 
     item: Captured
-    tensors: dict[str, TensorEntry]
+    tensors: dict[str, tuple[torch.dtype, torch.Size]]
 
     @classmethod
     def of(cls, item: Captured) -> "Outline":
-        entries = {
-            key: TensorEntry.model_construct(dtype=DTYPE_NAMES[tensor.dtype], shape=tuple(tensor.shape), slices=())
-            for key, tensor in item.tensors.items()
-        }
-        return cls(replace(item, tensors={}), entries)
+        return cls(replace(item, tensors={}), {key: (t.dtype, t.shape) for key, t in item.tensors.items()})
 
 
 @dataclass
@@ -194,5 +192,8 @@ def _part(name: str, outline: Outline, reports: Sequence[_Report]) -> Part:
         found = (stored for report in reports for stored in report.slices.get((name, key), ()))
         return tuple(sorted(found, key=lambda stored: stored.start))
 
-    tensors = {key: entry.but(slices=slices(key)) for key, entry in outline.tensors.items()}
+    tensors = {
+        key: TensorEntry.model_construct(dtype=DTYPE_NAMES[dtype], shape=tuple(shape), slices=slices(key))
+        for key, (dtype, shape) in outline.tensors.items()
+    }
     return Part(state=outline.item.state, tensors=tensors, rebound=outline.item.rebound)
