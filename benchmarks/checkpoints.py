@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import keepbest
 from benchmarks.measuring import extra_memory, medians, report, timed
@@ -87,10 +88,20 @@ def pause_and_folder(folder: Path) -> None:
         training.optimizer.step()
         return timed(lambda: [copy.copy_(tensor) for copy, tensor in zip(copies, training.tensors, strict=True)])
 
+    on_gpu = DEVICE == "cuda"
+    stager = DefaultStager(
+        StagingOptions(
+            use_pinned_memory=on_gpu, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=on_gpu
+        )
+    )
+
     def async_save() -> float:
+        """One stager serves every save, so that its buffers are reused as ours are."""
+        training.optimizer.step()
         futures = []
+        save = functools.partial(dcp.async_save, checkpoint_id=folder / "dcp", async_stager=stager)
         with warnings.catch_warnings(action="ignore"):
-            pause = timed(lambda: futures.append(dcp.async_save(training.state_dict(), checkpoint_id=folder / "dcp")))
+            pause = timed(lambda: futures.append(save(training.state_dict())))
             futures[0].result()
         shutil.rmtree(folder / "dcp")
         return pause
@@ -115,7 +126,7 @@ def pause_and_folder(folder: Path) -> None:
     found = medians(
         {"pause": pause, "durable": lambda: last[1], "copy": bare_copy, "dcp": async_save, "raw": raw_write}
     )
-    report("pause per save", found["pause"], found["dcp"], "async_save", 0.5)
+    report("pause per save", found["pause"], found["dcp"], "async_save with a reused stager", 1)
     report("pause per save", found["pause"], found["copy"], "a bare copy", 1.3)
     report("until durable, folder", found["durable"], found["raw"], "raw write and fsync", 1.15)
 
@@ -146,8 +157,8 @@ def s3(bucket: str) -> None:
     loads = {name: functools.partial(download, name) for name in ("whole", "weights")}
     loads["ours"] = functools.partial(keepbest.load_checkpoint, uri, model=training.model)
     found = medians({name: functools.partial(timed, load) for name, load in loads.items()})
-    report("verified weights from S3", found["ours"], found["whole"], "Ray's download and torch.load", 0.4)
-    report("verified weights from S3", found["ours"], found["weights"], "the same of a weights-only checkpoint", None)
+    report("verified weights from S3", found["ours"], found["weights"], "Ray's download and torch.load of them", 1)
+    report("verified weights from S3", found["ours"], found["whole"], "the same of the whole checkpoint", None)
 
 
 def memory(storage: str) -> None:
