@@ -21,7 +21,7 @@ from tests.support.s3 import Servers
 from tests.support.stores import unreferenced_files
 from tests.support.views import family, living, named
 
-VICTIMS = {"worker": "RayTrainWorker", "driver": "keepbest.driver", "flow": "keepbest train"}
+VICTIMS = {"worker": "RayTrainWorker", "driver": "keepbest.launch.driver", "flow": "keepbest train"}
 
 
 def torment(project: Project, kills: int, generator: random.Random, tally: collections.Counter[str]) -> bool:

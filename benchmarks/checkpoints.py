@@ -17,8 +17,8 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import keepbest
 from benchmarks.measuring import extra_memory, medians, report, timed
+from keepbest.checkpoint.saving import Saver
 from keepbest.store.runs import read_run
-from keepbest.tensors.saving import Saver
 from tests.support.ranks import on_ranks
 from tests.support.stores import Writer
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.measuring import medians, report, timed
-from keepbest.driver.embedded import loopback_environment
+from keepbest.executors.ray.embedded import loopback_environment
 from tests.support.commands import REPOSITORY, command
 
 GLUED = Path(__file__).parent / "glued/digits.py"

@@ -99,8 +99,8 @@ def steps_per_second(folder: Path) -> None:
 
 def long_run(folder: Path) -> None:
     """100,000 tiny steps and 200 checkpoints, followed live into MLflow."""
-    from keepbest.tracking.mlflow_client import Mlflow
-    from keepbest.tracking.mlflow_runs import RunMirror
+    from keepbest.tracking.mlflow.client import Mlflow
+    from keepbest.tracking.mlflow.runs import RunMirror
 
     project = Project(folder / "project", folder / "store")
     recipe = project.add("""

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.measuring import extra_memory, timed
-from keepbest.evaluation.parquet_input import ParquetRows, list_parquet
+from keepbest.data.parquet import ParquetRows, list_parquet
 from keepbest.evaluation.prediction import predict_checkpoint
 from keepbest.evaluation.task import Task, evaluate_checkpoint
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation

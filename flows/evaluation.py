@@ -11,8 +11,8 @@ from keepbest.tasks.evaluation import (
     record_evaluation,
     resolve_checkpoint,
 )
-from keepbest.tracking.prefect_runtime import flow
-from keepbest.tracking.publisher import Publisher
+from keepbest.tracking.mlflow.publisher import Publisher
+from keepbest.tracking.prefect.runtime import flow
 
 
 @flow

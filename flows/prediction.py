@@ -4,7 +4,7 @@ from typing import Any
 
 from keepbest.tasks.evaluation import resolve_checkpoint
 from keepbest.tasks.prediction import predict_on_ray
-from keepbest.tracking.prefect_runtime import flow
+from keepbest.tracking.prefect.runtime import flow
 
 
 @flow

@@ -4,8 +4,8 @@ from typing import Any
 
 from keepbest.tasks.evaluation import resolve_checkpoint
 from keepbest.tasks.promotion import challenge, force_alias, record_decision, roll_back
-from keepbest.tracking.prefect_runtime import flow
-from keepbest.tracking.publisher import Publisher
+from keepbest.tracking.mlflow.publisher import Publisher
+from keepbest.tracking.prefect.runtime import flow
 
 
 @flow

@@ -3,8 +3,8 @@
 from typing import Any
 
 from keepbest.tasks.training import announce_run, check_config, record_run, train_on_ray
-from keepbest.tracking.prefect_runtime import flow
-from keepbest.tracking.publisher import Publisher
+from keepbest.tracking.mlflow.publisher import Publisher
+from keepbest.tracking.prefect.runtime import flow
 
 
 @flow

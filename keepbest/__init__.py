@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from keepbest.api import Checkpoint, RunInfo, load_checkpoint, resolve, runs
+    from keepbest.checkpoint.items import State
     from keepbest.config.params import Params
     from keepbest.errors import DamagedCheckpointError, InputError, KeepbestError, StoreError
+    from keepbest.own_loop.run_writer import RunWriter, open_run
     from keepbest.recipes.recipe import Recipe, Run
-    from keepbest.tensors.items import State
-    from keepbest.writing import RunWriter, open_run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,8 +36,8 @@ _MODULES = {
     "config.params": ("Params",),
     "errors": ("DamagedCheckpointError", "InputError", "KeepbestError", "StoreError"),
     "recipes.recipe": ("Recipe", "Run"),
-    "tensors.items": ("State",),
-    "writing": ("RunWriter", "open_run"),
+    "checkpoint.items": ("State",),
+    "own_loop.run_writer": ("RunWriter", "open_run"),
 }
 
 

@@ -33,7 +33,7 @@ class Checkpoint:
 
     def state_dict(self, item: str = "model") -> Any:
         """One item's state, verified and on the CPU. Only that item's files are read."""
-        from keepbest.tensors.loading import read_state
+        from keepbest.checkpoint.loading import read_state
 
         return read_state(self._stored, item)
 
@@ -97,7 +97,7 @@ def load_checkpoint(
     Names and shapes are checked before anything changes. Weights are read straight into the
     objects, so after a `DamagedCheckpointError` or a `StoreError` they must be loaded again.
     """
-    from keepbest.tensors.loading import restore
+    from keepbest.checkpoint.loading import restore
 
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = resolve(checkpoint, storage)

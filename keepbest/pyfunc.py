@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from keepbest.data.batches import to_device
+from keepbest.data.ordering import collate_in_order
+from keepbest.data.parquet import rows_of
+from keepbest.distributed.parallel import scoring_mode
 from keepbest.errors import InputError
-from keepbest.evaluation.parquet_input import rows_of
 from keepbest.evaluation.restoring import restoring
 from keepbest.recipes import randomness
-from keepbest.recipes.batches import to_device
 from keepbest.recipes.inspection import find_items, load_recipe, modules_of
-from keepbest.recipes.ordering import collate_in_order
-from keepbest.recipes.parallel import scoring_mode
-from keepbest.recipes.recipe import Place
+from keepbest.recipes.recipe import WorkerContext
 from keepbest.recipes.source import Bundle, stored_copy
 from keepbest.store import resolution
 from keepbest.store.records import Link
@@ -32,9 +32,9 @@ class Model:
             raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
         bundle = stored_copy(run.folder, code, checkpoint.manifest.opened) if code.files else Bundle(code=code)
         recipe_type = load_recipe(bundle.but(started_in=None), ["predict_step"])
-        self._place = Place(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        arguments = (recipe_type, run.state.params or {}, run.start.snapshot, checkpoint, self._place)
-        with randomness.preserved(self._place.device), restoring(*arguments) as recipe:
+        self._context = WorkerContext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        arguments = (recipe_type, run.state.params or {}, run.start.snapshot, checkpoint, self._context)
+        with randomness.preserved(self._context.device), restoring(*arguments) as recipe:
             self.recipe = recipe
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
@@ -47,9 +47,9 @@ class Model:
             examples = [(row,) for row in model_input]
         else:
             examples = list(model_input)
-        with scoring_mode(modules_of(find_items(self.recipe)), self._place.peers):
+        with scoring_mode(modules_of(find_items(self.recipe)), self._context.peers):
             batches = collate_in_order(self.recipe.collate, examples)
-            outputs = [_plain(self.recipe.predict_step(to_device(batch, self._place.device))) for batch in batches]
+            outputs = [_plain(self.recipe.predict_step(to_device(batch, self._context.device))) for batch in batches]
         plain = outputs[0] if len(outputs) == 1 else {key: _joined([one[key] for one in outputs]) for key in outputs[0]}
         return (
             type(model_input)({key: list(value) for key, value in plain.items()}, model_input.index)

@@ -10,17 +10,18 @@ from keepbest.config.loading import load_config
 from keepbest.errors import KeepbestError
 from keepbest.jobs.comparing import Scored, Showings, under_each_code
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation
-from keepbest.jobs.running import run_job
 from keepbest.jobs.spec import EvaluateJob
+from keepbest.launch.running import run_job
 from keepbest.results.report import render_report
 from keepbest.results.wording import score_rows
 from keepbest.store.evaluations import StoredEvaluation, read_evaluation
 from keepbest.store.location import Location
 from keepbest.store.pins import pinned
 from keepbest.store.runs import StoredCheckpoint
-from keepbest.tracking import artifacts, markdown
-from keepbest.tracking.prefect_runtime import announce, current_flow_run, task
-from keepbest.tracking.publisher import Publisher
+from keepbest.tracking import markdown
+from keepbest.tracking.mlflow.publisher import Publisher
+from keepbest.tracking.prefect import artifacts
+from keepbest.tracking.prefect.runtime import announce, current_flow_run, task
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from typing import Any
 from prefect.artifacts import create_table_artifact
 
 from keepbest.jobs.planning import plan_prediction
-from keepbest.jobs.running import run_job
+from keepbest.launch.running import run_job
 from keepbest.store.pins import pinned
 from keepbest.store.runs import StoredCheckpoint
-from keepbest.tracking import artifacts
-from keepbest.tracking.prefect_runtime import current_flow_run, task
+from keepbest.tracking.prefect import artifacts
+from keepbest.tracking.prefect.runtime import current_flow_run, task
 
 
 @task

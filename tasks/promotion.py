@@ -9,7 +9,6 @@ from prefect.artifacts import create_markdown_artifact
 from keepbest.errors import InputError
 from keepbest.jobs.comparing import Scored, evaluations
 from keepbest.jobs.planning import find_checkpoint, plan_promotion, storage_of
-from keepbest.provenance import user_name
 from keepbest.results.comparison import compare_each
 from keepbest.results.promotion import Rule, check_floors, decide, decide_under_each
 from keepbest.store.aliases import Alias, AliasMovedError, AliasState, Decision, Verdict
@@ -18,10 +17,12 @@ from keepbest.store.location import open_storage
 from keepbest.store.pins import pinned
 from keepbest.store.references import Reference, parse_reference
 from keepbest.store.runs import StoredCheckpoint
+from keepbest.system.provenance import user_name
 from keepbest.tasks.evaluation import evaluate_on_ray, evaluate_under_each_code, record_evaluation
-from keepbest.tracking import artifacts, markdown
-from keepbest.tracking.prefect_runtime import current_flow_run, task
-from keepbest.tracking.publisher import Publisher
+from keepbest.tracking import markdown
+from keepbest.tracking.mlflow.publisher import Publisher
+from keepbest.tracking.prefect import artifacts
+from keepbest.tracking.prefect.runtime import current_flow_run, task
 
 log = logging.getLogger(__name__)
 

@@ -4,15 +4,15 @@ import contextlib
 import logging
 from typing import Any
 
-from keepbest import logs
 from keepbest.errors import KeepbestError
 from keepbest.jobs.planning import plan_training
-from keepbest.jobs.running import run_job
 from keepbest.jobs.spec import TrainJob
+from keepbest.launch.running import run_job
 from keepbest.store.runs import StoredRun, read_run
-from keepbest.tracking import artifacts
-from keepbest.tracking.prefect_runtime import announce, current_flow_run, default_run_name, task
-from keepbest.tracking.publisher import Publisher
+from keepbest.system import logs
+from keepbest.tracking.mlflow.publisher import Publisher
+from keepbest.tracking.prefect import artifacts
+from keepbest.tracking.prefect.runtime import announce, current_flow_run, default_run_name, task
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from keepbest.recipes import batches
-from keepbest.tensors.items import capture
-from keepbest.tensors.pieces import Stage, my_pieces
+from keepbest.checkpoint.items import capture
+from keepbest.checkpoint.pieces import Stage, my_pieces
+from keepbest.data import batches
 from tests.support.commands import command
 
 pytestmark = pytest.mark.gpu
@@ -41,13 +41,13 @@ def test_the_cuda_random_state_comes_back(project):
 
 
 def test_batches_move_and_numbers_are_logged_without_waiting_for_the_device():
-    from keepbest.training.logbook import Pending
+    from keepbest.training.metrics import MetricBuffer
 
     loss = torch.ones((), device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
         moved = batches.to_device({"x": torch.ones(4), "name": ["a"]}, torch.device("cuda", 0))
-        Pending().add(1, {"loss": loss})
+        MetricBuffer().add(1, {"loss": loss})
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert moved["x"].is_cuda and moved["name"] == ["a"]

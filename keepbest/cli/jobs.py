@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 from keepbest.cli import summaries, terminal
 from keepbest.cli.options import ConfigOption, Json, Ref, Storage
-from keepbest.logs import log_file
+from keepbest.system.logs import log_file
 
 if TYPE_CHECKING:
     from keepbest.jobs.spec import Job
@@ -29,7 +29,7 @@ def running_flows(job: "Job | None" = None) -> Iterator[Any]:
         if "keepbest.flows" not in sys.modules:
             log.info("Log: %s", log_file())
         if job is not None:
-            from keepbest.jobs.local import warm_up
+            from keepbest.launch.local import warm_up
 
             warm_up(job)
         from keepbest import flows

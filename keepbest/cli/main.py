@@ -9,7 +9,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from keepbest import __version__
 from keepbest.cli import deciding, jobs, moving, reading, terminal, up, upkeep
 from keepbest.errors import InputError, KeepbestError
-from keepbest.startup import collect_rarely
+from keepbest.system.startup import collect_rarely
 
 app = App(
     name="keepbest",

@@ -10,7 +10,6 @@ from cyclopts import Parameter
 
 from keepbest.cli import summaries, terminal
 from keepbest.cli.options import Json, Ref, Storage
-from keepbest.logs import format_metrics
 from keepbest.results.wording import number
 from keepbest.store import resolution
 from keepbest.store.aliases import Alias, aliases_of
@@ -19,6 +18,7 @@ from keepbest.store.location import Location, open_storage
 from keepbest.store.references import Reference, parse_reference
 from keepbest.store.runs import StoredCheckpoint, StoredRun, experiments, find_runs, is_pattern
 from keepbest.store.selection import rank_runs
+from keepbest.system.logs import format_metrics
 
 log = logging.getLogger(__name__)
 

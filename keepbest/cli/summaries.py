@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from keepbest.cli.terminal import show_table
-from keepbest.home import default_storage
-from keepbest.logs import format_metrics
 from keepbest.results.wording import score_rows
 from keepbest.store.location import Location, absolute_uri
+from keepbest.system.home import default_storage
+from keepbest.system.logs import format_metrics
 
 # The share of a run's time above which an activity is worth a word, and the remedy.
 _REMEDIES = {

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from keepbest import logs
+from keepbest.system import logs
 
 
 def show_json(value: Any) -> None:

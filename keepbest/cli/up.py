@@ -14,32 +14,32 @@ from filelock import Timeout
 
 from keepbest.cli import terminal
 from keepbest.errors import InputError, KeepbestError
-from keepbest.logs import log_file
-from keepbest.processes import Child
-from keepbest.tracking import servers, services
+from keepbest.services import addresses, servers
+from keepbest.system.logs import log_file
+from keepbest.system.processes import Child
 
 
 def up(
     *,
-    prefect_port: Annotated[int, Parameter(help="Default: 4200.")] = services.PREFECT_PORT,
-    mlflow_port: Annotated[int, Parameter(help="Default: 5000.")] = services.MLFLOW_PORT,
+    prefect_port: Annotated[int, Parameter(help="Default: 4200.")] = addresses.PREFECT_PORT,
+    mlflow_port: Annotated[int, Parameter(help="Default: 5000.")] = addresses.MLFLOW_PORT,
 ) -> None:
     """Start Prefect, a worker and MLflow on 127.0.0.1, and register the deployments of ./prefect.yaml."""
-    services.keep_libraries_quiet()
+    addresses.keep_libraries_quiet()
     pools = _work_pools(Path("prefect.yaml"))
     own_mlflow = os.environ.get("MLFLOW_TRACKING_URI")
     terminal.stop_on_signals()
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(services.up_lock().acquire(timeout=1))
+            stack.enter_context(addresses.up_lock().acquire(timeout=1))
         except Timeout:
             raise InputError(
-                f"keepbest up already runs for this home folder, at {services.last_address('prefect')}."
+                f"keepbest up already runs for this home folder, at {addresses.last_address('prefect')}."
             ) from None
         _check_port(prefect_port, "--prefect-port")
         if not own_mlflow:
             _check_port(mlflow_port, "--mlflow-port", taken=prefect_port)
-        services.note_addresses({})  # Until the servers answer, commands use their own.
+        addresses.note_addresses({})  # Until the servers answer, commands use their own.
         print(f"Starting. Log: {log_file()}", flush=True)
 
         started = [] if own_mlflow else [servers.start_mlflow(mlflow_port)]
@@ -49,10 +49,10 @@ def up(
         stack.callback(prefect.child.stop)
         for server in started:
             server.wait_until_ready()
-        services.note_addresses({server.name.lower(): server.url for server in started})
+        addresses.note_addresses({server.name.lower(): server.url for server in started})
         parts = {f"{server.name} server": server.child for server in started}
 
-        environment = services.prefect_client_environment(prefect.url)
+        environment = addresses.prefect_client_environment(prefect.url)
         for pool in pools:
             arguments = ["prefect", "worker", "start", "--pool", pool, "--type", "process", "--install-policy", "never"]
             parts[f'worker of "{pool}"'] = worker = servers.start_module(arguments, environment)
@@ -112,7 +112,7 @@ def _deploy(environment: dict[str, str]) -> None:
 
 def _announce(prefect_url: str, has_deployments: bool) -> None:
     print()
-    terminal.show_table([("Prefect", prefect_url), ("MLflow", services.mlflow_ui())], indent="  ")
+    terminal.show_table([("Prefect", prefect_url), ("MLflow", addresses.mlflow_ui())], indent="  ")
     print("\nkeepbest commands use these servers now. For the prefect command:\n")
     print(f"  export PREFECT_API_URL={prefect_url}/api")
     if has_deployments:

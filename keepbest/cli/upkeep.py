@@ -13,11 +13,11 @@ from cyclopts import Parameter
 from keepbest.cli import terminal
 from keepbest.cli.options import Json, Storage
 from keepbest.errors import InputError, KeepbestError
-from keepbest.logs import log_file, log_stream
+from keepbest.services import addresses
 from keepbest.store.location import open_storage
 from keepbest.store.ownership import check_writable
 from keepbest.store.runs import experiments
-from keepbest.tracking import services
+from keepbest.system.logs import log_file, log_stream
 
 
 def init(folder: Annotated[Path, Parameter(help="Where to write it.")], /) -> None:
@@ -53,13 +53,13 @@ def sync(
     """Bring MLflow level with the store: runs, curves, checkpoints, evaluations and aliases."""
     root = open_storage(storage)
     names = [experiment] if experiment else experiments(root)
-    services.keep_libraries_quiet()
-    uri = services.without_password(services.mlflow_uri())
+    addresses.keep_libraries_quiet()
+    uri = addresses.without_password(addresses.mlflow_uri())
     with contextlib.redirect_stdout(log_stream()), contextlib.redirect_stderr(log_stream()):
         from mlflow.exceptions import MlflowException
 
-        from keepbest.tracking.mlflow_client import Mlflow, explain
-        from keepbest.tracking.mlflow_sync import sync_experiment
+        from keepbest.tracking.mlflow.client import Mlflow, explain
+        from keepbest.tracking.mlflow.sync import sync_experiment
 
         try:
             mlflow = Mlflow()
@@ -87,7 +87,7 @@ def doctor(
     """Check the store, Ray's resources, MLflow and Prefect, and say how to fix what fails."""
     from keepbest.config.loading import load_config
 
-    services.keep_libraries_quiet()
+    addresses.keep_libraries_quiet()
     root = open_storage(storage or (load_config(config).config.storage if config else None))
 
     def check_storage() -> str:
@@ -114,9 +114,9 @@ def doctor(
 
 
 def _check_ray(config: str | None) -> str:
-    from keepbest.home import home_folder
     from keepbest.jobs.planning import plan_training
-    from keepbest.jobs.running import run_job
+    from keepbest.launch.running import run_job
+    from keepbest.system.home import home_folder
 
     overrides = {"storage": str(home_folder("."))} | ({} if config else {"workers": 1, "device": "auto"})
     job = plan_training(config or str(resources.files("keepbest") / "configs/digits.yaml"), overrides, "doctor")
@@ -125,9 +125,9 @@ def _check_ray(config: str | None) -> str:
 
 
 def _check_mlflow() -> str:
-    from keepbest.tracking.publisher import Publisher
+    from keepbest.tracking.mlflow.publisher import Publisher
 
-    uri = services.without_password(services.mlflow_uri())
+    uri = addresses.without_password(addresses.mlflow_uri())
     with Publisher(warn=False) as mlflow:
         if trouble := mlflow.check():
             raise KeepbestError(f"{uri}: {trouble}. Start it, or unset MLFLOW_TRACKING_URI to use the embedded one.")
@@ -135,7 +135,7 @@ def _check_mlflow() -> str:
 
 
 def _check_prefect() -> str:
-    from keepbest.tracking.prefect_runtime import check_server, connected
+    from keepbest.tracking.prefect.runtime import check_server, connected
 
     terminal.send_chatter_to_file()
     with connected():

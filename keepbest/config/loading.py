@@ -12,9 +12,9 @@ from keepbest.config import text
 from keepbest.config.origins import Origin, Origins, origin_of, validate
 from keepbest.config.schema import TEXT_KEYS, Config
 from keepbest.errors import InputError
-from keepbest.home import default_storage
 from keepbest.store.location import absolute_uri, expanded
 from keepbest.store.references import Address, parse_reference
+from keepbest.system.home import default_storage
 
 log = logging.getLogger(__name__)
 

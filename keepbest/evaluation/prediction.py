@@ -8,14 +8,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from keepbest.data.fetching import Stream
+from keepbest.data.splits import Split
 from keepbest.errors import InputError
 from keepbest.evaluation.outputs import per_example
-from keepbest.evaluation.passes import Split
 from keepbest.evaluation.restoring import restoring
 from keepbest.evaluation.task import Task, counting
-from keepbest.recipes.data import Stream
 from keepbest.recipes.importing import running
-from keepbest.recipes.recipe import Place, Recipe
+from keepbest.recipes.recipe import Recipe, WorkerContext
 from keepbest.results.tables import to_arrow
 from keepbest.store import resolution
 from keepbest.store.location import Location
@@ -30,22 +30,24 @@ def predict_checkpoint(
     task: Task,
     out: Location,
     prefix: str,
-    place: Place,
+    context: WorkerContext,
     progress: Callable[..., None],
     stream: Stream | None = None,
 ) -> list[dict[str, Any]]:
     """Each worker's rows and files. Every file's name starts with `prefix`."""
-    peers = place.peers
+    peers = context.peers
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
     parts = _Parts(out, f"{prefix}-r{peers.rank:03d}")
     with running(recipe_type):
-        with restoring(recipe_type, task.params, task.snapshot, checkpoint, place) as recipe:
+        with restoring(recipe_type, task.params, task.snapshot, checkpoint, context) as recipe:
             size = math.ceil(task.batch_size / peers.size)
-            split = Split(recipe, task.split, place, size, stream, purpose="prediction")
+            split = Split(recipe, task.split, context, size, stream, purpose="prediction")
         for block, output in split.run(recipe.predict_step, counting(progress, split)):
             parts.add(to_table(block.ids, output))
     parts.flush()
-    return peers.gather({"rank": peers.rank, "device": str(place.device), "examples": parts.rows, "files": parts.names})
+    return peers.gather(
+        {"rank": peers.rank, "device": str(context.device), "examples": parts.rows, "files": parts.names}
+    )
 
 
 def to_table(ids: Sequence[Any], output: Any) -> Any:

@@ -5,32 +5,36 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from keepbest.checkpoint.items import kind_of
+from keepbest.checkpoint.loading import read_own_item, restore
+from keepbest.checkpoint.stateful import GENERATORS
 from keepbest.errors import InputError, listing
 from keepbest.recipes import randomness
 from keepbest.recipes.first_state import FirstState
 from keepbest.recipes.inspection import build, find_items, search_in, weights_of
 from keepbest.recipes.loose import LOOSE_ITEM, LooseState
-from keepbest.recipes.recipe import Place, Recipe, Run
+from keepbest.recipes.recipe import Recipe, Run, WorkerContext
 from keepbest.store.runs import StoredCheckpoint
-from keepbest.tensors.items import kind_of
-from keepbest.tensors.loading import read_own_item, restore
-from keepbest.tensors.stateful import GENERATORS
 
 
 @contextlib.contextmanager
 def restoring(
-    recipe_type: type[Recipe], params: Mapping[str, Any], snapshot: Any, checkpoint: StoredCheckpoint, place: Place
+    recipe_type: type[Recipe],
+    params: Mapping[str, Any],
+    snapshot: Any,
+    checkpoint: StoredCheckpoint,
+    context: WorkerContext,
 ) -> Iterator[Recipe]:
     """The recipe with its modules and its plain state. Optimizers and schedulers are never read.
 
     Open the data inside the block. Generators and loose state come back after it, since in training too the
     data was opened before they had moved.
     """
-    saved, peers = checkpoint.saved, place.peers
-    run = Run(place, snapshot, saved.step, saved.epoch or 0, checkpoint.run.state.total_steps or max(saved.step, 1))
+    saved, peers = checkpoint.saved, context.peers
+    run = Run(context, snapshot, saved.step, saved.epoch or 0, checkpoint.run.state.total_steps or max(saved.step, 1))
     run._first_state = FirstState.of_run([checkpoint], peers.rank)
     recipe = build(recipe_type, params, run)
-    randomness.seed_all(checkpoint.manifest.seed or 0, place.device)
+    randomness.seed_all(checkpoint.manifest.seed or 0, context.device)
     recipe.setup(run)
     items = find_items(recipe)
     run._first_state.ready(items)
@@ -49,5 +53,5 @@ def restoring(
     restore(checkpoint, generators, peers)
     if loose := peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank)).get("entries"):
         LooseState(lambda: {"self": recipe}, lambda: items, functools.partial(search_in, recipe)).restore(
-            loose, place.device
+            loose, context.device
         )

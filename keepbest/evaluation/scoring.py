@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from keepbest.data.splits import Split, content_of
 from keepbest.errors import InputError, listing
 from keepbest.evaluation import whole_split
 from keepbest.evaluation.outputs import to_columns
-from keepbest.evaluation.passes import Split, content_of
 from keepbest.recipes import randomness
 from keepbest.results.columns import ID, KEY, Columns
 from keepbest.store.names import check_metric_name
@@ -41,7 +41,7 @@ class Scores:
 
 
 def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores:
-    peers = split.place.peers
+    peers = split.context.peers
     objects = _metric_objects(split)
     contents: list[int | None] = []
 
@@ -52,7 +52,7 @@ def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores
             yield {ID: np.asarray(block.ids), KEY: block.keys} | to_columns(output, len(block.ids), objects)
 
     mine = _join(results())
-    shares = peers.gather((str(split.place.device), mine))
+    shares = peers.gather((str(split.context.device), mine))
     workers = [
         {"rank": rank, "device": device, "examples": len(columns.get(KEY, ()))}
         for rank, (device, columns) in enumerate(shares)
@@ -72,9 +72,9 @@ def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores
         if role == "value":
             count = exact_sum(columns[key, "count"]) if (key, "count") in columns else len(values)
             scores.metrics[f"{split.name}_{key}"] = exact_sum(values) / count if count else math.nan
-    with randomness.preserved(split.place.device):
+    with randomness.preserved(split.context.device):
         for key, metric in objects.items():
-            randomness.seed_all(0, split.place.device)
+            randomness.seed_all(0, split.context.device)
             inputs = scores.inputs(key)
             value = (
                 whole_split.from_inputs(key, metric, inputs) if inputs else whole_split.from_states(key, metric, peers)
@@ -91,7 +91,7 @@ def metric_names(split: Split) -> list[str]:
     keys = list(objects)
     for block, output in split.run(split.recipe.eval_step, first=split.batch_size):
         keys += [key for key, role in to_columns(output, len(block.ids), objects) if role == "value"]
-    return sorted({f"{split.name}_{key}" for found in split.place.peers.gather(keys) for key in found})
+    return sorted({f"{split.name}_{key}" for found in split.context.peers.gather(keys) for key in found})
 
 
 def probe(split: Split) -> dict[str, float]:
@@ -106,7 +106,7 @@ def probe(split: Split) -> dict[str, float]:
         for name, state in metric.metric_state.items():
             parts = state if isinstance(state, list) else [state]
             sums[f"{key}:{name}"] = sum(float(p.abs().double().nansum()) for p in parts if isinstance(p, torch.Tensor))
-    return split.place.peers.share(dict(sums))
+    return split.context.peers.share(dict(sums))
 
 
 def exact_sum(values: np.ndarray) -> float:
@@ -117,7 +117,7 @@ def exact_sum(values: np.ndarray) -> float:
 
 
 def _metric_objects(split: Split) -> dict[str, Any]:
-    with randomness.preserved(split.place.device):
+    with randomness.preserved(split.context.device):
         objects = dict(split.recipe.metrics(split.name).items())
     for key, metric in objects.items():
         if not hasattr(metric, "metric_state"):
@@ -125,7 +125,7 @@ def _metric_objects(split: Split) -> dict[str, Any]:
                 f'metrics("{split.name}") must give torchmetrics objects; "{key}" is a {type(metric).__name__}.'
             )
         check_metric_name(key)
-        metric.to(split.place.device).reset()
+        metric.to(split.context.device).reset()
     return objects
 
 

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from keepbest.config.params import settle_params
-from keepbest.evaluation.passes import Split
+from keepbest.data.fetching import Stream
+from keepbest.data.splits import Split
 from keepbest.evaluation.restoring import restoring
 from keepbest.evaluation.scoring import probe, score
 from keepbest.evaluation.uncertainty import estimate
 from keepbest.jobs.spec import CheckpointJob
-from keepbest.recipes.data import Stream
 from keepbest.recipes.importing import running
 from keepbest.recipes.inspection import take_snapshot
 from keepbest.recipes.opened import unchanged
-from keepbest.recipes.recipe import Place, Recipe
+from keepbest.recipes.recipe import Recipe, WorkerContext
 from keepbest.recipes.traces import Traces
 from keepbest.results.tables import to_parquet
 from keepbest.store import resolution
@@ -69,13 +69,17 @@ class Scored:
 
 
 def evaluate_checkpoint(
-    recipe_type: type[Recipe], task: Task, place: Place, progress: Callable[..., None], stream: Stream | None = None
+    recipe_type: type[Recipe],
+    task: Task,
+    context: WorkerContext,
+    progress: Callable[..., None],
+    stream: Stream | None = None,
 ) -> Scored:
-    peers = place.peers
+    peers = context.peers
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
     with running(recipe_type) as code:
-        with restoring(recipe_type, task.params, task.snapshot, checkpoint, place) as recipe:
-            split = Split(recipe, task.split, place, math.ceil(task.batch_size / peers.size), stream)
+        with restoring(recipe_type, task.params, task.snapshot, checkpoint, context) as recipe:
+            split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), stream)
         with Traces(recipe).none_left():
             sums = probe(split)
         if reused := _still_holding(task.known, split, sums, code.root):
@@ -115,7 +119,7 @@ def _still_holding(
         alike = record.probe.keys() == sums.keys()
         return alike and all(math.isclose(record.probe[key], sums[key], rel_tol=1e-5, abs_tol=1e-9) for key in sums)
 
-    left = split.place.peers.on_first(
+    left = split.context.peers.on_first(
         lambda: [r for r in known if r.content and agrees(r) and unchanged(r.opened, root)]
     )
     now = split.read_content() if left else None
@@ -124,7 +128,7 @@ def _still_holding(
 
 def counting(progress: Callable[..., None], split: Split) -> Callable[[int], None]:
     """Progress of the whole job, as rank 0 estimates it from its own share."""
-    peers = split.place.peers
+    peers = split.context.peers
     reported = -math.inf
 
     def count(mine: int) -> None:

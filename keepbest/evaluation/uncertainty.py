@@ -1,10 +1,10 @@
 """An interval for each score. The workers share the bootstrap of whole-split metrics."""
 
+from keepbest.distributed.peers import Peers
 from keepbest.evaluation import whole_split
 from keepbest.evaluation.scoring import Scores
 from keepbest.results.intervals import mean_interval, percentile_interval, resample, resample_count
 from keepbest.store.evaluations import Interval
-from keepbest.tensors.peers import Peers
 
 
 def estimate(scores: Scores, split: str, peers: Peers) -> tuple[dict[str, Interval | None], dict[str, list[float]]]:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
-from keepbest.tensors.peers import Peers
 
 _UPDATE_ROWS = 2**17
 

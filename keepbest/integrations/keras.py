@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import torch
 
+from keepbest.checkpoint.items import State
 from keepbest.errors import InputError
 from keepbest.integrations.keras_resuming import Resumer
 from keepbest.integrations.keras_variables import Weights, averages_of, other_variables
@@ -14,8 +15,7 @@ from keepbest.integrations.patching import replaced
 from keepbest.integrations.scores import Scorekeeper, Validation, single_numbers
 from keepbest.integrations.stages import Stages
 from keepbest.integrations.weights import Tensors, copy_of, differing, standing_in, weights_of
-from keepbest.tensors.items import State
-from keepbest.writing import RunWriter
+from keepbest.own_loop.run_writer import RunWriter
 
 __all__ = ["KeepbestCallback", "Weights"]
 

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 import torch
 
+from keepbest.checkpoint.items import State
 from keepbest.errors import InputError
 from keepbest.integrations.keras_variables import Weights, other_variables, seeds_of
 from keepbest.integrations.scores import single_numbers
 from keepbest.integrations.stages import Plan, Stages
-from keepbest.tensors.items import State
-from keepbest.writing import RunWriter
+from keepbest.own_loop.run_writer import RunWriter
 
 log = logging.getLogger(__name__)
 

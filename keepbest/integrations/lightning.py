@@ -11,15 +11,15 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from keepbest.checkpoint.items import State
+from keepbest.distributed.wrappers import wrapped_keys
 from keepbest.errors import InputError
 from keepbest.integrations.optimizers import mend, names_in
 from keepbest.integrations.patching import replaced
 from keepbest.integrations.scores import Scorekeeper, Validation, Witness, single_numbers
 from keepbest.integrations.stages import Plan, Stages
 from keepbest.integrations.weights import Tensors, copy_of, differing, has_shards, standing_in, weights_of
-from keepbest.tensors.items import State
-from keepbest.tensors.wrappers import wrapped_keys
-from keepbest.writing import RunWriter
+from keepbest.own_loop.run_writer import RunWriter
 
 _OURS = "keepbest"  # An entry of our own in Lightning's checkpoint.
 _MODULE_STATES = ("state_dict", "current_model_state")  # The second is WeightAveraging's.

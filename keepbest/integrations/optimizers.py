@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from keepbest.tensors.items import parameter_names
-from keepbest.tensors.layout import is_sharded
+from keepbest.distributed.shards import is_sharded
+from keepbest.distributed.wrappers import parameter_names
 
 
 def names_in(optimizer: Any, model: nn.Module) -> list[str | None]:

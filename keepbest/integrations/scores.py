@@ -13,10 +13,10 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from keepbest.distributed.wrappers import unwrap
 from keepbest.errors import InputError, did_you_mean, listing
 from keepbest.integrations.stages import Stages
 from keepbest.integrations.weights import Tensors, copy_of, differing, has_shards, weights_of
-from keepbest.tensors.wrappers import unwrap
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from keepbest.api import Checkpoint
 from keepbest.errors import InputError
+from keepbest.own_loop.run_writer import RunWriter
 from keepbest.store.runs import read_run
-from keepbest.writing import RunWriter
 
 Plan = dict[str, Any]  # The settings by which a program that is run again shows which stage it has come to.
 

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
+from keepbest.checkpoint.items import State
+from keepbest.distributed.wrappers import without_wrappers
 from keepbest.errors import InputError, listing
 from keepbest.integrations.optimizers import mend
 from keepbest.integrations.patching import replaced
@@ -22,9 +24,7 @@ from keepbest.integrations.weights import Tensors, standing_in, weights_of
 from keepbest.interchange.exporting import write_weights
 from keepbest.interchange.pickles import load_safely
 from keepbest.interchange.sources import trainer_scores
-from keepbest.tensors.items import State
-from keepbest.tensors.wrappers import without_wrappers
-from keepbest.writing import RunWriter
+from keepbest.own_loop.run_writer import RunWriter
 
 _TRAINER_STATE = "trainer_state.json"
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from keepbest.tensors import own_ranks
-from keepbest.tensors.encoding import memory_of
-from keepbest.tensors.layout import is_sharded
-from keepbest.tensors.wrappers import unwrap, without_wrappers, wrapped_keys
+from keepbest.checkpoint.encoding import memory_of
+from keepbest.distributed.shards import is_sharded
+from keepbest.distributed.wrappers import unwrap, without_wrappers, wrapped_keys
+from keepbest.own_loop import ranks as own_ranks
 
 Tensors = dict[str, torch.Tensor]
 

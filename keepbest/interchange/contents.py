@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from keepbest.tensors.items import Detached, State
+from keepbest.checkpoint.items import Detached, State
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "network", "module", "weights")
 _STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter", "iter_num", "num_updates")

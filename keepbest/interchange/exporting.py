@@ -10,13 +10,13 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from keepbest.checkpoint.loading import read_state
 from keepbest.errors import InputError, listing
 from keepbest.interchange.adapters import in_peft_layout
 from keepbest.interchange.files import write_files
 from keepbest.interchange.pretrained import UNUSED_SUFFIX, check_fit
 from keepbest.recipes.side_files import ADAPTER_CONFIG, ADAPTERS, CONFIG, FILES_SUFFIX
 from keepbest.store.runs import StoredCheckpoint
-from keepbest.tensors.loading import read_state
 
 
 def export(checkpoint: StoredCheckpoint, folder: Path, item: str | None) -> list[str]:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import fsspec
 
+from keepbest.checkpoint.items import capture
 from keepbest.errors import InputError, did_you_mean, listing
 from keepbest.interchange.sources import Reader, find_checkpoints
+from keepbest.own_loop.run_writer import folder_of, open_run
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.records import Mode
 from keepbest.store.runs import StoredRun, read_run
-from keepbest.tensors.items import capture
-from keepbest.writing import folder_of, open_run
 
 log = logging.getLogger(__name__)
 

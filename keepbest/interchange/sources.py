@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from keepbest.checkpoint.items import Detached, Files
 from keepbest.errors import InputError, listing
 from keepbest.interchange.contents import Contents, free_name, interpret, same_tensor
 from keepbest.interchange.files import read_json, read_weights, shards_of
 from keepbest.interchange.pretrained import UNUSED_SUFFIX, as_the_library_loads
 from keepbest.recipes.side_files import ADAPTER_CONFIG, CONFIG, FILES_SUFFIX
-from keepbest.tensors.items import Detached, Files
 
 log = logging.getLogger(__name__)
 

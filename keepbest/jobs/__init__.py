@@ -1,1 +1,1 @@
-"""The flow's side of a Ray job: describing it, starting its driver, and hearing from it. Imports no torch."""
+"""A job's description, its plan and its life cycle. Describing and planning one imports no torch."""

@@ -12,13 +12,13 @@ from keepbest.config.origins import Origin, origin_of, validate
 from keepbest.config.schema import Block, Cluster, Promotion, Scoring
 from keepbest.errors import InputError, listing
 from keepbest.jobs.spec import EvaluateJob, PredictJob, TrainJob
-from keepbest.provenance import git_state, user_name
 from keepbest.recipes.source import Bundle, as_they_are_now, find_again, find_code, including, stored_copy
 from keepbest.store import resolution
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.ownership import check_writable
 from keepbest.store.records import Link
 from keepbest.store.runs import StoredCheckpoint
+from keepbest.system.provenance import git_state, user_name
 
 log = logging.getLogger(__name__)
 

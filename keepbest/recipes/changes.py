@@ -10,9 +10,10 @@ import numpy as np
 import torch
 import xxhash
 
+from keepbest.checkpoint.layout import as_bytes, flattened
+from keepbest.checkpoint.stateful import is_stateful
+from keepbest.distributed.shards import local_part
 from keepbest.recipes.reach import ATOMS, CONTAINERS, MOST_ENTRIES, Search, Spot
-from keepbest.tensors.layout import as_bytes, flattened, local_part
-from keepbest.tensors.stateful import is_stateful
 
 _HASHED_ELEMENTS = 2**20  # Of a larger array, about a sixteenth as many, evenly spread.
 _HASHED_ENTRIES = 2**20

@@ -9,14 +9,14 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from keepbest.checkpoint.items import State, kind_of
+from keepbest.checkpoint.loading import read_own_item, read_state
+from keepbest.checkpoint.merging import EVERYWHERE, merge
+from keepbest.checkpoint.stateful import GENERATORS, set_state
 from keepbest.errors import DamagedCheckpointError
 from keepbest.recipes.changes import copied, signature, size_of
 from keepbest.recipes.reach import Search
 from keepbest.store.runs import StoredCheckpoint
-from keepbest.tensors.items import State, kind_of
-from keepbest.tensors.loading import read_own_item, read_state
-from keepbest.tensors.merging import EVERYWHERE, merge
-from keepbest.tensors.stateful import GENERATORS, set_state
 
 FIRST_ITEM = "keepbest-first"
 _LARGEST_COPY = 4 * 2**20

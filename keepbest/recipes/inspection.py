@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from keepbest.checkpoint.items import is_item
 from keepbest.config.params import Params
+from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
 from keepbest.recipes.importing import import_code, users_code
 from keepbest.recipes.reach import Search, is_metric
 from keepbest.recipes.recipe import Recipe, Run
 from keepbest.recipes.source import Bundle
-from keepbest.tensors.items import is_item, parameter_names
 
 _LONGEST_SEARCH = 1000  # A longer list is data, and only its start is searched for hidden modules.
 

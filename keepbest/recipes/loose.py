@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from keepbest.checkpoint.encoding import Encoder
+from keepbest.checkpoint.items import State
+from keepbest.checkpoint.merging import EVERYWHERE, identities, merge, rebound_places
+from keepbest.checkpoint.stateful import get_state, is_stateful, set_state
+from keepbest.distributed.shards import is_sharded
 from keepbest.errors import InputError, listing
 from keepbest.recipes.changes import signature_of, size_of
 from keepbest.recipes.reach import ATOMS, CONTAINERS, Search, Spot, holds_arrays, setter, storage_of
-from keepbest.tensors.encoding import Encoder
-from keepbest.tensors.items import State
-from keepbest.tensors.layout import is_sharded
-from keepbest.tensors.merging import EVERYWHERE, identities, merge, rebound_places
-from keepbest.tensors.stateful import get_state, is_stateful, set_state
 
 log = logging.getLogger(__name__)
 

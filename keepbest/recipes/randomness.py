@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import xxhash
 
+from keepbest.checkpoint.stateful import get_state, set_state
 from keepbest.recipes.changes import signature
-from keepbest.tensors.stateful import get_state, set_state
 
 _CPU = torch.device("cpu")
 

@@ -25,9 +25,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from keepbest.tensors.layout import local_part
-from keepbest.tensors.stateful import GENERATORS, get_state, is_stateful
-from keepbest.tensors.wrappers import unwrap
+from keepbest.checkpoint.stateful import GENERATORS, get_state, is_stateful
+from keepbest.distributed.shards import local_part
+from keepbest.distributed.wrappers import unwrap
 
 MOST_ENTRIES = 1000  # A longer container is data, and only its start is searched.
 _MOST_SPOTS = 200_000

@@ -9,19 +9,20 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import nn
 
+from keepbest.checkpoint.items import State
 from keepbest.config import params
+from keepbest.data import batches
+from keepbest.data.batches import ExampleAxes
+from keepbest.distributed import parallel
+from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
-from keepbest.recipes import batches, parallel
-from keepbest.recipes.batches import ExampleAxes
 from keepbest.recipes.first_state import FirstState
-from keepbest.tensors.items import State
-from keepbest.tensors.peers import Peers
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
 @dataclass(frozen=True)
-class Place:
+class WorkerContext:
     """Where one worker runs."""
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
@@ -36,14 +37,16 @@ class Run:
     step: int  #: During a step, its number, from 1. Before the first, the steps already taken.
     epoch: int  #: The epoch that `step` is in, from 1.
 
-    def __init__(self, place: Place, snapshot: Any = None, step: int = 0, epoch: int = 0, total_steps: int = 0) -> None:
-        self.device = place.device
-        self.rank = place.peers.rank
-        self.world_size = place.peers.size
+    def __init__(
+        self, context: WorkerContext, snapshot: Any = None, step: int = 0, epoch: int = 0, total_steps: int = 0
+    ) -> None:
+        self.device = context.device
+        self.rank = context.peers.rank
+        self.world_size = context.peers.size
         self.snapshot = snapshot
         self.step, self.epoch = step, epoch
         self._total_steps = total_steps
-        self._place = place
+        self._context = context
         self._prepared: list[nn.Module] = []
         self._trains = False
         self._batch_size = 0  # This worker's, in training.
@@ -56,7 +59,7 @@ class Run:
     def prepare(self, module: Module, **ddp_options: Any) -> Module:
         """Put a module on the device, under DDP or FSDP as configured. Use what this returns."""
         prepared = parallel.prepare(
-            module, self.device, self.world_size, self._place.strategy, self._trains, ddp_options
+            module, self.device, self.world_size, self._context.strategy, self._trains, ddp_options
         )
         self._prepared.append(prepared)
         return prepared  # type: ignore[return-value]

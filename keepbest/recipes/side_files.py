@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from keepbest.tensors.items import Files
-from keepbest.tensors.wrappers import unwrap
+from keepbest.checkpoint.items import Files
+from keepbest.distributed.wrappers import unwrap
 
 FILES_SUFFIX = "-files"
 CONFIG = "config.json"

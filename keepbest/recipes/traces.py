@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from keepbest.checkpoint.items import State
+from keepbest.checkpoint.merging import EVERYWHERE, identities, merge, rebound_places
+from keepbest.checkpoint.stateful import GENERATORS, get_state, set_state
+from keepbest.distributed.shards import local_part
 from keepbest.recipes.changes import copied, signature_of, size_of
 from keepbest.recipes.inspection import find_items, modules_of, search_in
 from keepbest.recipes.reach import Search, Spot, is_dataset, storage_of
 from keepbest.recipes.recipe import Recipe
-from keepbest.tensors.items import State
-from keepbest.tensors.layout import local_part
-from keepbest.tensors.merging import EVERYWHERE, identities, merge, rebound_places
-from keepbest.tensors.stateful import GENERATORS, get_state, set_state
 
 _LARGEST_COPY = 16 * 2**20  # Of one value outside a module.
 _MOST_WEIGHTS = 128 * 2**20  # Of a larger model, only the weights that torch's own layers are known to change.

@@ -7,7 +7,7 @@ import xxhash
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from keepbest.errors import InputError, StoreError
-from keepbest.store.backend import Chunks
+from keepbest.store.backends.base import Chunks
 from keepbest.store.location import MAX_DOCUMENT_BYTES
 
 FORMAT = 1

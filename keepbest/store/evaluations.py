@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from keepbest.errors import AccessDeniedError, KeepbestError
-from keepbest.home import home
 from keepbest.store.documents import Document, checksum
 from keepbest.store.location import Location
 from keepbest.store.manifest import File
 from keepbest.store.records import Code, FlowRun, Saved
 from keepbest.store.runs import StoredCheckpoint, StoredRun, json_numbers, read_run
+from keepbest.system.home import home
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from keepbest.home import seconds_setting
 from keepbest.store.documents import Document
 from keepbest.store.location import Location
 from keepbest.store.records import Owner
+from keepbest.system.home import seconds_setting
 
 
 class Heartbeat(Document):

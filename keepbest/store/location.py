@@ -13,10 +13,10 @@ from urllib.parse import unquote
 import fsspec
 
 from keepbest.errors import AccessDeniedError, InputError, MissingFileError, StoreError
-from keepbest.home import default_storage
-from keepbest.store.backend import Backend, Chunks
-from keepbest.store.local import LocalBackend
+from keepbest.store.backends.base import Backend, Chunks
+from keepbest.store.backends.local import LocalBackend
 from keepbest.store.variables import expand_variables
+from keepbest.system.home import default_storage
 
 MAX_DOCUMENT_BYTES = 2**30
 
@@ -184,7 +184,7 @@ def _backend(scheme: str, pid: int, settings: tuple[str | None, ...]) -> Backend
     if scheme == "file":
         return LocalBackend()
     if scheme == "s3":
-        from keepbest.store.s3 import S3Backend  # Half a second of imports that a folder does not need.
+        from keepbest.store.backends.s3 import S3Backend  # Half a second of imports that a folder does not need.
 
         return S3Backend()
     try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from keepbest.config.schema import Config
-from keepbest.recipes.data import Stream
+from keepbest.data.fetching import Stream
 from keepbest.store.location import Location
 from keepbest.store.records import Start
 

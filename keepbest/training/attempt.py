@@ -6,6 +6,14 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from keepbest.checkpoint.encoding import decode
+from keepbest.checkpoint.items import capture
+from keepbest.checkpoint.loading import read_own_item, restore
+from keepbest.checkpoint.saving import Saver, refuse_empty
+from keepbest.checkpoint.stateful import GENERATORS
+from keepbest.checkpoint.writer import Scribe, newest_whole
+from keepbest.data.feed import SHUFFLE_VERSION, IndexedFeed, refuse_changed_data
+from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError, KeepbestError, did_you_mean, listing
 from keepbest.evaluation.scoring import metric_names
 from keepbest.recipes import randomness
@@ -13,42 +21,36 @@ from keepbest.recipes.first_state import FirstState
 from keepbest.recipes.importing import running
 from keepbest.recipes.inspection import find_items, items_so_far, weights_of
 from keepbest.recipes.loose import LOOSE_ITEM
-from keepbest.recipes.recipe import Place, Recipe
+from keepbest.recipes.recipe import Recipe, WorkerContext
 from keepbest.store import resolution
 from keepbest.store.ownership import check_reachable
 from keepbest.store.records import DataSample, RunState
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
-from keepbest.tensors.encoding import decode
-from keepbest.tensors.items import capture
-from keepbest.tensors.loading import read_own_item, restore
-from keepbest.tensors.peers import Peers
-from keepbest.tensors.saving import Saver, refuse_empty
-from keepbest.tensors.stateful import GENERATORS
 from keepbest.training.assignment import Assignment, Ending, Surroundings
 from keepbest.training.carried import Carried
-from keepbest.training.feed import SHUFFLE_VERSION, IndexedFeed, refuse_changed_data
 from keepbest.training.loop import LOOP_ITEM, TrainingRun
 from keepbest.training.pacing import Pacer
-from keepbest.training.scribe import Scribe, newest_whole
 from keepbest.training.settings import keep_new_settings
 
 log = logging.getLogger(__name__)
 
 
-def train_attempt(recipe_type: type[Recipe], job: Assignment, place: Place, surroundings: Surroundings) -> Ending:
+def train_attempt(
+    recipe_type: type[Recipe], job: Assignment, context: WorkerContext, surroundings: Surroundings
+) -> Ending:
     with running(recipe_type):
-        return _train(recipe_type, job, place, surroundings)
+        return _train(recipe_type, job, context, surroundings)
 
 
-def _train(recipe_type: type[Recipe], job: Assignment, place: Place, surroundings: Surroundings) -> Ending:
-    peers, settings = place.peers, job.config.checkpoint
+def _train(recipe_type: type[Recipe], job: Assignment, context: WorkerContext, surroundings: Surroundings) -> Ending:
+    peers, settings = context.peers, job.config.checkpoint
     peers.each(lambda: check_reachable(job.folder, job.token, peers.rank))
     found = peers.on_first(lambda: StoredRun(job.folder, _state(job)))
     link = job.start.parent if not found.checkpoints else None
     parent = peers.on_first(lambda: resolution.follow(link)) if link else None
     first = _first_state(job, found, parent, peers.rank)
-    run = TrainingRun(recipe_type, job, place, surroundings, first)
-    randomness.seed_all(run.seed, place.device)
+    run = TrainingRun(recipe_type, job, context, surroundings, first)
+    randomness.seed_all(run.seed, context.device)
     for set_up in (run.recipe.setup, run.recipe.setup_training):
         set_up(run)
         first.ready(items_so_far(run.recipe))
@@ -62,7 +64,7 @@ def _train(recipe_type: type[Recipe], job: Assignment, place: Place, surrounding
         _check_metric(run, settings.metric)
     _compare_data(run, peers)
     data = peers.on_first(lambda: _checked_data(run, job))
-    run.carried = Carried(run.recipe, first, place.device)
+    run.carried = Carried(run.recipe, first, context.device)
     if parent:
         _load_parent(parent, job, items, peers)
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from keepbest.checkpoint.items import LoopState, anchor
+from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError, listing
 from keepbest.recipes.first_state import FIRST_ITEM, FirstState
 from keepbest.recipes.inspection import find_items, search_in
 from keepbest.recipes.loose import LOOSE_ITEM, LooseState
 from keepbest.recipes.reach import is_keepbest_file, is_library_file
 from keepbest.recipes.recipe import Recipe
-from keepbest.tensors.items import LoopState, anchor
-from keepbest.tensors.peers import Peers
 from keepbest.training.gradients import Gradients
 from keepbest.training.settings import Settings, check_extension, group_settings, settings_of
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from keepbest.distributed.shards import local_part
+from keepbest.distributed.wrappers import parameter_names
 from keepbest.recipes.inspection import modules_of
-from keepbest.tensors.items import parameter_names
-from keepbest.tensors.layout import local_part
 
 log = logging.getLogger(__name__)
 

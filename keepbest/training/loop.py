@@ -10,28 +10,28 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
+from keepbest.checkpoint.items import LoopState
+from keepbest.checkpoint.saving import Saver
+from keepbest.data.batches import ExampleAxes, Layout, leaves, to_device
+from keepbest.data.feed import SHUFFLE_VERSION, IndexedFeed, StreamedFeed
+from keepbest.data.ordering import is_default
+from keepbest.data.splits import Split
+from keepbest.distributed.agreement import refuse_drift
+from keepbest.distributed.shards import local_part
 from keepbest.errors import DivergedError, InputError
-from keepbest.evaluation.passes import Split
 from keepbest.evaluation.scoring import score
 from keepbest.recipes import randomness
-from keepbest.recipes.batches import ExampleAxes, Layout, leaves, to_device
 from keepbest.recipes.first_state import FirstState
 from keepbest.recipes.importing import imported
 from keepbest.recipes.inspection import build, find_items, modules_of
-from keepbest.recipes.ordering import is_default
-from keepbest.recipes.recipe import Place, Recipe, Run
+from keepbest.recipes.recipe import Recipe, Run, WorkerContext
 from keepbest.recipes.side_files import side_files
 from keepbest.recipes.traces import Traces
 from keepbest.store.curves import Curves, Point
 from keepbest.store.ranking import cost
-from keepbest.tensors.items import LoopState
-from keepbest.tensors.layout import local_part
-from keepbest.tensors.saving import Saver
-from keepbest.training.agreement import refuse_drift
 from keepbest.training.assignment import Assignment, Ending, Surroundings
 from keepbest.training.carried import Carried
-from keepbest.training.feed import SHUFFLE_VERSION, IndexedFeed, StreamedFeed
-from keepbest.training.logbook import Logbook, Pending, all_finite
+from keepbest.training.metrics import CurveWriter, MetricBuffer, all_finite
 from keepbest.training.modes import warn_of_evaluation_mode
 from keepbest.training.opened_files import OpenedCopies
 from keepbest.training.pacing import Pacer
@@ -46,9 +46,14 @@ class TrainingRun(Run):
     carried: Carried  # Once the recipe is set up.
 
     def __init__(
-        self, recipe_type: type[Recipe], job: Assignment, place: Place, surroundings: Surroundings, first: FirstState
+        self,
+        recipe_type: type[Recipe],
+        job: Assignment,
+        context: WorkerContext,
+        surroundings: Surroundings,
+        first: FirstState,
     ) -> None:
-        super().__init__(place, job.start.snapshot)
+        super().__init__(context, job.start.snapshot)
         self._first_state = first
         self.recipe = build(recipe_type, job.config.params, self)
         self.traces = Traces(self.recipe)
@@ -58,7 +63,7 @@ class TrainingRun(Run):
         self.loop_state = LoopState(random=None, best=None, stale=0)
         self._job, self._config, self._surroundings = job, job.config, surroundings
         self._trains, self._batch_size = True, job.config.batch_size // self.world_size
-        self._pending = Pending()
+        self._pending = MetricBuffer()
         self._saver: Saver | None = None
         self._scores: dict[str, Any] = {}  # This step's, as fields of its manifest.
         self._latest: dict[str, float] = {}
@@ -69,14 +74,14 @@ class TrainingRun(Run):
 
     @functools.cached_property
     def feed(self) -> IndexedFeed | StreamedFeed:
-        arguments = (self.recipe, self._place, self._config.batch_size, self.seed)
+        arguments = (self.recipe, self._context, self._config.batch_size, self.seed)
         stream = self._surroundings.streams.get("train")
         return IndexedFeed(*arguments) if stream is None else StreamedFeed(*arguments, stream)
 
     @functools.cached_property
     def validation_split(self) -> Split:
         stream = self._surroundings.streams.get("val")
-        return Split(self.recipe, "val", self._place, self._batch_size, stream, purpose="validation")
+        return Split(self.recipe, "val", self._context, self._batch_size, stream, purpose="validation")
 
     @property
     def total_steps(self) -> int:
@@ -94,7 +99,7 @@ class TrainingRun(Run):
         interval = schedule.interval(per_epoch) or (self.total_steps if schedule.every_minutes else per_epoch)
         return bool(self._scores) or self._is_due(interval)
 
-    def fit(self, step: int, saver: Saver, pacer: Pacer, logbook: Logbook | None) -> Ending:
+    def fit(self, step: int, saver: Saver, pacer: Pacer, logbook: CurveWriter | None) -> Ending:
         """Run the recipe's `fit` from a restored step, and return once all is committed."""
         self._saver, self._pacer, self._logbook = saver, pacer, logbook
         self._item_names = set(find_items(self.recipe))
@@ -174,7 +179,7 @@ class TrainingRun(Run):
                 "Create it in setup or setup_training."
             )
         with self._timing("saving"):
-            peers = self._place.peers
+            peers = self._context.peers
             refuse_drift(items, peers)
             self.traces.settle()
             extra = self.carried.own_items(items, peers)
@@ -246,7 +251,7 @@ class TrainingRun(Run):
                 must_save |= self._newly_preempted()
             self._report()
         if self.step == 3:  # Early, rather than only at the first save.
-            refuse_drift(find_items(self.recipe), self._place.peers)
+            refuse_drift(find_items(self.recipe), self._context.peers)
         if self.step == self._first_step and self.rank == 0:  # By now `fit` or `train_step` has had its say.
             warn_of_evaluation_mode(find_items(self.recipe))
         if must_save and self._unsaved:
@@ -260,7 +265,7 @@ class TrainingRun(Run):
         return is_news
 
     def _flush(self) -> None:
-        self._record(self._pending.collect(self._place.peers))
+        self._record(self._pending.collect(self._context.peers))
 
     def _record(self, curves: Curves) -> None:
         if self._logbook is not None:
@@ -269,7 +274,7 @@ class TrainingRun(Run):
         for point in curves.get("train_loss", ()):
             self._bad_losses = 0 if math.isfinite(point.value) else self._bad_losses + 1
         # One bad number proves nothing: a gradient scaler skips such steps, and a ratio may be 0/0.
-        if not all_finite(curves) and any(self._place.peers.gather(self._weights_are_nan())):
+        if not all_finite(curves) and any(self._context.peers.gather(self._weights_are_nan())):
             raise DivergedError(f"The weights are NaN at step {self.step}.")
         if self._bad_losses >= _HOPELESS_STEPS:
             raise DivergedError(

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from keepbest.distributed.wrappers import unwrap
 from keepbest.errors import listing
-from keepbest.tensors.wrappers import unwrap
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
+from keepbest.distributed.peers import Peers
 from keepbest.errors import KeepbestError
 from keepbest.store.liveness import stop_file
 from keepbest.store.location import Location
-from keepbest.tensors.peers import Peers
-from keepbest.training.logbook import Logbook
+from keepbest.training.metrics import CurveWriter
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Pacer:
 class Watcher(threading.Thread):
     """Rank 0's slow business with the store: it looks for a stop marker, and writes the curves."""
 
-    def __init__(self, run: Location, token: str, logbook: Logbook) -> None:
+    def __init__(self, run: Location, token: str, logbook: CurveWriter) -> None:
         super().__init__(name="keepbest-watch", daemon=True)
         self.stop_requested = threading.Event()
         self._marker, self._logbook = stop_file(run, token), logbook

@@ -14,8 +14,8 @@ from torch import nn
 import keepbest
 from keepbest.config.recording import as_recorded
 from keepbest.errors import InputError
+from keepbest.own_loop.run_writer import folder_of
 from keepbest.store.runs import run_journal
-from keepbest.writing import folder_of
 
 SETTINGS = {"lr": 0.5, "betas": [0.25, 0.75]}
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
+from keepbest.data.ordering import collate_in_order
 from keepbest.errors import InputError
-from keepbest.recipes.ordering import collate_in_order
 from keepbest.store.location import Location
 from tests.recipes.toy import Points
 from tests.support.stores import steps

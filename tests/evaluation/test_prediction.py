@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from keepbest.data.parquet import ParquetRows, list_parquet
 from keepbest.errors import InputError
 from keepbest.evaluation import prediction
-from keepbest.evaluation.parquet_input import ParquetRows, list_parquet
 from keepbest.store.location import Location
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from keepbest.config.schema import Config
 from keepbest.errors import InputError
+from keepbest.jobs.preparing import _find_parent
 from keepbest.store.absence import is_near_miss
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
-from keepbest.training.admission import _find_parent
 from tests.support.stores import Writer, flip_a_bit, tensor_file, write_run
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import keepbest
-from keepbest.recipes.hashing import example_hash
+from keepbest.data.hashing import example_hash
 from keepbest.results.comparison import compare
 from keepbest.store.evaluations import evaluations_of
 from tests.support.commands import REPOSITORY, cli

@@ -10,9 +10,10 @@ import pytest
 from torch import nn
 
 import keepbest
-from keepbest.driver import predict
 from keepbest.errors import AccessDeniedError, InputError, KeepbestError, StoreError, SupersededError
-from keepbest.jobs.lease import Lease
+from keepbest.jobs import predict
+from keepbest.launch.lease import Lease
+from keepbest.own_loop.run_writer import folder_of
 from keepbest.store import pins, resolution
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.curves import Point, write_segment
@@ -21,7 +22,6 @@ from keepbest.store.location import Location
 from keepbest.store.ownership import Claim, check_writable
 from keepbest.store.records import Code, Link, Start
 from keepbest.store.runs import read_run
-from keepbest.writing import folder_of
 from tests.store.test_writers import intercepting
 from tests.support.commands import cli
 from tests.support.stores import Writer, steps, tensor_file, unreferenced_files, write_run

@@ -5,16 +5,16 @@ import torch
 from torch import nn
 
 import keepbest
+from keepbest.checkpoint.items import Captured
+from keepbest.checkpoint.saving import _refuse_unreadable
 from keepbest.errors import InputError
+from keepbest.own_loop.run_writer import folder_of
 from keepbest.store import resolution
 from keepbest.store.manifest import Index
 from keepbest.store.ownership import Claim
 from keepbest.store.pins import pin
 from keepbest.store.records import Link, Start
 from keepbest.store.runs import read_run, run_journal
-from keepbest.tensors.items import Captured
-from keepbest.tensors.saving import _refuse_unreadable
-from keepbest.writing import folder_of
 from tests.support.stores import Writer, flip_a_bit, steps, tensor_file, unreferenced_files, write_run
 
 

@@ -12,7 +12,8 @@ import torch
 
 import keepbest
 from keepbest.errors import InputError, KeepbestError, StoreError, SupersededError
-from keepbest.store import liveness, local, pins, resolution
+from keepbest.store import liveness, pins, resolution
+from keepbest.store.backends import local
 from keepbest.store.location import Location
 from keepbest.store.ownership import Claim, check_reachable, wait_until_free
 from keepbest.store.records import Start

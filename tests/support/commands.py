@@ -10,8 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from keepbest import logs
 from keepbest.cli import main
+from keepbest.system import logs
 
 BIN = Path(sys.executable).parent
 REPOSITORY = Path(__file__).parents[2]

@@ -2,7 +2,7 @@
 
 import os
 
-from keepbest.tracking.services import keep_libraries_quiet
+from keepbest.services.addresses import keep_libraries_quiet
 
 
 def isolate():

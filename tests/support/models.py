@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
+from keepbest.checkpoint.saving import Saver
 from keepbest.recipes.recipe import Run
-from keepbest.tensors.saving import Saver
 from tests.support.stores import Writer
 
 
@@ -20,21 +20,21 @@ class Tied(nn.Module):
         return self.head(self.module(self.embedding(tokens)))
 
 
-def saver_on_ranks(place, storage, **options):
-    writer = Writer(storage) if place.peers.rank == 0 else None
-    folder, attempt = place.peers.share(writer and (writer.folder, writer.attempt.attempt))
-    return Saver(folder, attempt, writer and writer.attempt.commit, place.peers, **options)
+def saver_on_ranks(context, storage, **options):
+    writer = Writer(storage) if context.peers.rank == 0 else None
+    folder, attempt = context.peers.share(writer and (writer.folder, writer.attempt.attempt))
+    return Saver(folder, attempt, writer and writer.attempt.commit, context.peers, **options)
 
 
-def save_wrapped(place, storage):
+def save_wrapped(context, storage):
     model = Tied()
     model.head = torch.compile(model.head, backend="eager")
-    run = Run(place)
+    run = Run(context)
     run._trains = True
     wrapped = torch.compile(run.prepare(model), backend="eager")
-    wrapped(torch.arange(5) + place.peers.rank).sum().backward()
+    wrapped(torch.arange(5) + context.peers.rank).sum().backward()
     torch.optim.SGD(wrapped.parameters(), 0.1).step()
-    saver = saver_on_ranks(place, storage)
+    saver = saver_on_ranks(context, storage)
     saver.save(1, {"model": wrapped})
     saver.wait()
     return model(torch.arange(5)).detach()

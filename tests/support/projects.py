@@ -14,14 +14,14 @@ from keepbest.evaluation.prediction import predict_checkpoint
 from keepbest.evaluation.task import Task, candidates, evaluate_checkpoint
 from keepbest.jobs.comparing import Scored
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation, plan_training
+from keepbest.jobs.preparing import prepare_run
 from keepbest.recipes.inspection import load_recipe
-from keepbest.recipes.recipe import Place
+from keepbest.recipes.recipe import WorkerContext
 from keepbest.store.evaluations import evaluations_of, keep_evaluation
 from keepbest.store.location import Location
 from keepbest.store.pins import pinned
 from keepbest.store.resolution import follow
 from keepbest.store.runs import read_run, run_folder
-from keepbest.training.admission import admit
 from keepbest.training.assignment import Surroundings
 from keepbest.training.attempt import train_attempt
 from tests.support.ranks import on_ranks
@@ -54,10 +54,10 @@ class Project:
     def train(self, *, forked=False, surroundings=None, **overrides):
         """Returns the run. `forked` gives even one worker a process of its own, which may then be killed."""
         job = self.plan(**overrides)
-        if (admitted := admit(job)) is not None:
-            claim, assignment = admitted.claim()
+        if (prepared := prepare_run(job)) is not None:
+            claim, assignment = prepared.claim()
             try:
-                with pinned(admitted.parent) if admitted.parent else contextlib.nullcontext():
+                with pinned(prepared.parent) if prepared.parent else contextlib.nullcontext():
                     arguments = (job.bundle, assignment, surroundings or Surroundings(_ignore, bool))
                     ending = _on_workers(job.config, forked, _train, *arguments)
             except Exception as error:
@@ -126,21 +126,21 @@ def same_weights(first, second):
 def _on_workers(resources, forked, work, *arguments):
     if resources.workers == 1 and resources.device != "gpu" and not (forked or resources.loader_workers):
         torch.set_num_threads(1)
-        return work(Place(), *arguments)
+        return work(WorkerContext(), *arguments)
     options = resources.model_dump(include={"device", "strategy", "loader_workers"})
     return on_ranks(resources.workers, work, *arguments, timeout=resources.timeouts.collective_seconds, **options)[0]
 
 
-def _train(place, bundle, assignment, surroundings):
-    return train_attempt(load_recipe(bundle), assignment, place, surroundings)
+def _train(context, bundle, assignment, surroundings):
+    return train_attempt(load_recipe(bundle), assignment, context, surroundings)
 
 
-def _evaluate(place, bundle, task):
-    return evaluate_checkpoint(load_recipe(bundle), task, place, _ignore)
+def _evaluate(context, bundle, task):
+    return evaluate_checkpoint(load_recipe(bundle), task, context, _ignore)
 
 
-def _predict(place, bundle, task, out):
-    return predict_checkpoint(load_recipe(bundle), task, out, "part", place, _ignore)
+def _predict(context, bundle, task, out):
+    return predict_checkpoint(load_recipe(bundle), task, out, "part", context, _ignore)
 
 
 def _ignore(**fields):

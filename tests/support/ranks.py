@@ -10,9 +10,9 @@ import traceback
 import torch
 import torch.distributed as dist
 
+from keepbest.distributed.peers import Peers
 from keepbest.errors import WorkerLostError
-from keepbest.recipes.recipe import Place
-from keepbest.tensors.peers import Peers
+from keepbest.recipes.recipe import WorkerContext
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torchmetrics", "tests.support.projects"])
@@ -79,7 +79,7 @@ def _rank(rank, count, pipe, work, arguments, address, environment, device, stra
         if count > 1:
             backend = "nccl" if device == "gpu" and count <= torch.cuda.device_count() else "gloo"
             dist.init_process_group(backend, init_method=address, rank=rank, world_size=count)
-        send("result", work(Place(where, Peers.of_world(timeout), strategy, loader_workers), *arguments))
+        send("result", work(WorkerContext(where, Peers.of_world(timeout), strategy, loader_workers), *arguments))
     except Exception as error:
         error.add_note(traceback.format_exc())
         send("error", error)

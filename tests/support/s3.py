@@ -12,7 +12,7 @@ import time
 
 import botocore.session
 
-from keepbest.processes import Child, free_port
+from keepbest.system.processes import Child, free_port
 
 
 class Servers(contextlib.ExitStack):

@@ -2,6 +2,7 @@
 
 import torch
 
+from keepbest.checkpoint.saving import Saver
 from keepbest.store import liveness
 from keepbest.store.location import open_storage
 from keepbest.store.ownership import Claim, wait_until_free
@@ -9,7 +10,6 @@ from keepbest.store.ranking import Retention
 from keepbest.store.records import Start
 from keepbest.store.runs import StoredCheckpoint, read_run, run_folder
 from keepbest.store.writer import AttemptWriter
-from keepbest.tensors.saving import Saver
 
 
 class Writer:

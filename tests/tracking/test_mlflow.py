@@ -9,14 +9,14 @@ import subprocess
 
 import pytest
 
-from keepbest.processes import free_port
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
+from keepbest.system.processes import free_port
 from keepbest.tracking import markdown
-from keepbest.tracking.artifacts import artifact_key
-from keepbest.tracking.mlflow_client import Mlflow
-from keepbest.tracking.mlflow_runs import RunMirror
-from keepbest.tracking.mlflow_sync import notice_dead_runs
+from keepbest.tracking.mlflow.client import Mlflow
+from keepbest.tracking.mlflow.runs import RunMirror
+from keepbest.tracking.mlflow.sync import notice_dead_runs
+from keepbest.tracking.prefect.artifacts import artifact_key
 from tests.support.commands import cli
 from tests.support.stores import Writer, pause
 from tests.support.views import mlflow_client, mlflow_runs

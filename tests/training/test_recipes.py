@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import keepbest
+from keepbest.data import batches
+from keepbest.data.feed import shuffled
+from keepbest.data.fetching import Fetcher, Request
 from keepbest.errors import InputError
-from keepbest.recipes import batches
-from keepbest.recipes.data import Fetcher, Request
-from keepbest.training.feed import shuffled
 from tests.support.stores import steps
 
 

@@ -1,0 +1,158 @@
+"""Items: the named objects of a checkpoint, and their state at one moment."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from keepbest.checkpoint.encoding import Encoder
+from keepbest.checkpoint.merging import identities, rebound_places
+from keepbest.checkpoint.stateful import get_state, is_stateful
+from keepbest.distributed.wrappers import parameter_names, replicated_parameters, without_wrappers
+from keepbest.errors import InputError
+from keepbest.store.manifest import Kind
+
+
+class State(SimpleNamespace):
+    """Plain values that are saved with each checkpoint: `State(labels=[...], tokens_seen=0)`."""
+
+    __slots__ = ("_keepbest_anchors",)  # By name: the objects that each value began with. See `merging`.
+
+    def __init__(self, /, **values: Any) -> None:
+        super().__init__(**values)
+        anchor(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name not in (anchors := _anchors(self)):
+            anchors[name] = identities(value, f"/{name}", 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).clear()
+        vars(self).update(state)
+
+
+def anchor(item: object) -> None:
+    """Take the objects that a `State` holds now for those that a resume will find in it."""
+    if isinstance(item, State):
+        _anchors(item).clear()
+        _anchors(item).update({name: identities(value, f"/{name}", 1) for name, value in vars(item).items()})
+
+
+def _anchors(state: State) -> dict[str, dict[str, int]]:
+    if not hasattr(state, "_keepbest_anchors"):
+        object.__setattr__(state, "_keepbest_anchors", {})
+    return state._keepbest_anchors  # type: ignore[no-any-return]
+
+
+class LoopState(State):
+    """keepbest's own record of the training loop."""
+
+
+class Files(State):
+    """Side files by name, such as a tokenizer's. They are stored once per run."""
+
+    @classmethod
+    def of(cls, contents: Mapping[str, bytes]) -> "Files":
+        return cls(**{name: torch.from_numpy(np.frombuffer(data, np.uint8).copy()) for name, data in contents.items()})
+
+
+@dataclass(frozen=True)
+class Detached:
+    """A module's or an optimizer's state, without the object."""
+
+    kind: Kind
+    state: dict[str, Any]
+
+
+def is_item(value: object) -> bool:
+    return isinstance(value, Detached) or is_stateful(value)
+
+
+def kind_of(name: str, item: object) -> Kind:
+    if not is_item(item):
+        raise InputError(
+            f'"{name}" is a {type(item).__name__}, which has no state_dict and load_state_dict. '
+            "Give a module, an optimizer or the like, or put plain values in keepbest.State(...)."
+        )
+    if isinstance(item, Detached):
+        return item.kind
+    kinds: list[tuple[Kind, Any]] = [
+        ("module", nn.Module),
+        ("optimizer", Optimizer),
+        ("scheduler", (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)),
+        ("loop", LoopState),
+        ("files", Files),
+    ]
+    return next((kind for kind, types in kinds if isinstance(item, types)), "state")
+
+
+@dataclass(frozen=True)
+class Captured:
+    """An item's state as JSON, and the live tensors that it refers to."""
+
+    kind: Kind
+    state: Any
+    tensors: dict[str, torch.Tensor]
+    replicated: frozenset[str] = frozenset()  # Keys of tensors that are known to be equal on all ranks.
+    rebound: tuple[str, ...] | None = None  # Of a `State`: the places that a restore must not fill in place.
+
+
+def capture(items: Mapping[str, Any]) -> dict[str, Captured]:
+    """Modules come first, so that their tensors are dealt to the same ranks at every save."""
+    kinds = {name: kind_of(name, item) for name, item in items.items()}
+    names = parameter_names(items) if "optimizer" in kinds.values() else {}
+    modules = [item for item in items.values() if isinstance(item, nn.Module)]
+    replicated = {found for module in modules for found in replicated_parameters(module)}
+    captured = {}
+    for name in sorted(items, key=lambda name: (kinds[name] != "module", name)):
+        item, same, encoder = items[name], replicated, Encoder(name)
+        if isinstance(item, Detached):
+            state = item.state
+        elif kinds[name] == "module":
+            with without_wrappers(item) as plain:
+                state = dict(plain.state_dict(keep_vars=True))
+        elif kinds[name] == "optimizer":
+            state = _keyed_by_name(item, names)
+            slots = (slots for parameter, slots in item.state.items() if id(parameter) in replicated)
+            same = {id(value) for values in slots if isinstance(values, dict) for value in values.values()}
+        else:
+            state, same = get_state(item), set()  # Each rank writes all of its own, which may differ.
+            encoder = Encoder(name, items, functions=not isinstance(item, State))
+        encoded = encoder.encode(state)
+        shared = frozenset(key for key, tensor in encoder.tensors.items() if id(tensor) in same)
+        rebound = _rebound(name, item, state, encoder) if isinstance(item, State) and kinds[name] == "state" else None
+        captured[name] = Captured(kinds[name], encoded, encoder.tensors, shared, rebound)
+    return captured
+
+
+def _rebound(name: str, item: State, state: Any, encoder: Encoder) -> tuple[str, ...]:
+    first = {place: found for places in _anchors(item).values() for place, found in places.items()}
+    if late := [place for place in encoder.inner_objects if place not in first]:
+        raise InputError(
+            f"{name}{late[0].replace('/', '.')} was created too late to be restored on a resume. "
+            "Create it along with its State."
+        )
+    return rebound_places(first, state)
+
+
+def _keyed_by_name(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    """Positions shift when a model's code is reordered; names do not. `#n` stands in for a missing name."""
+    state = optimizer.state_dict()
+    renamed = {
+        index: names.get(id(parameter), f"#{index}")
+        for packed, live in zip(state["param_groups"], optimizer.param_groups, strict=True)
+        for index, parameter in zip(packed["params"], live["params"], strict=True)
+    }
+    return state | {
+        "state": {renamed.get(index, index): slots for index, slots in state["state"].items()},
+        "param_groups": [group | {"params": [renamed[i] for i in group["params"]]} for group in state["param_groups"]],
+    }

@@ -1,0 +1,95 @@
+"""Cutting state into pieces of bounded size, dealing them to ranks, and copying them aside."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from keepbest.checkpoint import layout
+from keepbest.checkpoint.items import Captured
+from keepbest.checkpoint.layout import as_bytes, flattened
+from keepbest.distributed.shards import is_sharded, local_part
+
+RANK_0_KINDS = ("module", "optimizer", "files")  # For other kinds, each rank may have a state of its own.
+_BLOCK_BYTES = 64 * 2**20  # A power of two, since torch rounds pinned memory up to one.
+
+
+@dataclass(slots=True)
+class Piece:
+    """Elements `start` to `stop` of one tensor."""
+
+    item: str
+    key: str
+    start: int
+    stop: int
+    dtype: torch.dtype
+    whole_shape: tuple[int, ...] | None  # Set if the piece is the whole tensor.
+    is_parameter: bool
+    data: list[torch.Tensor]  # Flat; live memory, until `Stage.copy` replaces it.
+
+    @property
+    def size(self) -> int:
+        return (self.stop - self.start) * self.dtype.itemsize
+
+    def chunks(self) -> list[memoryview]:
+        return [as_bytes(part.cpu()) for part in self.data]
+
+    def has_nan(self) -> bool:
+        checkable = self.dtype.is_floating_point and self.dtype.itemsize > 1
+        return checkable and any(bool(part.view(self.dtype).amax().isnan()) for part in self.data)
+
+
+def my_pieces(captured: Mapping[str, Captured], rank: int, ranks: int) -> list[Piece]:
+    """What this rank writes: its shards, a fair share of what DDP replicates, and on rank 0 the rest."""
+    mine = []
+    dealt = [0] * ranks
+    for name, item in captured.items():
+        for key, tensor in item.tensors.items():
+            if key in item.replicated:
+                for piece in _cut(name, key, tensor):
+                    writer = dealt.index(min(dealt))
+                    dealt[writer] += piece.size
+                    if writer == rank:
+                        mine.append(piece)
+            elif rank == 0 or item.kind not in RANK_0_KINDS or is_sharded(tensor):
+                mine += _cut(name, key, tensor)
+    return mine
+
+
+def _cut(item: str, key: str, tensor: torch.Tensor) -> Iterator[Piece]:
+    local, first = local_part(tensor)
+    flat, count, most = flattened(local), local.numel(), layout.FILE_BYTES // tensor.dtype.itemsize
+    shape = tuple(tensor.shape) if count == tensor.numel() <= most else None
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    for start in range(0, count, most):
+        stop = min(start + most, count)
+        data = flat if count <= most else flat[start:stop]
+        yield Piece(item, key, first + start, first + stop, tensor.dtype, shape, is_parameter, [data])
+
+
+class Stage:
+    """Buffers that every save reuses: fresh memory would make the copy five times slower."""
+
+    def __init__(self) -> None:
+        self._blocks: list[torch.Tensor] = []
+
+    def copy(self, pieces: Sequence[Piece]) -> None:
+        """Point each piece at a copy of its data, so that training may change the original."""
+        devices = {piece.data[0].device for piece in pieces if piece.data[0].is_cuda}
+        position = 0
+        for piece in pieces:
+            rest: torch.Tensor | None = piece.data[0].view(torch.uint8)
+            piece.data = []
+            while rest is not None:
+                block, offset = divmod(position, _BLOCK_BYTES)
+                if block == len(self._blocks):
+                    self._blocks.append(
+                        torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
+                    )
+                room, size = _BLOCK_BYTES - offset, rest.numel()
+                part, rest = (rest, None) if size <= room else (rest[:room], rest[room:])
+                copy = self._blocks[block][offset : offset + min(size, room)]
+                piece.data.append(copy.copy_(part, non_blocking=part.is_cuda))
+                position += -(-min(size, room) // 64) * 64  # Aligned for any dtype.
+        for device in devices:
+            torch.cuda.current_stream(device).synchronize()

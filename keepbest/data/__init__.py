@@ -1,0 +1,1 @@
+"""Batches: where they come from, in which order, and their fingerprints."""

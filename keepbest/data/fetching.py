@@ -1,0 +1,155 @@
+"""A split's examples: opening it, and fetching batches whose randomness is fixed per example."""
+
+import contextlib
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from keepbest.checkpoint.stateful import GENERATORS
+from keepbest.data.hashing import example_hash
+from keepbest.data.ordering import is_default
+from keepbest.errors import InputError
+from keepbest.recipes import opened, randomness
+from keepbest.recipes.inspection import items_so_far, search_in
+from keepbest.recipes.randomness import OwnGenerators
+from keepbest.recipes.reach import names_used_by
+from keepbest.recipes.recipe import Recipe
+
+
+class Stream(Protocol):
+    """This worker's share of rows that arrive from elsewhere, such as Ray Data."""
+
+    total: int | None  # The rows of all workers together, where that was counted.
+
+    def rows(self, count: int) -> Iterator[list[dict[str, Any]]]:
+        """One pass, in lists of `count` rows; the last may be shorter."""
+
+
+def open_dataset(recipe: Recipe, split: str) -> Any:
+    # One fixed seed for all splits, ranks and runs: `random_split` then cuts the same way everywhere.
+    recipe.run._first_state.ready(items_so_far(recipe))
+    with randomness.preserved(), opened.reading("data"):
+        randomness.seed_all(0)
+        try:
+            dataset = recipe.dataset(split)
+        except KeyError as error:
+            if error.args != (split,):
+                raise
+            dataset = None
+    what = f'{type(recipe).__name__}.dataset("{split}")'
+    if dataset is None:
+        raise InputError(f'{what} has no such split. Name one that it has, or add "{split}" to the recipe.')
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"{what} returned a {type(dataset).__name__}. Return a map-style data set, with __len__ and "
+            "__getitem__; keepbest makes the loader. For a stream, define ray_dataset."
+        )
+    if len(dataset) == 0:
+        raise InputError(f"{what} is empty.")
+    return dataset
+
+
+def generators_of(recipe: Recipe, dataset: Any, split: str, *, saved_too: bool = True) -> OwnGenerators:
+    """Those that fetching could draw from. Without `saved_too`, the recipe's own are left to run on, and be saved."""
+    in_collate = names_used_by(type(recipe).collate) if saved_too else set()
+    roots = {"dataset": dataset} | {f"self.{name}": value for name, value in vars(recipe).items() if name in in_collate}
+    saved = () if saved_too else items_so_far(recipe).values()
+    spots = search_in(recipe, saved=saved).of(roots).items()
+    return OwnGenerators(
+        {p: s.value for p, s in spots if s.kind == "stateful" and isinstance(s.value, GENERATORS)}, split
+    )
+
+
+class Request(NamedTuple):
+    indices: Sequence[int]
+    salt: str  # With the index, it decides an example's random numbers.
+
+
+class Fetched(NamedTuple):
+    indices: Sequence[int]
+    batch: Any
+    hashes: list[int] | None
+    random_collate: bool
+
+
+class Fetcher:
+    """Turns a request into a batch, and leaves the random state as it was."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[list[Any]], Any],
+        *,
+        hashed: bool | Literal["if possible"] = False,
+        generators: OwnGenerators | None = None,
+    ) -> None:
+        self._dataset, self._collate, self._hashed = dataset, collate, hashed
+        self._own = generators or OwnGenerators()
+        self._random = False
+        # Data in memory is where steps are short enough for the cost of fetching to show.
+        self._in_memory = type(dataset) is TensorDataset and is_default(collate)
+
+    def __getitem__(self, request: Request) -> Fetched:
+        if self._in_memory and not self._hashed:  # It can draw no random number, and gives a batch in one go.
+            indices = torch.tensor(request.indices, device="cpu")
+            batch = [tensor.index_select(0, indices.to(tensor.device)) for tensor in self._dataset.tensors]
+            return Fetched(request.indices, batch, None, False)
+        before, own = randomness.get_states(), self._own.get_states()
+        if not self._random:
+            # Seeding each example costs more than fetching many a one, so it waits until it makes a difference.
+            fetched = self._assemble(request, seeded=False)
+            self._random = randomness.moved_since(before) or self._own.moved_since(own)
+            if not self._random:
+                return fetched
+        try:
+            return self._assemble(request, seeded=True)
+        finally:
+            randomness.set_states(before)
+            self._own.set_states(own)
+
+    def _seed(self, *parts: object) -> None:
+        randomness.seed_all(seed := randomness.derive_seed(*parts))
+        self._own.seed(seed)
+
+    def _assemble(self, request: Request, *, seeded: bool) -> Fetched:
+        examples = []
+        with opened.reading("examples"):
+            for index in request.indices:
+                if seeded:
+                    self._seed(request.salt, index)
+                examples.append(self._dataset[index])
+        hashes = self._hashes(examples) if self._hashed else None
+        if not seeded:
+            return Fetched(request.indices, self._collate(examples), hashes, False)
+        self._seed(request.salt, "collate", request.indices[0])
+        before, own = randomness.get_states(), self._own.get_states()
+        batch = self._collate(examples)
+        return Fetched(request.indices, batch, hashes, randomness.moved_since(before) or self._own.moved_since(own))
+
+    def _hashes(self, examples: list[Any]) -> list[int] | None:
+        with contextlib.suppress(InputError) if self._hashed == "if possible" else contextlib.nullcontext():
+            return [example_hash(example) for example in examples]
+        return None
+
+
+def fetch_all(fetcher: Fetcher, requests: Iterable[Request], processes: int, device: torch.device) -> Iterator[Fetched]:
+    if not processes:
+        return (fetcher[request] for request in requests)
+    loader: DataLoader[Any] = DataLoader(
+        fetcher,  # type: ignore[arg-type]
+        sampler=requests,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=processes,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # Without its own, starting a loader draws from the global one.
+        multiprocessing_context=multiprocessing.get_context("fork"),  # The recipe holds what cannot be pickled.
+    )
+    return iter(loader)
+
+
+def _unchanged(fetched: Any) -> Any:
+    return fetched

@@ -1,0 +1,243 @@
+"""One pass over a split in which each example reaches exactly one worker, once."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from torch import nn
+
+from keepbest.data.batches import to_device
+from keepbest.data.fetching import Fetcher, Request, Stream, fetch_all, generators_of, open_dataset
+from keepbest.data.hashing import example_hash, fingerprint_of
+from keepbest.data.ordering import collate_in_order, is_default
+from keepbest.distributed.parallel import scoring_mode, sharded_modules
+from keepbest.errors import InputError
+from keepbest.recipes import randomness
+from keepbest.recipes.inspection import find_items, modules_of
+from keepbest.recipes.recipe import Recipe, WorkerContext
+
+log = logging.getLogger(__name__)
+
+
+_TRIED_TWICE = 32
+
+
+@dataclass(frozen=True)
+class Block:
+    """A batch, and which examples it holds."""
+
+    batch: Any
+    ids: Sequence[Any]  # What people call them: their own ids, or their positions in the split.
+    keys: np.ndarray  # What pairs them across evaluations: hashes of their ids, or of their content.
+    contents: np.ndarray | None = None  # The hashes of their content, where those are known.
+
+
+class Split:
+    """A split as one worker sees it. Every worker makes one at the same time."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        name: str,
+        context: WorkerContext,
+        batch_size: int,
+        stream: Stream | None = None,
+        *,
+        purpose: Literal["validation", "evaluation", "prediction"] = "evaluation",
+    ) -> None:
+        self.recipe, self.name, self.context = recipe, name, context
+        self.batch_size, self._stream, self._purpose = batch_size, stream, purpose
+        self._keyed = purpose != "prediction"
+        self._fingerprint = recipe.fingerprint(name) if self._keyed else None
+        self._warned: set[str] = set()
+        self._ids, self._repeatable = None, True
+        self.total = stream.total if stream else None
+        if stream is None:
+            self._dataset = open_dataset(recipe, name)
+            self._generators = generators_of(recipe, self._dataset, name)
+            self.total = len(self._dataset)
+            self._ids = recipe.example_ids(name)
+            if self._ids is not None and not len(self._ids) == len(set(map(str, self._ids))) == self.total:
+                raise InputError(f'example_ids("{name}") must give {self.total} different ids, one per example.')
+            if self._keyed and self._ids is None and self._fingerprint is None:
+                self._check_repeatable(self.total)
+
+    def run(
+        self,
+        step: Callable[[Any], Any],
+        progress: Callable[[int], None] | None = None,
+        *,
+        first: int | None = None,
+        uncounted: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> Iterator[tuple[Block, Any]]:
+        """`step`'s result for each of this worker's batches, or for one of the `first` examples on every worker.
+
+        A step that must not count is taken within `uncounted`.
+        """
+        modules, device = modules_of(find_items(self.recipe)), self.context.device
+        done = 0
+        with randomness.preserved(device), scoring_mode(modules, self.context.peers):
+            for block, counts in self._in_step(self._blocks(first), modules):
+                randomness.seed_all(randomness.derive_seed("score", block.ids[0]), device)
+                before = None if done or "random" in self._warned else randomness.get_states(device)
+                with contextlib.nullcontext() if counts else uncounted():
+                    result = step(to_device(block.batch, device))
+                if before is not None and randomness.moved_since(before, device):
+                    self._warn_of_randomness(getattr(step, "__name__", "the step"))
+                if counts:
+                    yield block, result
+                    done += len(block.ids)
+                if progress:
+                    progress(done)
+
+    @property
+    def is_stream(self) -> bool:
+        return self._stream is not None
+
+    def fingerprint(self, keys: np.ndarray) -> str:
+        """Of the whole split, given the keys of all its examples."""
+        return (
+            fingerprint_of(keys) if self._fingerprint is None else f"{len(keys)}-{example_hash(self._fingerprint):016x}"
+        )
+
+    def content(self, mine: Iterable[int | None]) -> str | None:
+        """Of the examples as they are, given `content_of` each block of this worker. A collective."""
+        sums = [found for some in self.context.peers.gather(list(mine)) for found in some]
+        if None in sums or not self._repeatable:  # The recipe's word is then all that there is to go by.
+            return None if self._fingerprint is None else f"{example_hash(self._fingerprint):016x}"
+        return f"{sum(filter(None, sums)) % 2**64:016x}"
+
+    def read_content(self) -> tuple[str, str | None]:
+        """The fingerprint and the content, with a pass over the data alone."""
+        with randomness.preserved():
+            mine = [(block.keys, content_of(block)) for block in self._blocks(None, collated=False)]
+        keys = _joined(self.context.peers.gather(_joined([keys for keys, _ in mine])))
+        return self.fingerprint(keys), self.content(content for _, content in mine)
+
+    def _check_repeatable(self, total: int) -> None:
+        fetcher = Fetcher(self._dataset, _nothing, hashed=True, generators=self._generators)
+        request = Request(range(0, total, total // _TRIED_TWICE + 1), "")
+        self._repeatable = all(self.context.peers.gather(fetcher[request].hashes == fetcher[request].hashes))
+        if not self._repeatable:
+            self._warn(
+                "noise",
+                f'The examples of "{self.name}" differ each time that they are fetched, by a generator or a counter '
+                "that keepbest cannot seed. They are known by their positions, so other data of the same length would "
+                "pass for the same. Draw from the generators of Python, NumPy or torch, or define fingerprint(split).",
+            )
+
+    def _blocks(self, first: int | None, *, collated: bool = True) -> Iterator[Block]:
+        # Validation takes means, to which the order within a batch makes no difference.
+        in_order = collated and self._purpose != "validation" and not is_default(self.recipe.collate)
+        collate = self.recipe.collate if collated else _nothing
+        collate = functools.partial(collate_in_order, collate) if in_order else collate
+        for block in self._of_rows(collate, first) if self._stream else self._of_dataset(collate, first):
+            if not in_order or len(block.batch) == 1:
+                yield dataclasses.replace(block, batch=block.batch[0]) if in_order else block
+                continue
+            self._warn(
+                "order",
+                "collate seems to reorder its examples, so they are taken one at a time, to keep each result with its "
+                "id. That is slow: sort inside the step, or pack with enforce_sorted=False.",
+            )
+            for at, batch in enumerate(block.batch):
+                contents = None if block.contents is None else block.contents[at : at + 1]
+                yield Block(batch, block.ids[at : at + 1], block.keys[at : at + 1], contents)
+
+    def _of_dataset(self, collate: Callable[[list[Any]], Any], first: int | None) -> Iterator[Block]:
+        peers, total = self.context.peers, len(self._dataset)
+        start, stop = (0, min(total, first)) if first else share_of(total, peers.rank, peers.size)
+        size = first or self.batch_size
+        requests = (Request(range(at, min(at + size, stop)), "") for at in range(start, stop, size))
+        by_content = self._keyed and self._ids is None and self._fingerprint is None and self._repeatable
+        hashed: Any = by_content or (self._purpose == "evaluation" and "if possible")
+        fetcher = Fetcher(self._dataset, collate, hashed=hashed, generators=self._generators)
+        for fetched in fetch_all(fetcher, requests, 0 if first else self.context.loader_workers, self.context.device):
+            if fetched.random_collate:
+                self._warn_of_randomness("collate")
+            ids = fetched.indices if self._ids is None else [_plain(self._ids[index]) for index in fetched.indices]
+            contents = None if fetched.hashes is None else np.array(fetched.hashes, np.uint64)
+            yield Block(
+                fetched.batch, ids, contents if by_content and contents is not None else self._keys(ids), contents
+            )
+
+    def _of_rows(self, collate: Callable[[list[Any]], Any], first: int | None) -> Iterator[Block]:
+        assert self._stream is not None
+        for number, rows in enumerate(self._stream.rows(self.batch_size)):
+            if first and number:  # A stream must be drained before its next pass.
+                continue
+            if "id" not in rows[0]:
+                raise InputError(
+                    f'The rows of "{self.name}" have no "id" column, only {", ".join(rows[0])}. '
+                    "Rows arrive in any order, so each needs a unique id."
+                )
+            ids, contents = [_plain(row["id"]) for row in rows], None
+            by_content = self._keyed and self._fingerprint is None
+            if by_content or self._purpose == "evaluation":
+                with contextlib.nullcontext() if by_content else contextlib.suppress(InputError):
+                    contents = np.array([example_hash(row) for row in rows], np.uint64)
+            before = randomness.get_states()
+            batch = collate(rows)
+            if randomness.moved_since(before):
+                self._warn_of_randomness("collate")
+            yield Block(batch, ids, contents if by_content and contents is not None else self._keys(ids), contents)
+
+    def _keys(self, ids: Sequence[Any]) -> np.ndarray:
+        return np.array([example_hash(str(name)) for name in ids] if self._keyed else [], np.uint64)
+
+    def _in_step(self, blocks: Iterator[Block], modules: list[nn.Module]) -> Iterator[tuple[Block, bool]]:
+        """Sharded weights are gathered in every forward pass, so a worker that has run out of examples
+        must go on taking part. It repeats another's batch, which does not count."""
+        if not sharded_modules(modules):
+            yield from ((block, True) for block in blocks)
+            return
+        peers, filler = self.context.peers, None
+        while True:
+            block = next(blocks, None)
+            has_one = peers.gather(block is not None)
+            if not any(has_one):
+                return
+            if filler is None and not all(has_one):
+                filler = peers.gather(block if peers.rank == has_one.index(True) else None)[has_one.index(True)]
+            chosen = block or filler
+            assert chosen is not None
+            yield chosen, block is not None
+
+    def _warn_of_randomness(self, where: str) -> None:
+        self._warn(
+            "random",
+            f'{where} draws random numbers, so results on "{self.name}" depend on the batch size and the number of '
+            "workers. Draw them in the data set, where each example has its own seed.",
+        )
+
+    def _warn(self, subject: str, message: str) -> None:
+        if subject not in self._warned and self.context.peers.rank == 0:
+            log.warning("%s", message)
+        self._warned.add(subject)
+
+
+def content_of(block: Block) -> int | None:
+    """A sum that ties each example's content to its key, so that exchanging two examples' labels shows."""
+    return None if block.contents is None else int((block.contents * (block.keys | np.uint64(1))).sum(dtype=np.uint64))
+
+
+def _nothing(examples: list[Any]) -> None:
+    return None
+
+
+def share_of(total: int, rank: int, ranks: int) -> tuple[int, int]:
+    return -(-total * rank // ranks), -(-total * (rank + 1) // ranks)
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.uint64), *arrays])
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value

@@ -1,0 +1,134 @@
+"""Modules on several workers: DDP and FSDP, and scoring with them."""
+
+import contextlib
+import copy
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from keepbest.distributed.peers import Peers
+from keepbest.errors import InputError
+
+
+class Replicated(DistributedDataParallel):
+    """DDP that shows the module's own attributes, so that a recipe is the same at any number of workers."""
+
+    local = False  # While scoring: workers take different numbers of batches, so none may wait for another.
+
+    _is_built = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._is_built = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs) if self.local else super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("_"):
+                raise
+            return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("_") or name in vars(self) or name == "module" or hasattr(type(self), name)
+        if self._is_built and not own:
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy, such as an average of the weights, is not trained and needs no wrapper."""
+        return copy.deepcopy(self.module, memo)
+
+
+def prepare(
+    module: nn.Module, device: torch.device, workers: int, strategy: str, trains: bool, options: Mapping[str, Any]
+) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"run.prepare takes a torch.nn.Module, not a {type(module).__name__}.")
+    if workers > 1 and strategy == "fsdp":
+        return _shard(module, device, workers)
+    module.to(device)
+    if workers == 1 or not trains or not any(parameter.requires_grad for parameter in module.parameters()):
+        return module
+    # DDP regroups its gradient buckets after the first step, which changes the order of a sum over three or
+    # more workers. A resumed run would then drift from the unbroken one. This option keeps the buckets fixed.
+    defaults: dict[str, Any] = {"find_unused_parameters": workers > 2 and device.type == "cpu"}
+    return Replicated(module, device_ids=[device] if device.type == "cuda" else None, **(defaults | dict(options)))
+
+
+def _shard(module: nn.Module, device: torch.device, workers: int) -> nn.Module:
+    """Each layer of a stack is gathered on its own; the rest, tied weights included, with the root."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (workers,))
+    uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+    layers = [layer for layer in _layers(module) if all(uses[id(parameter)] == 1 for parameter in layer.parameters())]
+    for layer in [*layers, module]:
+        fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+    return module
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        is_layer = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(
+            child, nn.ModuleList | nn.ModuleDict
+        )
+        if not is_layer:
+            yield from _layers(child)
+        elif any(True for _ in child.parameters()):
+            yield child
+
+
+def sharded_modules(modules: Iterable[nn.Module]) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [inner for module in modules for inner in module.modules() if fsdp and isinstance(inner, fsdp.FSDPModule)]
+
+
+@contextlib.contextmanager
+def no_gradient_sync(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """For DDP. FSDP goes on reducing each micro-batch, since not doing so would keep whole gradients."""
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            if isinstance(module, DistributedDataParallel):
+                stack.enter_context(module.no_sync())
+        yield
+
+
+@contextlib.contextmanager
+def scoring_mode(modules: Iterable[nn.Module], peers: Peers) -> Iterator[None]:
+    """Evaluation mode with rank 0's buffers, which are the ones that get saved. All is put back afterwards."""
+    roots = list(modules)
+    modes = {inner: inner.training for module in roots for inner in module.modules()}
+    wrappers = [inner for inner in modes if isinstance(inner, Replicated)]
+    buffers = list(dict.fromkeys(buffer for module in roots for buffer in module.buffers())) if peers.size > 1 else []
+    own = [buffer.clone() for buffer in buffers] if peers.rank else []
+    with torch.no_grad():
+        for buffer in buffers:
+            shared = buffer.contiguous()
+            peers.share_tensor(shared)
+            buffer.copy_(shared)
+        for module in roots:
+            module.eval()
+        for wrapper in wrappers:
+            wrapper.local = True
+        try:
+            yield
+        finally:
+            for wrapper in wrappers:
+                wrapper.local = False
+            for module in roots:  # A module's own `train` may have more to undo than a flag.
+                module.train(modes[module])
+            for inner, training in modes.items():
+                inner.training = training
+            for buffer, value in zip(buffers, own, strict=False):
+                buffer.copy_(value)

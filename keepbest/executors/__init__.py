@@ -1,0 +1,1 @@
+"""Running a function on several workers: here, or on Ray."""

@@ -1,0 +1,1 @@
+"""Workers of a Ray TorchTrainer. Knows nothing of Prefect or MLflow."""

@@ -1,0 +1,81 @@
+"""A private Ray on this machine, which contacts nothing outside it."""
+
+import os
+import secrets
+import site
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+from keepbest.config.schema import Resources
+from keepbest.errors import InputError
+from keepbest.executors import gpus
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+
+
+def loopback_environment(folder: Path) -> dict[str, str]:
+    """What keeps the processes of a Ray that is started with it on this machine."""
+    # Ray asks three cloud-metadata addresses which cloud it is in, unless this file is in the home folder.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
+def settle(resources: Resources) -> Resources:
+    """Fill in the device and the CPUs, and refuse what this machine cannot give."""
+    workers, found = resources.workers, len(gpus.visible())
+    needed = gpus.needed(resources)
+    device = resources.device if resources.device != "auto" else "gpu" if found else "cpu"
+    if device == "gpu" and needed > found:
+        fix = (
+            "Set device=cpu, or use a cluster with GPUs"
+            if not found
+            else "Lower workers or gpus_per_worker, or set device=cpu"
+        )
+        raise InputError(f"Asked for {needed} GPU{'s' * (needed > 1)}, and this machine has {found or 'none'}. {fix}.")
+    most = max(4, 2 * cores())  # A few more workers than cores is slow, but lets anyone try several.
+    cpus = resources.cpus_per_worker or max(1, cores() // workers)
+    if workers * cpus > most:
+        raise InputError(
+            f"Asked for {workers} workers with {cpus} CPU each, and this machine has {cores()} cores, which keepbest "
+            f"counts as at most {most} CPUs. Lower workers or cpus_per_worker, or give a cluster's address."
+        )
+    if resources.resources_per_worker:
+        raise InputError(
+            f"Asked for the custom resources {', '.join(resources.resources_per_worker)}, which only a cluster "
+            "can have. Remove resources_per_worker, or give a cluster's address."
+        )
+    return resources.model_copy(update={"device": device, "cpus_per_worker": cpus})
+
+
+def start(resources: Resources, *, data_cpus: int) -> None:
+    """`resources` is settled. `data_cpus` are added for Ray Data, whose tasks would otherwise never be placed."""
+    scratch, real_home = Path(os.environ["KEEPBEST_SCRATCH"]), str(Path.home())
+    taken = gpus.reserve(resources) if resources.device == "gpu" else 0
+    os.environ.update(loopback_environment(scratch), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # Nobody can drain this Ray's only node.
+    quick_start: dict[str, Any] = {"worker_process_setup_hook": "keepbest.system.startup.collect_rarely"}
+    try:
+        ray.init(
+            address="local",
+            num_cpus=resources.workers * (resources.cpus_per_worker or 1) + data_cpus,
+            num_gpus=taken,
+            include_dashboard=False,
+            runtime_env={"env_vars": {"HOME": real_home}} | ({} if data_cpus else quick_start),
+            _temp_dir=str(scratch),
+        )
+    finally:
+        os.environ["HOME"] = real_home

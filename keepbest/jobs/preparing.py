@@ -1,0 +1,117 @@
+"""From a training job to a claimed run. All of this happens before Ray starts."""
+
+import logging
+import secrets
+import time
+from dataclasses import dataclass
+
+from keepbest.config.params import settle_params
+from keepbest.config.schema import Config
+from keepbest.errors import InputError
+from keepbest.jobs.resume_checks import check_finished_data, has_nothing_to_do, refuse_changes
+from keepbest.jobs.spec import TrainJob
+from keepbest.recipes.inspection import check_function, load_recipe, take_snapshot
+from keepbest.recipes.recipe import Recipe
+from keepbest.store import resolution
+from keepbest.store.absence import why_not_just_early
+from keepbest.store.location import open_storage
+from keepbest.store.ownership import Claim, wait_until_free
+from keepbest.store.records import Link, Start
+from keepbest.store.references import parse_reference
+from keepbest.store.runs import StoredCheckpoint, StoredRun
+from keepbest.system.provenance import package_versions
+from keepbest.training.assignment import Assignment
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A job that may go ahead. Nothing has been written yet."""
+
+    job: TrainJob
+    recipe: type[Recipe] | None  # None for a function.
+    config: Config  # With its parameters settled.
+    start: Start
+    previous: StoredRun | None
+    parent: StoredCheckpoint | None  # Whose weights it has yet to read.
+
+    def claim(self) -> tuple[Claim, Assignment]:
+        claim = Claim(
+            self.job.folder,
+            self.previous,
+            self.start,
+            files=self.job.bundle.stored_files,
+            params=self.config.params,
+            metric=self.config.checkpoint.metric,
+            mode=self.config.checkpoint.mode,
+        )
+        return claim, Assignment(self.job.folder, claim.token, self.config, self.start)
+
+
+def checked_recipe(job: TrainJob) -> tuple[type[Recipe] | None, Config]:
+    """The recipe, or None for a function; and the config with its parameters settled."""
+    if job.config.function:
+        check_function(job.bundle)
+        return None, job.config
+    recipe = load_recipe(job.bundle, ["dataset", "train_step", *(["eval_step"] if job.config.validates else [])])
+    config = job.config.model_copy(update={"params": settle_params(recipe.Params, job.config.params, job.origins)})
+    return recipe, config
+
+
+def prepare_run(job: TrainJob) -> Prepared | None:
+    """None if the run has already done what is asked."""
+    recipe, config = checked_recipe(job)
+    previous = wait_until_free(job.folder)
+    if previous and (previous.state.checkpoints or previous.state.damaged):
+        refuse_changes(previous, config, job.bundle)
+        if has_nothing_to_do(previous, config):
+            if recipe is not None:
+                check_finished_data(previous, recipe, config)
+            log.info("%s has already finished. Raise epochs or steps to extend it.", previous)
+            return None
+        parent, link, snapshot = None, previous.start.parent, previous.start.snapshot
+    else:
+        parent = _find_parent(config)
+        link = Link(uri=parent.uri, id=parent.saved.id) if parent else None
+        unchanged = previous and (previous.start.code, previous.state.params) == (job.bundle.code, config.params)
+        snapshot = (
+            previous.start.snapshot if previous and unchanged else recipe and take_snapshot(recipe, config.params)
+        )
+    seeds = (config.seed, previous.start.seed if previous else None, secrets.randbelow(2**31))
+    start = Start(
+        time=time.time(),
+        config=config.as_given(),
+        seed=next(seed for seed in seeds if seed is not None),
+        code=job.bundle.code,
+        snapshot=snapshot,
+        parent=link,
+        git=job.git,
+        packages=package_versions(),
+        user=job.user,
+        flow_run=job.flow_run,
+    )
+    return Prepared(job, recipe, config, start, previous, parent)
+
+
+def _find_parent(config: Config) -> StoredCheckpoint | None:
+    if config.init_from is None:
+        return None
+    try:
+        choice = resolution.resolve(config.init_from.ref, config.storage)
+    except InputError as error:
+        if not config.init_from.optional:
+            raise InputError(f"init_from: {error}") from None
+        reference = parse_reference(config.init_from.ref)
+        if doubt := why_not_just_early(reference, open_storage(config.storage), config.experiment):
+            raise InputError(
+                f"init_from: {error} It is optional only while nothing has been saved there yet. {doubt} "
+                "Correct it, or start from scratch with init_from=null."
+            ) from None
+        log.info("Starting from scratch, since the optional init_from names nothing yet. %s", error)
+        return None
+    for note in choice.notes:
+        log.warning("init_from: %s", note)
+    for name in config.init_from.items or ():
+        choice.checkpoint.item(name)
+    return choice.checkpoint

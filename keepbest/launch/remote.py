@@ -1,0 +1,141 @@
+"""A driver as a Ray Job on the user's cluster."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import queue
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ray.job_submission import JobSubmissionClient
+
+from keepbest.errors import InputError
+from keepbest.jobs.spec import SHIPPED_JOB, Job
+from keepbest.launch.lease import Lease
+from keepbest.launch.local import DRIVER_ENVIRONMENT, SAME_HASHES
+from keepbest.store.documents import checksum
+from keepbest.system.logs import chatter
+
+log = logging.getLogger(__name__)
+
+_OUTAGE_SECONDS = 120
+
+
+class RemoteDriver:
+    def __init__(self, job: Job) -> None:
+        address = str(job.ray_address)
+        try:
+            self._client = _connect(address)
+            live = [found for found in self._client.list_jobs() if not found.status.is_terminal()]
+        except Exception as error:  # Ray raises plain and unrelated types here.
+            raise InputError(
+                f"Cannot use the Ray cluster at {address}: {str(error).splitlines()[0][:200]} Give the address of "
+                "its dashboard, such as http://head:8265, and RAY_AUTH_TOKEN if it has one."
+            ) from None
+        key, flow_run = _identity(job), job.flow_run.id if job.flow_run else ""
+        earlier = next((found for found in live if (found.metadata or {}).get("keepbest.job") == key), None)
+        self._id = str(earlier.submission_id) if earlier else f"keepbest-{job.kind}-{uuid.uuid4().hex[:12]}"
+        self._lease = Lease(job.storage, self._id, job.grace_seconds)
+        if earlier and (earlier.metadata or {}).get("keepbest.flow_run") != flow_run and self._lease.is_being_renewed():
+            raise InputError(f"Another flow is running this very job, as {self._id}. Wait, or choose another run name.")
+        leased = not (job.kind == "train" and job.check_only) and self._lease.hold()
+        if earlier:
+            log.info("Reattached to the Ray job %s, which has gone on meanwhile.", self._id)
+        else:
+            self._submit(
+                job.but(lease=self._id if leased else None), {"keepbest.job": key, "keepbest.flow_run": flow_run}
+            )
+            log.info("Submitted the Ray job %s to %s", self._id, address)
+        self.lines: queue.Queue[str | None] = queue.Queue()
+        self._ending = "was still running"
+        threading.Thread(target=self._follow, name="keepbest-job-output", daemon=True).start()
+
+    def ask_to_stop(self) -> None:
+        """Ray sends SIGTERM, and waits for as long as the job's environment tells it to."""
+        with contextlib.suppress(OSError, RuntimeError):  # Unheard, the job stops when its lease runs out.
+            self._client.stop_job(self._id)
+
+    def close(self) -> str:
+        self._lease.release()
+        return f"({self._id}) {self._ending}"
+
+    def _submit(self, job: Job, metadata: dict[str, str]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            # This very keepbest goes along, with the job in it, so the cluster's own version does not matter.
+            package = Path(folder, "keepbest")
+            shutil.copytree(Path(__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
+            (package / SHIPPED_JOB).write_bytes(job.to_bytes())
+            try:
+                self._client.submit_job(
+                    entrypoint="exec python -P -m keepbest.system.startup keepbest.launch.driver --shipped",
+                    submission_id=self._id,
+                    runtime_env=_runtime_env(job, package),
+                    metadata=metadata,
+                )
+            except (OSError, RuntimeError, ValueError, TypeError) as error:
+                self._lease.release()
+                reason = str(error).strip().splitlines()[-1][:300]
+                raise InputError(f"The cluster did not take the job: {reason} Check cluster.runtime_env.") from None
+
+    def _follow(self) -> None:
+        """The log always streams from its start, so after a broken connection what was seen is skipped."""
+        seen, partial, answered = 0, "", time.monotonic()
+
+        def take(text: str, position: int) -> None:
+            nonlocal seen, partial, answered
+            *lines, partial = (partial + text[max(seen - position, 0) :]).split("\n")
+            seen, answered = max(seen, position + len(text)), time.monotonic()
+            for line in lines:
+                self.lines.put(line + "\n")
+
+        async def tail() -> None:
+            position = 0
+            async for text in self._client.tail_job_logs(self._id):
+                take(text, position)
+                position += len(text)
+
+        while True:
+            try:
+                asyncio.run(tail())
+                info, answered = self._client.get_job_info(self._id), time.monotonic()
+                if info.status.is_terminal():
+                    take(self._client.get_job_logs(self._id), 0)
+                    self._ending = f"ended as {info.status}: {(info.message or '').partition(chr(10))[0][:300]}"
+                    break
+            except Exception as error:
+                chatter(f"No answer from the cluster: {error!r}\n")
+                if time.monotonic() - answered > _OUTAGE_SECONDS:
+                    self._ending = f"could not be reached for {_OUTAGE_SECONDS} seconds"
+                    break
+            time.sleep(1)
+        self.lines.put(None)
+
+
+def _connect(address: str) -> JobSubmissionClient:
+    """Ray's client would prefer an address in the environment to the one that it is given."""
+    hidden = {name: os.environ.pop(name) for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS") if name in os.environ}
+    try:
+        return JobSubmissionClient(address)
+    finally:
+        os.environ.update(hidden)
+
+
+def _identity(job: Job) -> str:
+    """Equal for a job and its retry. Training is known by its run, so any later flow can pick it up."""
+    about_the_caller = {"origins", "user", "git"} | ({"flow_run"} if job.kind == "train" else set())
+    return checksum([job.model_dump_json(exclude=about_the_caller).encode()])
+
+
+def _runtime_env(job: Job, package: Path) -> dict[str, Any]:
+    own = job.runtime_env
+    stop_wait = {"RAY_JOB_STOP_WAIT_TIME_S": str(int(job.resources.timeouts.stop_seconds) + 4)}
+    return own | {
+        "env_vars": SAME_HASHES | DRIVER_ENVIRONMENT | stop_wait | own["env_vars"],
+        "py_modules": [str(package), *own.get("py_modules", [])],
+    }

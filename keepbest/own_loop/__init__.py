@@ -1,0 +1,1 @@
+"""Saving into a run from a loop of the user's own."""

@@ -1,0 +1,293 @@
+"""Saving into a run from a loop of your own. The framework callbacks and `keepbest import` use nothing else.
+
+Rank 0 writes alone, and no rank waits for another, unless the state is sharded. So it does not matter
+whether every rank calls `save` and `log`, or only rank 0. Every rank must call `restore`.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from keepbest.api import Checkpoint, Storage
+from keepbest.checkpoint.items import LoopState, anchor, is_item
+from keepbest.checkpoint.loading import read_own_item, restore
+from keepbest.checkpoint.matching import holds
+from keepbest.checkpoint.saving import Saver
+from keepbest.checkpoint.writer import Scribe, newest_whole
+from keepbest.config.origins import validate
+from keepbest.config.recording import as_recorded, was_recorded_as_text
+from keepbest.config.schema import Checkpointing
+from keepbest.distributed.peers import Peers
+from keepbest.errors import InputError, KeepbestError, StoppedError, did_you_mean, listing
+from keepbest.jobs.resume_checks import refuse_other_settings
+from keepbest.own_loop import ranks as own_ranks
+from keepbest.recipes.loose import LOOSE_ITEM, LooseState
+from keepbest.recipes.reach import Search
+from keepbest.recipes.side_files import side_files
+from keepbest.store.curves import Point
+from keepbest.store.location import Location, open_storage
+from keepbest.store.names import check_metric_name
+from keepbest.store.ownership import Claim, check_writable, wait_until_free
+from keepbest.store.records import Mode, Outcome, Start
+from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run, run_folder
+from keepbest.system.provenance import git_state, package_versions, user_name
+from keepbest.training.assignment import Assignment
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class FlowJob:
+    """Set while the train flow runs a training function. The flow has claimed the run, and will end it."""
+
+    assignment: Assignment
+    progress: Callable[..., None]
+
+
+flow_job: FlowJob | None = None
+
+
+class RunWriter:
+    """An open run, from `open_run`."""
+
+    def __init__(
+        self, folder: Location, settings: Checkpointing, scribe: Scribe | None, facts: Mapping[str, Any]
+    ) -> None:
+        self.uri = folder.uri
+        self._folder, self._settings, self._scribe, self._facts = folder, settings, scribe, facts
+        self._saver: Saver | None = None
+        self._peers: Peers | None = None  # Made once all ranks are needed.
+        self._step: int | None = None  # Of the last restore or save.
+        self._asked: int | None = None
+        self._resumed: StoredCheckpoint | None = None
+        self._side_files: dict[str, tuple[Any, dict[str, Any]]] = {}
+        self._restored: Mapping[str, Any] = {}
+        self._loose: LooseState | None = None
+        self._reported = 0.0
+        self._resuming = False
+
+    def restore(self, **items: Any) -> int:
+        """Load the newest whole checkpoint into live objects. Returns its step, or 0 for a new run."""
+        peers, wanted = self._peers_for(items, "restore"), {name: item for name, item in items.items() if is_item(item)}
+        loose: dict[str, Any] = {}
+
+        def load(checkpoint: StoredCheckpoint) -> None:
+            restore(checkpoint, wanted, peers)
+            loose.update(peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank)))
+
+        for item in wanted.values():
+            anchor(item)
+        found = self._resume(load, peers)
+        self._restored = wanted
+        self._loose = LooseState(lambda: wanted, lambda: wanted, functools.partial(Search, code=False))
+        self._loose.restore(loose.get("entries", {}), own_ranks.device_of(wanted))
+        return found.saved.step if found else 0
+
+    def latest(self) -> Checkpoint | None:
+        """The newest whole checkpoint, to resume from in some other way than `restore`."""
+        found = self._resume(StoredCheckpoint.check, Peers())
+        return Checkpoint(found) if found else None
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        """Add to the training curves. Names get the prefix `train_`."""
+        self._record(step, {f"train_{name.removeprefix('train_')}": value for name, value in _numbers(values).items()})
+
+    def save(
+        self, step: int, metrics: Mapping[str, Any] | None = None, *, epoch: int | None = None, **items: Any
+    ) -> None:
+        """Save named items as this step, with its scores. Returns once they are copied aside."""
+        self.save_items(step, items, metrics, epoch)
+
+    def save_items(
+        self, step: int, items: Mapping[str, Any], metrics: Mapping[str, Any] | None = None, epoch: int | None = None
+    ) -> None:
+        """`save`, for items whose names are not keywords."""
+        step, scores, metric = _whole(step), _numbers(metrics or {}), self._settings.metric
+        if scores and metric and metric not in scores:
+            raise InputError(
+                f'The run\'s metric is "{metric}", and the scores are {listing(scores)}.{did_you_mean(metric, scores)}'
+            )
+        peers, self._asked = self._peers_for(items, "save"), step
+        if self._scribe is None and peers.size == 1:
+            return
+        if self._saver is not None:
+            self._saver.wait()
+        scored = peers.on_first(lambda: self._continue_at(step))
+        files = {name: self._side_files_of(name, item) for name, item in items.items()}
+        # A tokenizer has files and no state.
+        stateful = {name: item for name, item in items.items() if is_item(item) or not files[name]}
+        if scored and not scores and holds(scored, stateful, peers):
+            log.warning("Step %d is already saved with its scores, and nothing has changed since.", step)
+            return
+        if self._saver is None:
+            attempt, tag = peers.share((self._scribe.attempt, self._scribe.tag) if self._scribe else (0, ""))
+            commit = self._scribe.commit if self._scribe else None
+            self._saver = Saver(self._folder, attempt, commit, peers, background=self._settings.background, tag=tag)
+            if self._resumed is not None:
+                self._saver.start_from(stateful, self._resumed)
+        self._record(step, scores, scored=bool(scores))
+        others = {key: value for some in files.values() for key, value in some.items()} | self._loose_item(items, peers)
+        self._saver.save(step, stateful | others, epoch=epoch, metrics=scores, **self._facts)
+        if peers.share(self._scribe is not None and self._scribe.watcher.stop_requested.is_set()):
+            self._saver.wait()
+            raise StoppedError(f"Stopped after saving step {step}.")
+
+    def _side_files_of(self, name: str, item: Any) -> dict[str, Any]:
+        if name not in self._side_files or self._side_files[name][0] is not item:
+            self._side_files[name] = (item, side_files({name: item}))
+        return self._side_files[name][1]
+
+    def _loose_item(self, items: Mapping[str, Any], peers: Peers) -> dict[str, LoopState]:
+        """What has changed inside the restored objects and is no part of their state, such as `requires_grad`."""
+        same = self._loose is not None and all(items.get(name) is item for name, item in self._restored.items())
+        entries = self._loose.collect() if self._loose and same else {}
+        return {LOOSE_ITEM: LoopState(entries=entries)} if any(peers.gather(bool(entries))) else {}
+
+    def _peers_for(self, items: Mapping[str, Any], action: str) -> Peers:
+        if own_ranks.need_each_other(items):
+            own_ranks.meet(f"{self.uri}/{action}", action)
+            self._peers = self._peers or Peers.of_world()
+        return self._peers or Peers()
+
+    def _resume(self, load: Callable[[StoredCheckpoint], None], peers: Peers) -> StoredCheckpoint | None:
+        self._resuming = True
+        if self._saver is not None:
+            self._saver.wait()
+        run = peers.on_first(self._current_run)
+        self._resumed = found = newest_whole(run, load, self._scribe, peers) if run else None
+        if self._scribe is not None and self._step is None:
+            step = found.saved.step if found else 0
+            self._scribe.resume_from(step)
+            self._step = step
+        return found
+
+    def _current_run(self) -> StoredRun | None:
+        if self._scribe is not None:
+            self._scribe.check_not_removed()
+        return read_run(self._folder)
+
+    def _continue_at(self, step: int) -> StoredCheckpoint | None:
+        """Refuses a step that cannot come next. Returns the step's newest save, if that has scores."""
+        assert self._scribe is not None
+        state = self._scribe.state
+        if self._step is None and state.checkpoints and step <= state.step:
+            raise InputError(
+                f"{self._scribe.run} already has step {state.step}, so step {step} cannot follow it. "
+                "Call run.restore(...) first to resume, or choose another run name."
+            )
+        if self._step is None:
+            self._scribe.resume_from(state.step)
+        elif step < self._step:
+            raise InputError(f"Step {step} cannot follow step {self._step}. Count on from what run.restore returns.")
+        self._step, latest = step, self._scribe.run.latest
+        return latest if latest and latest.saved.step == step and latest.saved.metrics else None
+
+    def _record(self, step: int, values: Mapping[str, float], *, scored: bool = False) -> None:
+        if self._scribe is None or not values:
+            return
+        self._scribe.logbook.add({name: [Point(_whole(step), value, time.time())] for name, value in values.items()})
+        if flow_job and (scored or time.monotonic() - self._reported > 0.25):
+            self._reported = time.monotonic()
+            flow_job.progress(
+                done=int(step), total=flow_job.assignment.config.steps, unit="step", metrics=values, scored=scored
+            )
+
+    def _close(self, *, failed: bool) -> None:
+        with contextlib.suppress(KeepbestError, RuntimeError) if failed else contextlib.nullcontext():
+            try:
+                if self._saver is not None:
+                    self._saver.wait()
+            finally:
+                if self._scribe is not None:
+                    self._scribe.close()
+
+
+@contextlib.contextmanager
+def open_run(
+    name: str | None = None,
+    *,
+    storage: Storage = None,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    params: object = None,
+    keep_best: int | None = 3,
+    keep_last: int | None = 2,
+    background: bool = True,
+) -> Iterator[RunWriter]:
+    """Open "EXPERIMENT/RUN" for writing, in a `with` block. Under the train flow, the config decides instead.
+
+    `params` is a mapping or a config object: a dataclass, a namespace, OmegaConf's or pydantic's.
+    """
+    opened, is_first, claim = time.time(), own_ranks.rank() == 0, None
+    recorded: dict[str, Any] | None
+    if flow_job is not None:
+        job = flow_job.assignment
+        folder, token, settings, recorded = job.folder, job.token, job.config.checkpoint, job.config.params
+    else:
+        given = {
+            "metric": metric,
+            "mode": mode,
+            "keep_best": keep_best,
+            "keep_last": keep_last,
+            "background": background,
+        }
+        folder, settings = folder_of(name, storage), validate(Checkpointing, given, {})
+        claim = _claim(folder, settings, params) if is_first else None
+        token, recorded = (claim.token, claim.state.params) if claim else ("", None)
+    writer = None
+    try:
+        scribe = Scribe(folder, token, settings, own_ranks.count()) if is_first else None
+        writer = RunWriter(folder, settings, scribe, {"params": recorded, "start": f"starts/{token}.json"})
+        yield writer
+        writer._close(failed=False)
+        if claim is not None:
+            claim.finish("finished")
+    except BaseException as error:
+        try:
+            if writer is not None:
+                writer._close(failed=True)
+        finally:  # Also after a second Ctrl-C, or the run would stay claimed for as long as this process lives.
+            if claim is not None:
+                outcome: Outcome = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+                with contextlib.suppress(KeepbestError):  # The user's own error matters more.
+                    claim.give_up(outcome, repr(error), extending=writer is None or writer._resuming)
+        raise
+    if not is_first and writer._asked is not None:
+        own_ranks.confirm_saved(folder, writer._asked, opened)
+
+
+def folder_of(name: str | None, storage: Storage) -> Location:
+    experiment, slash, run = (name or "").partition("/")
+    if not slash:
+        raise InputError(f'A run is named "EXPERIMENT/RUN", such as "digits/first", not {name!r}.')
+    return run_folder(open_storage(storage), experiment, run)
+
+
+def _claim(folder: Location, settings: Checkpointing, given: object) -> Claim:
+    params = None if given is None else as_recorded(given)
+    check_writable(folder)
+    previous: StoredRun | None = wait_until_free(folder)
+    if previous and previous.state.checkpoints:
+        if params != previous.state.params and was_recorded_as_text(previous.state.params, given):
+            params = previous.state.params
+        refuse_other_settings(previous, params, settings)
+    start = Start(time=time.time(), git=git_state(os.getcwd()), packages=package_versions(), user=user_name())
+    return Claim(folder, previous, start, params=params, metric=settings.metric, mode=settings.mode)
+
+
+def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    try:
+        return {check_metric_name(k): float(v.item() if hasattr(v, "item") else v) for k, v in values.items()}
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise InputError(f'Metrics must be single numbers by name, such as {{"val_loss": 0.3}}: {error}.') from None
+
+
+def _whole(step: Any) -> int:
+    if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= step < 10**18:
+        raise InputError(f"A step is a whole number from 0 up, not {step!r:.40}.")
+    return int(step)

@@ -1,0 +1,1 @@
+"""Finding and starting the Prefect and MLflow servers."""

@@ -1,0 +1,1 @@
+"""The kinds of place that a store can be in."""

@@ -1,0 +1,1 @@
+"""Logs, child processes, signals, the home folder and provenance."""

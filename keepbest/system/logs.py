@@ -1,0 +1,80 @@
+"""Three kinds of output: messages for people, progress, and library chatter that goes to a file.
+
+The first two are records of the "keepbest" logger. The terminal and Prefect each listen to it.
+"""
+
+import functools
+import logging
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from keepbest.system.home import home, home_folder
+
+log = logging.getLogger("keepbest")
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int | None
+    unit: str
+    metrics: Mapping[str, float]
+    scored: bool = False  # It carries fresh validation scores.
+
+    def __str__(self) -> str:
+        count = f"{self.unit} {self.done}" + (f"/{self.total}" if self.total else "")
+        return f"{count}  {format_metrics(self.metrics)}".rstrip()
+
+
+def format_metrics(metrics: Mapping[str, float | None]) -> str:
+    return "  ".join(f"{name} {'nan' if value is None else format(value, '.4g')}" for name, value in metrics.items())
+
+
+def progress(event: Mapping[str, Any]) -> None:
+    update = Progress(
+        event["done"], event["total"], event["unit"], event.get("metrics", {}), event.get("scored", False)
+    )
+    log.info("%s", update, extra={"progress": update})
+
+
+class Occasionally(logging.Filter):
+    """For plain lines: lets every message through, but progress only now and then."""
+
+    def __init__(self, seconds: float = 10) -> None:
+        super().__init__()
+        self._seconds = seconds
+        self._shown: tuple[float, Progress | None] = (float("-inf"), None)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        update: Progress | None = getattr(record, "progress", None)
+        if update is None:
+            return True
+        (when, last), is_end = self._shown, update.done == update.total
+        wait = 0 if is_end and (update.scored or update.unit != "step") else 1 if update.scored else self._seconds
+        if (last and (last.done, last.metrics) == (update.done, update.metrics)) or record.created - when < wait:
+            return False
+        self._shown = (record.created, update)
+        return True
+
+
+def log_file() -> Path:
+    """This process's file of library chatter."""
+    return Path(log_stream().name)
+
+
+def log_stream() -> TextIO:
+    return _open(home())
+
+
+def chatter(text: str) -> None:
+    log_stream().write(text)
+
+
+@functools.cache
+def _open(_home: Path) -> TextIO:
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+    return (home_folder("logs") / name).open("a", buffering=1, encoding="utf-8", errors="replace")

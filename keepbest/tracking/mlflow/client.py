@@ -1,0 +1,130 @@
+"""A connection to MLflow, with the few operations that make publishing repeatable."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import mlflow
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+
+from keepbest.errors import KeepbestError
+from keepbest.services import addresses
+from keepbest.store.documents import checksum
+from keepbest.system.home import home_folder
+
+T = TypeVar("T")
+
+
+def milliseconds(seconds: float) -> int:
+    return int(seconds * 1000)
+
+
+class Mlflow:
+    """Each method changes only what differs, and `changes` counts what it changed."""
+
+    def __init__(self) -> None:
+        # By default one call to a server that is down blocks for four minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        self.uri = addresses.mlflow_uri()
+        self.changes = 0
+        self._experiments: dict[str, str] = {}
+        _set_global_uri(self.uri)
+        with self.lock("start"):  # Processes that create the SQLite tables together trip over each other.
+            self.client: Any = MlflowClient(self.uri)
+
+    def lock(self, name: str) -> FileLock:
+        """MLflow has no create-if-absent, so publishers on this machine take turns."""
+        return FileLock(home_folder("mlflow/locks") / checksum([name.encode()])[:2])
+
+    def experiment_id(self, name: str) -> str:
+        if name not in self._experiments:
+            found = self.client.get_experiment_by_name(name)
+            if found is not None and found.lifecycle_stage != "active":
+                raise KeepbestError(
+                    f'The MLflow experiment "{name}" was deleted. Restore it, or purge it with "mlflow gc".'
+                )
+            self._experiments[name] = found.experiment_id if found else self._create_experiment(name)
+        return self._experiments[name]
+
+    def _create_experiment(self, name: str) -> str:
+        embedded = self.uri == addresses.embedded_mlflow_uri()
+        artifacts = str(home_folder("mlflow/artifacts") / name) if embedded else None  # Else they go to ./mlruns.
+        self.changes += 1
+        try:
+            return str(
+                self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+            )
+        except MlflowException:
+            if found := self.client.get_experiment_by_name(name):  # Another process was quicker.
+                return str(found.experiment_id)
+            raise
+
+    def run_for(self, experiment: str, identity: str, name: str, started: float) -> Any:
+        """The run with this identity, created if need be. One that a user deleted is returned, and left alone."""
+        experiment_id, identity = self.experiment_id(experiment), checksum([identity.encode()])
+        query = f"tags.`keepbest.id` = '{identity}'"
+        found = self.client.search_runs([experiment_id], query, ViewType.ALL, order_by=["attributes.run_id"])
+        if found:
+            return self.client.get_run(found[0].info.run_id)
+        self.changes += 1
+        return self.client.create_run(experiment_id, milliseconds(started), {"keepbest.id": identity}, name)
+
+    def describe(self, run: Any, params: Mapping[str, str], tags: Mapping[str, str | None]) -> None:
+        new_params = [Param(name, value) for name, value in params.items() if name not in run.data.params]
+        new_tags = [RunTag(name, value) for name, value in tags.items() if value and run.data.tags.get(name) != value]
+        for kind, entries in (("params", new_params), ("tags", new_tags)):
+            for batch in _batched(entries, 100):
+                self.client.log_batch(run.info.run_id, **{kind: batch})
+                self.changes += 1
+
+    def log_metrics(self, run_id: str, metrics: Iterable[Metric]) -> None:
+        for batch in _batched(metrics, 1000):
+            self.client.log_batch(run_id, metrics=batch)
+            self.changes += 1
+
+    def log_dataset(self, run: Any, name: str, fingerprint: str, examples: int | None, context: str) -> None:
+        digest = dataset_digest(fingerprint)
+        if all((found.dataset.name, found.dataset.digest) != (name, digest) for found in run.inputs.dataset_inputs):
+            source = json.dumps({"tags": {"fingerprint": fingerprint}})
+            dataset = Dataset(name, digest, "code", source, profile=json.dumps({"num_rows": examples}))
+            self.client.log_inputs(run.info.run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", context)])])
+            self.changes += 1
+
+    def set_status(self, run: Any, status: str, ended: float | None) -> None:
+        if run.info.status != status:
+            self.changes += 1
+            if status == "RUNNING":
+                self.client.update_run(run.info.run_id, status)
+            else:
+                self.client.set_terminated(run.info.run_id, status, milliseconds(ended) if ended else None)
+
+
+def _set_global_uri(uri: str) -> None:
+    """The registry finds logged models through it. MLflow also exports it, where it would pass for the user's."""
+    before = os.environ.get("MLFLOW_TRACKING_URI")
+    mlflow.set_tracking_uri(uri)
+    if before is None:
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+def explain(error: Exception) -> str:
+    text = addresses.without_password(str(error)) or type(error).__name__
+    return (
+        "it does not answer" if "Max retries" in text or "timed out" in text else text.splitlines()[0][:200].rstrip(".")
+    )
+
+
+def dataset_digest(fingerprint: str) -> str:
+    return fingerprint[-8:] or "unknown"
+
+
+def _batched(entries: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(entries)
+    while batch := list(itertools.islice(remaining, size)):
+        yield batch

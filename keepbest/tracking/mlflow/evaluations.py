@@ -1,0 +1,66 @@
+"""An evaluation in MLflow: a run whose input is the checkpoint's model."""
+
+import math
+
+from mlflow.entities import LoggedModelInput, Metric
+
+from keepbest.store.evaluations import StoredEvaluation
+from keepbest.tracking import markdown
+from keepbest.tracking.mlflow import names as mlflow_names
+from keepbest.tracking.mlflow.client import Mlflow, dataset_digest, milliseconds
+from keepbest.tracking.mlflow.runs import RunMirror
+
+
+def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEvaluation) -> dict[str, str]:
+    """Returns links to the run and its report. `training` is up to date."""
+    record, checkpoint = evaluation.record, evaluation.checkpoint
+    model = training.models.get(record.checkpoint.id)
+    name = f"evaluate {checkpoint.run.name}@step={record.checkpoint.step} on {record.split}"
+    with mlflow.lock(record.id):
+        run = mlflow.run_for(evaluation.run.experiment, f"{evaluation.run.name}/{record.id}", name, record.time)
+        experiment_id, run_id = run.info.experiment_id, run.info.run_id
+        links = {
+            "run": mlflow_names.run_url(experiment_id, run_id),
+            "report": mlflow_names.run_url(experiment_id, run_id, "/artifacts/report.html"),
+        }
+        if run.info.lifecycle_stage != "active":
+            return links
+        if "keepbest.report" not in run.data.tags and (report := evaluation.report_file.read_if_present()):
+            mlflow.client.log_text(run_id, report.decode(), "report.html")
+            mlflow.describe(run, {}, {"keepbest.report": evaluation.report_file.uri})
+        if run.info.status == "FINISHED":
+            return links
+
+        note = (
+            [markdown.link(f"Checkpoint {checkpoint}", mlflow_names.model_url(experiment_id, model.model_id))]
+            if model
+            else []
+        )
+        note.append(markdown.link(f"Training run {checkpoint.run.name}", training.url or ""))
+        if record.flow_run:
+            note.append(markdown.link(f"Prefect flow run {record.flow_run.name}", record.flow_run.url or ""))
+        facts = {"checkpoint_uri": checkpoint.uri, "checkpoint_id": record.checkpoint.id, "split": record.split}
+        tags = {
+            "keepbest.evaluation": evaluation.folder.uri,
+            "mlflow.user": record.user,
+            "mlflow.source.name": str(record.code),
+        }
+        mlflow.describe(
+            run, mlflow_names.flat(record.params) | facts, tags | {"mlflow.note.content": "\n\n".join(note)}
+        )
+        mlflow.log_dataset(run, record.split, record.data, record.examples, "evaluation")
+        if model and not run.inputs.model_inputs:
+            mlflow.client.log_inputs(run_id, models=[LoggedModelInput(model.model_id)])
+
+        when, step = milliseconds(record.time), record.checkpoint.step
+        dataset = {"dataset_name": record.split, "dataset_digest": dataset_digest(record.data)}
+        metrics = []
+        for metric, value in record.metrics.items():
+            finite = math.isfinite(value)
+            owner = {"model_id": model.model_id, **dataset} if model and finite else {}
+            metrics.append(Metric(mlflow_names.key(metric), value if finite else math.nan, when, step, **owner))
+            for end, bound in zip(("low", "high"), record.intervals.get(metric) or (), strict=False):
+                metrics.append(Metric(mlflow_names.key(f"{metric}.{end}"), bound, when, step))
+        mlflow.log_metrics(run_id, metrics)
+        mlflow.set_status(run, "FINISHED", record.time)
+        return links

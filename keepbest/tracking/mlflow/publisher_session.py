@@ -1,0 +1,78 @@
+"""What the publisher's process can be asked to do. No failure of MLflow gets past it."""
+
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from keepbest.services.addresses import without_password
+from keepbest.store.aliases import Alias
+from keepbest.store.evaluations import read_evaluation
+from keepbest.store.location import Location
+from keepbest.system.events import Channel
+from keepbest.tracking.mlflow.client import Mlflow, explain
+from keepbest.tracking.mlflow.evaluations import publish_evaluation
+from keepbest.tracking.mlflow.registry import publish_alias
+from keepbest.tracking.mlflow.runs import RunMirror
+from keepbest.tracking.mlflow.sync import mirror_of, notice_dead_runs
+
+_RETRY_SECONDS = 30
+
+
+class Session:
+    def __init__(self) -> None:
+        self.channel = Channel(sys.stdout)
+        self._mlflow: Any = None
+        self._mirrors: dict[str, Any] = {}
+        self._announced: str | None = None
+        self._retry_at = 0.0
+
+    def attempt(self, work: Callable[[], dict[str, Any]], *, now: bool) -> dict[str, Any]:
+        if not now and time.monotonic() < self._retry_at:
+            return {}
+        try:
+            result = work()
+        except Exception as error:
+            print(without_password(traceback.format_exc()), file=sys.stderr)
+            self._mlflow, self._mirrors, self._retry_at = None, {}, time.monotonic() + _RETRY_SECONDS
+            self.channel.send("trouble", reason=explain(error))
+            return {}
+        if self._retry_at:
+            self._retry_at = 0
+            self.channel.send("recovered")
+        return result
+
+    def connect(self) -> Any:
+        self._mlflow = self._mlflow or Mlflow()
+        return self._mlflow
+
+    def run(self, uri: str, *, final: bool = True) -> dict[str, Any]:
+        if uri not in self._mirrors:
+            notice_dead_runs(self.connect(), Location(uri).parent.parent.name)
+            self._mirrors[uri] = RunMirror(self.connect(), Location(uri))
+        mirror = self._mirrors[uri]
+        mirror.update(final=final)
+        if not final and mirror.url != self._announced:
+            self._announced = mirror.url
+            self.channel.send("link", url=mirror.url)
+        return {"run": mirror.url}
+
+    def evaluation(self, uri: str, folder: str) -> dict[str, Any]:
+        self.run(uri)
+        mirror = self._mirrors[uri]
+        stored = read_evaluation(mirror.run, Location(folder))
+        assert stored is not None
+        return dict(publish_evaluation(self.connect(), mirror, stored))
+
+    def alias(self, storage: str, experiment: str, name: str) -> dict[str, Any]:
+        mlflow = self.connect()
+        return {
+            "version": publish_alias(
+                mlflow, Alias(Location(storage), experiment, name), lambda run: mirror_of(mlflow, run)
+            )
+        }
+
+    def check(self) -> dict[str, Any]:
+        self.connect().client.search_experiments(max_results=1)
+        return {}

@@ -1,0 +1,169 @@
+"""How keepbest's flows and tasks run: against a server that exists, with their messages in its log."""
+
+import atexit
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
+
+import prefect
+from prefect.cache_policies import NO_CACHE
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.events import emit_event
+from prefect.events.worker import EventsWorker
+from prefect.logging import get_run_logger
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settings, temporary_settings
+
+from keepbest.errors import InputError, RecipeError
+from keepbest.services import addresses, servers
+from keepbest.store.records import FlowRun
+from keepbest.store.runs import StoredCheckpoint
+from keepbest.system import logs
+from keepbest.system.home import home
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_task_runs: list[UUID] = []
+
+
+class _Flow(prefect.Flow[P, R]):
+    """A flow that, called with no server configured, brings its own."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with connected():
+            return super().__call__(*args, **kwargs)
+
+
+def flow(function: Callable[P, R]) -> prefect.Flow[P, R]:
+    return _Flow(function, name=function.__name__, persist_result=False)
+
+
+def task(function: Callable[P, R]) -> prefect.Task[P, R]:
+    """A task whose keepbest messages go to its Prefect log. Nothing is cached: the store is the only truth."""
+
+    @functools.wraps(function)
+    def logged(*args: P.args, **kwargs: P.kwargs) -> R:
+        if context := TaskRunContext.get():
+            _task_runs.append(context.task_run.id)
+        with _messages_to_prefect():
+            try:
+                return function(*args, **kwargs)
+            except RecipeError as error:
+                if error.details:  # A task within this one has logged it.
+                    raise
+                # Prefect repeats an exception's message four times, so the traceback is logged apart from it.
+                get_run_logger().error("%s", error)
+                lines = str(error).splitlines()
+                summary = RecipeError(f"{lines[0]} {lines[-1]}")
+                summary.details = str(error)
+                raise summary from None
+
+    name = function.__name__.replace("_", "-")
+    return prefect.Task(logged, name=name, cache_policy=NO_CACHE, persist_result=False)
+
+
+def current_flow_run() -> FlowRun:
+    run = _flow_run()
+    ui = addresses.without_password(get_current_settings().ui_url or "").rstrip("/")
+    return FlowRun(id=str(run.id), name=run.name, url=f"{ui}/runs/flow-run/{run.id}")
+
+
+def announce(event: str, checkpoint: StoredCheckpoint, **more: str) -> None:
+    """An event for the triggers in prefect.yaml. Its payload is the checkpoint's JSON, and `more`."""
+    run = checkpoint.run
+    resource = {"prefect.resource.id": f"keepbest.run.{run.state.id}", "keepbest.experiment": run.experiment}
+    emit_event(event, resource=resource, payload=checkpoint.to_json() | more)
+
+
+def default_run_name() -> str:
+    """Unique, sortable, and the same for every retry of this flow run."""
+    run = _flow_run()
+    when = run.expected_start_time or run.created
+    return f"{when:%Y%m%d-%H%M%S}-{run.id.hex[-6:]}"
+
+
+def _flow_run() -> Any:
+    context = FlowRunContext.get()
+    assert context is not None and context.flow_run is not None
+    return context.flow_run
+
+
+class _ToPrefect(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self._logger = get_run_logger()
+        self.addFilter(logs.Occasionally(30))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._logger.log(record.levelno, "%s", record.getMessage())
+
+
+@contextlib.contextmanager
+def _messages_to_prefect() -> Iterator[None]:
+    handler, level, propagate = _ToPrefect(), logs.log.level, logs.log.propagate
+    outer = [found for found in logs.log.handlers if isinstance(found, _ToPrefect)]  # Of the task around this one.
+    logs.log.handlers = [found for found in logs.log.handlers if found not in outer] + [handler]
+    logs.log.setLevel(logging.INFO)
+    logs.log.propagate = False
+    try:
+        yield
+    finally:
+        logs.log.handlers = [found for found in logs.log.handlers if found is not handler] + outer
+        logs.log.setLevel(level)
+        logs.log.propagate = propagate
+
+
+@contextlib.contextmanager
+def connected() -> Iterator[None]:
+    if FlowRunContext.get():
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        if get_current_settings().api.url:
+            check_server()
+        else:
+            running = addresses.running_service("prefect")
+            ui = running or addresses.last_address("prefect") or f"http://127.0.0.1:{addresses.PREFECT_PORT}"
+            url = running or _embedded_server(home())
+            stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_UI_URL: ui}))
+        stack.callback(_deliver_everything)
+        yield
+
+
+def check_server() -> str:
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise InputError(
+                f"Cannot reach the Prefect server at {addresses.without_password(str(client.api_url))} ({error}). "
+                "Start it, or unset PREFECT_API_URL (or change the Prefect profile) to use the embedded one."
+            )
+        return addresses.without_password(str(client.api_url))
+
+
+@functools.cache
+def _embedded_server(_home: object) -> str:
+    server = servers.start_prefect()
+    atexit.register(server.child.stop)
+    return server.url
+
+
+def _deliver_everything() -> None:
+    """Task runs reach the server as events, some time later. An embedded server must not stop before that."""
+    EventsWorker.drain_all(timeout=10)
+    APILogWorker.drain_all(timeout=10)
+    wanted = TaskRunFilter(id=TaskRunFilterId(any_=list(_task_runs)))
+    deadline = time.monotonic() + 10
+    with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+        while _task_runs and time.monotonic() < deadline:
+            found = client.read_task_runs(task_run_filter=wanted)
+            if sum(bool(run.state and run.state.is_final()) for run in found) == len(_task_runs):
+                break
+            time.sleep(0.1)
+    _task_runs.clear()

@@ -1,0 +1,59 @@
+"""Training goes on while its views are down."""
+
+import os
+
+from keepbest.services import servers
+from keepbest.system.processes import free_port
+from tests.support.commands import command, eventually, finish, start
+from tests.support.views import mlflow_runs, prefect_rows
+
+
+def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills_the_gap(project, home, tmp_path):
+    gate, port = tmp_path / "go on", free_port()
+    recipe = project.add(f"""
+    def strike(self):
+        while self.run.step > 100 and not os.path.exists({str(gate)!r}):
+            time.sleep(0.1)
+        time.sleep(0.04 * (self.run.step < 100))
+""")
+    arguments = [
+        "train",
+        project.config,
+        f"recipe={project.folder / recipe}",
+        "epochs=20",
+        "--storage",
+        project.storage,
+    ]
+    server = servers.start_prefect(port)
+    try:
+        flow = start(
+            *arguments, PREFECT_API_URL=f"{server.url}/api", MLFLOW_TRACKING_URI=f"http://127.0.0.1:{free_port()}"
+        )
+        before = eventually(lambda: project.run() and project.run().state.step)
+        server.child.kill()
+        eventually(lambda: project.run().state.step > before)
+        server = servers.start_prefect(port)
+        gate.touch()
+        outcome = finish(flow)
+    finally:
+        server.child.stop()
+
+    assert (outcome.status, project.run().state.attempt, project.run().state.step) == (0, 1, 200), outcome.err
+    assert outcome.err.count("warning:") == 1 and '"keepbest sync" fills the gap' in outcome.err
+    assert prefect_rows(home, "select state_type from flow_run") == [("COMPLETED",)]
+
+    # An empty server of a team's own, which keeps the artifacts itself.
+    from mlflow import MlflowClient
+
+    arguments = ["mlflow", "server", "--workers", "1", "--port", str(port := free_port())]
+    mlflow = servers.Server(
+        "Team", port, "/health", arguments, os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    )
+    try:
+        mlflow.wait_until_ready()
+        assert command("sync", "--storage", project.storage, "--json", MLFLOW_TRACKING_URI=mlflow.url).json["changes"]
+        (run,) = mlflow_runs(client := MlflowClient(mlflow.url))
+        assert (run.info.status, len(client.get_metric_history(run.info.run_id, "train_loss"))) == ("FINISHED", 200)
+    finally:
+        mlflow.child.kill()
+    assert run.info.artifact_uri.startswith("mlflow-artifacts:") and list((home / "team").rglob("MLmodel"))

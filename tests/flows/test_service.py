@@ -1,0 +1,287 @@
+"""keepbest as a service: one `keepbest up`, real deployments, and a browser."""
+
+import contextlib
+import json
+import re
+import shutil
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import pyarrow.parquet as pq
+import pytest
+
+import keepbest
+from keepbest.store.location import Location
+from keepbest.store.runs import read_run
+from keepbest.system.processes import free_port
+from tests.support.commands import cli, command, eventually, finish, start
+from tests.support.projects import Project
+from tests.support.views import family, living, mlflow_runs
+
+
+@dataclass
+class Service:
+    folder: Path
+    home: Path
+    prefect: str
+    mlflow: str
+    process: object
+    banner: str
+
+    def api(self, path, **body):
+        return self.send("POST", path, body).json()
+
+    def send(self, method, path, body=None):
+        """503 is how a Prefect server on SQLite asks its clients to try again."""
+
+        def answered():
+            reply = httpx.request(method, f"{self.prefect}/api/{path}", json=body, timeout=60)
+            return reply.status_code != 503 and reply.raise_for_status()
+
+        return eventually(answered)
+
+    def flow_runs(self, flow, deployment):
+        names = {"flows": {"name": {"any_": [flow]}}, "deployments": {"name": {"any_": [deployment]}}}
+        return self.api("flow_runs/filter", sort="EXPECTED_START_TIME_ASC", **names)
+
+    def ended(self, flow, deployment):
+        """The deployment's first flow run to have ended, once there is one."""
+
+        def found():
+            return [run for run in self.flow_runs(flow, deployment) if run["end_time"]]
+
+        run = eventually(found, 240, f"{flow}/{deployment}")[0]
+        assert run["state_type"] == "COMPLETED", run["state"]["message"]
+        return run
+
+    def artifacts(self, run):
+        return self.api("artifacts/filter", sort="CREATED_DESC", flow_runs={"id": {"any_": [run["id"]]}})
+
+    def run_prefect(self, *arguments):
+        return start(
+            *arguments,
+            program="prefect",
+            cwd=self.folder,
+            PREFECT_API_URL=f"{self.prefect}/api",
+            PREFECT_HOME=self.home / "cli",
+        )
+
+    def client(self):
+        from mlflow import MlflowClient
+
+        return MlflowClient(self.mlflow)
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    root = tmp_path_factory.mktemp("service")
+    folder, home = root / "my project", root / "home"
+    assert cli("init", folder).status == 0
+    ports = free_port(), free_port()
+    process = start("up", "--prefect-port", ports[0], "--mlflow-port", ports[1], cwd=folder, KEEPBEST_HOME=home)
+    try:
+        banner = ""
+        while "Ctrl-C" not in banner:
+            banner += (line := process.stdout.readline())
+            assert line, finish(process).err
+        yield Service(folder, home, *(f"http://127.0.0.1:{port}" for port in ports), process, banner)
+    finally:
+        process.terminate()
+        process.wait(90)
+
+
+@pytest.fixture
+def service(running, monkeypatch):
+    monkeypatch.setenv("KEEPBEST_HOME", str(running.home))
+    return running
+
+
+@pytest.fixture(scope="module")
+def chain(running):
+    """One manual training, and the evaluation and promotion that follow from it."""
+    arguments = [
+        "-p",
+        "config=config.yaml",
+        "-p",
+        'overrides={"run": "first", "workers": 1}',
+        "--watch",
+        "--watch-interval",
+        "1",
+    ]
+    watched = finish(running.run_prefect("deployment", "run", "train/manual", *arguments))
+    assert watched.status == 0, watched.out + watched.err
+    deployments = [("train", "manual"), ("evaluate", "after-train"), ("promote", "after-evaluate")]
+    return {flow: running.ended(flow, name) for flow, name in deployments}
+
+
+def test_up_prints_its_links_and_registers_deployments_with_usable_forms(service):
+    assert service.mlflow in service.banner and f"export PREFECT_API_URL={service.prefect}/api" in service.banner
+    flows = {flow["id"]: flow["name"] for flow in service.api("flows/filter")}
+    deployments = {f"{flows[found['flow_id']]}/{found['name']}": found for found in service.api("deployments/filter")}
+    assert set(deployments) == {
+        *("train/manual", "train/nightly", "promote/after-evaluate"),
+        *("evaluate/manual", "evaluate/nightly", "evaluate/after-train"),
+    }
+    for name, wanted in (
+        ("train/manual", {"config", "overrides"}),
+        ("evaluate/manual", {"ref", "storage", "overrides"}),
+    ):
+        fields = deployments[name]["parameter_openapi_schema"]["properties"]
+        assert wanted <= set(fields) and all(field["description"] for field in fields.values())
+    assert deployments["train/nightly"]["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
+
+
+def test_a_second_up_and_a_busy_port_get_clear_messages(service, tmp_path):
+    again = command("up", cwd=tmp_path)
+    assert again.status == 2 and f"already runs for this home folder, at {service.prefect}" in again.err
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        refused = command("up", "--prefect-port", port, cwd=tmp_path, KEEPBEST_HOME=tmp_path)
+    assert refused.status == 2 and f"Port {port} is not free" in refused.err and "--prefect-port" in refused.err
+
+
+def test_a_manual_training_is_followed_by_its_evaluation_and_a_champion(service, chain):
+    best = keepbest.resolve("digits/first@best")
+    assert chain["evaluate"]["parameters"]["ref"] == best.uri and keepbest.resolve("digits@champion") == best
+
+    artifacts = service.artifacts(chain["train"])
+    assert {"progress", "table", "image", "markdown"} == {artifact["type"] for artifact in artifacts}
+    bests = [json.loads(artifact["data"])[0] for artifact in artifacts if artifact["key"] == "digits--first-best"]
+    assert bests[0]["uri"] == best.uri and len(bests) > 2  # One for each new best.
+    assert [artifact["data"] for artifact in artifacts if artifact["type"] == "progress"] == [100]
+    assert any(service.mlflow in artifact["data"] for artifact in artifacts if artifact["type"] == "markdown")
+    assert "artifacts/report.html" in service.artifacts(chain["evaluate"])[0]["data"]
+    tasks = service.api(
+        "task_runs/filter", sort="EXPECTED_START_TIME_ASC", flow_runs={"id": {"any_": [chain["train"]["id"]]}}
+    )
+    assert [(task["name"].rpartition("-")[0], task["state_type"]) for task in tasks] == [
+        (name, "COMPLETED") for name in ("check-config", "train-on-ray", "record-run", "announce-run")
+    ]
+    training, evaluation = mlflow_runs(service.client(), "digits")  # Promotion reused the evaluation.
+    assert evaluation.inputs.model_inputs[0].model_id in {model.model_id for model in training.outputs.model_outputs}
+
+
+def test_the_champion_predicts_through_mlflow_in_a_new_process_and_through_the_flow(service, chain, tmp_path):
+    script = """
+import mlflow, pandas, sklearn.datasets
+x, y = sklearn.datasets.load_digits(return_X_y=True)
+model = mlflow.pyfunc.load_model("models:/digits@champion")
+frame = pandas.DataFrame({"pixels": list(x / 16)})
+frame.to_parquet("input.parquet", row_group_size=500)
+digits = model.predict(x / 16)["digit"]
+assert (digits == y).mean() > 0.95 and (model.predict(frame)["digit"] == digits).all()
+print(digits.tolist())
+"""
+    expected = command("-c", script, program="python", cwd=tmp_path, MLFLOW_TRACKING_URI=service.mlflow).json
+    arguments = ["digits@champion", "workers=2", "--input", "input.parquet", "--out", "out", "--json"]
+    assert command("predict", *arguments, cwd=tmp_path).json["rows"] == 1797
+
+    table = pq.read_table(tmp_path / "out").sort_by("id")
+    assert (table["id"].to_pylist(), table["digit"].to_pylist()) == (list(range(1797)), expected)
+    assert service.api("flow_runs/filter", flows={"name": {"any_": ["predict"]}})  # The command used the server.
+    assert "is not empty" in cli("predict", "digits", "--out", tmp_path / "out").err
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_a_browser_walks_from_a_score_to_its_checkpoint_training_run_and_flow_run(service, chain):
+    from playwright.sync_api import expect, sync_playwright
+
+    _, evaluation = mlflow_runs(service.client(), "digits")
+    best = keepbest.resolve("digits/first@best")
+    page_of = f"{service.mlflow}/#/experiments/{evaluation.info.experiment_id}/runs/{evaluation.info.run_id}"
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+        page = browser.new_page(viewport={"width": 1400, "height": 900})
+
+        def follow(name):
+            link = page.get_by_role("link", name=name).first
+            expect(link).to_be_visible()
+            page.goto(page.evaluate("link => link.href", link.element_handle()))
+
+        page.goto(f"{page_of}?workflowType=machine_learning")
+        expect(page.get_by_text("test_accuracy", exact=True).first).to_be_visible()
+        follow(f"Checkpoint digits/first@step={best.step}")
+        expect(page.get_by_text(best.id).first).to_be_visible()
+        follow(re.compile("^first$"))
+        expect(page.get_by_text("train_loss", exact=True).first).to_be_visible()
+        follow(f"Prefect flow run {chain['train']['name']}")
+        expect(page.get_by_text(chain["train"]["name"]).first).to_be_visible()
+        assert page.url.startswith(service.prefect)
+
+        page.goto(f"{page_of}/artifacts/report.html?workflowType=machine_learning")
+        expect(page.frame_locator("iframe").get_by_role("heading", name="Confusion matrix")).to_be_visible()
+
+
+def test_a_schedule_fires_piled_up_runs_give_one_and_a_cancel_saves_for_the_retry(service, tmp_path):
+    toy = Project(tmp_path / "toy", tmp_path / "store")
+    gate = tmp_path / "hurry"
+    recipe = toy.add(f"    def strike(self): time.sleep(0 if os.path.exists({str(gate)!r}) else 0.3)")
+    overrides = {
+        "run": None,
+        "epochs": 40,
+        "storage": toy.storage,
+        "recipe": str(toy.folder / recipe),
+        "checkpoint": None,
+    }
+    (nightly,) = service.api(
+        "deployments/filter", flows={"name": {"any_": ["train"]}}, deployments={"name": {"any_": ["nightly"]}}
+    )
+    # While the pool is paused, scheduled runs pile up as they do while its worker is down.
+    service.send("PATCH", "work_pools/keepbest", {"is_paused": True})
+    schedule = {"schedule": {"interval": 3}, "parameters": {"config": str(toy.config), "overrides": overrides}}
+    (created,) = service.send("POST", f"deployments/{nightly['id']}/schedules", [schedule]).json()
+
+    def fired(*states):
+        return [run for run in service.flow_runs("train", "nightly") if run["state_name"] in states]
+
+    eventually(lambda: len(fired("Late")) >= 2, what="late runs")
+    service.send("PATCH", "work_pools/keepbest", {"is_paused": False})
+    (run,) = eventually(lambda: fired("Cancelled") and fired("Running"), what="one run to start")
+    service.send("DELETE", f"deployments/{nightly['id']}/schedules/{created['id']}")
+    for waiting in fired("Scheduled", "Late"):
+        with contextlib.suppress(httpx.HTTPStatusError):  # The server may have removed it with its schedule.
+            service.send("DELETE", f"flow_runs/{waiting['id']}")
+
+    runs = Location(toy.storage) / "toy/runs"
+    eventually(lambda: runs.names() and (runs / runs.names()[0] / "curves").names())
+    assert finish(service.run_prefect("flow-run", "cancel", run["id"])).status == 0
+    eventually(lambda: run["id"] in {found["id"] for found in fired("Cancelled")})
+    stopped = eventually(lambda: (found := read_run(runs / runs.names()[0])).status != "running" and found)
+    assert stopped.status == "stopped" and stopped.state.step == stopped.history()["train_loss"][-1].step
+
+    gate.touch()
+    assert finish(service.run_prefect("flow-run", "retry", run["id"])).status == 0
+    eventually(lambda: fired("Completed"), 240)
+    (name,) = runs.names()
+    assert [attempt.from_step for attempt in toy.run(name).state.attempts] == [0, stopped.state.step]
+    assert not service.api("task_runs/filter", task_runs={"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})
+
+
+def test_doctor_passes_what_works_and_says_how_to_fix_the_rest(service):
+    good = command("doctor", "config.yaml", "--json", cwd=service.folder).json
+    assert [(found["check"], found["ok"]) for found in good] == [
+        (name, True) for name in ("storage", "ray", "mlflow", "prefect")
+    ]
+    assert "2 workers" in good[1]["detail"]
+
+    dead = f"127.0.0.1:{free_port()}"
+    wrong = {
+        "MLFLOW_TRACKING_URI": f"http://me:hush@{dead}",
+        "PREFECT_API_URL": f"http://{dead}/api",
+        "RAY_ADDRESS": dead,
+    }
+    bad = command("doctor", "--storage", "/proc/keepbest", **wrong)
+    assert bad.status == 1 and bad.out.count("FAIL") == 4 and "hush" not in bad.out
+    assert all(name in bad.out for name in wrong)
+
+
+def test_ctrl_c_stops_everything(service):
+    processes = family(service.process.pid)
+    service.process.send_signal(signal.SIGINT)
+    assert service.process.wait(90) == 0
+    eventually(lambda: not living(processes), 10)
