@@ -1,5 +1,6 @@
 """Time and memory of evaluation and prediction as the data grows tenfold."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.measuring import extra_memory, timed
-from keepbest.data.parquet import ParquetRows, list_parquet
-from keepbest.evaluation.prediction import predict_checkpoint
-from keepbest.evaluation.task import Task, evaluate_checkpoint
-from keepbest.jobs.planning import find_checkpoint, plan_evaluation
-from keepbest.recipes.inspection import load_recipe
+from keepbest import calls
 from keepbest.store.location import Location
 from tests.support.projects import Project
 from tests.support.ranks import on_ranks
@@ -38,11 +35,10 @@ def stream(folder: Path) -> None:
     project.train(recipe=project.add(RECIPE), epochs=1)
     for count in (100_000, 1_000_000):
         source = _write_input(folder / f"{count}.parquet", count)
-        job = plan_evaluation(
-            find_checkpoint("toy", project.storage), None, {"params.scored": count, "batch_size": 512}
-        )
         for what in ("evaluate", "predict a split", "predict Parquet"):
-            seconds, extra = on_ranks(1, _measure, what, job, source, Location(str(folder / f"{what} {count}")))[0]
+            overrides = {"params.scored": count, "batch_size": 512, "cpus_per_worker": 1}
+            out = str(folder / f"{what} {count}")
+            seconds, extra = on_ranks(1, _measure, what, project.storage, overrides, source.uri, out)[0]
             print(f"{what}, {count:,} examples: {seconds:.1f} s, {extra / 1e6:.0f} MB extra", flush=True)
 
 
@@ -55,16 +51,15 @@ def _write_input(file: Path, count: int) -> Location:
     return Location(str(file))
 
 
-def _measure(place: Any, what: str, job: Any, source: Location, out: Location) -> tuple[float, int]:
-    recipe = load_recipe(job.bundle)
-    task, seconds = Task.of(job, recipe), []
+def _measure(context: Any, what: str, storage: str, overrides: Any, source: str, out: str) -> tuple[float, int]:
+    importlib.import_module("keepbest.jobs.predict")  # So that imports do not count as memory.
+    seconds = []
 
     def work() -> None:
         if what == "evaluate":
-            evaluate_checkpoint(recipe, task, place, dict)
+            calls.evaluate_here("toy", storage, overrides)
         else:
-            rows = ParquetRows(list_parquet(source), 0, 1) if "Parquet" in what else None
-            predict_checkpoint(recipe, task, out, "part", place, dict, rows)
+            calls.predict_here("toy", out, storage, overrides, None, source if "Parquet" in what else None)
 
     extra = extra_memory(lambda: seconds.append(timed(work)))
     return seconds[0], extra

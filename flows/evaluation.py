@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from keepbest.jobs.comparing import evaluations
 from keepbest.results import comparison
 from keepbest.tasks.evaluation import (
     evaluate_on_ray,
-    evaluate_under_each_code,
+    evaluate_side_by_side,
     nominate,
     record_evaluation,
     resolve_checkpoint,
@@ -34,10 +33,10 @@ def evaluate(
     """
     checkpoint = resolve_checkpoint(ref, storage, config)
     with Publisher() as mlflow:
-        scored = evaluate_on_ray(checkpoint, config, overrides, force)
-        result = record_evaluation(scored.evaluation, mlflow)
+        evaluation, reused = evaluate_on_ray(checkpoint, config, overrides, force)
+        result = record_evaluation(evaluation, mlflow)
     nominate(checkpoint, config, overrides)
-    return result | {"reused": scored.reused}
+    return result | {"reused": reused}
 
 
 @flow
@@ -53,10 +52,9 @@ def compare(
         overrides: As for evaluate. They apply to both checkpoints.
         config: A YAML config whose evaluate block to use, in place of the runs' own.
     """
-    challenger, other = resolve_checkpoint(a, storage, config), resolve_checkpoint(b, storage, config)
+    pair = [resolve_checkpoint(ref, storage, config) for ref in (a, b)]
     with Publisher() as mlflow:
-        ours = evaluate_under_each_code(challenger, config, overrides)
-        theirs = evaluate_under_each_code(other, config, overrides, next(iter(ours.values())))
-        for scored in (*theirs.values(), *ours.values()):
-            record_evaluation(scored.evaluation, mlflow)
-    return comparison.at_their_best(evaluations(ours), evaluations(theirs)).to_json()
+        ours, theirs = evaluate_side_by_side(pair, config, overrides)
+        for evaluation in (*theirs.values(), *ours.values()):
+            record_evaluation(evaluation, mlflow)
+    return comparison.at_their_best(ours, theirs).to_json()

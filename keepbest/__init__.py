@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from keepbest.api import Checkpoint, RunInfo, load_checkpoint, resolve, runs
+    from keepbest.calls import evaluate, train
     from keepbest.checkpoint.items import State
     from keepbest.config.params import Params
     from keepbest.errors import DamagedCheckpointError, InputError, KeepbestError, StoreError
@@ -24,15 +25,18 @@ __all__ = [
     "RunWriter",
     "State",
     "StoreError",
+    "evaluate",
     "load_checkpoint",
     "open_run",
     "resolve",
     "runs",
+    "train",
 ]
 
 # Names are imported on first use, so that resolving a reference never pays for torch.
 _MODULES = {
     "api": ("Checkpoint", "RunInfo", "load_checkpoint", "resolve", "runs"),
+    "calls": ("evaluate", "train"),
     "config.params": ("Params",),
     "errors": ("DamagedCheckpointError", "InputError", "KeepbestError", "StoreError"),
     "recipes.recipe": ("Recipe", "Run"),

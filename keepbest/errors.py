@@ -49,6 +49,8 @@ class WorkerLostError(KeepbestError):
 class StoppedError(KeepbestError):
     """The job was asked to stop, and did."""
 
+    by_keyboard = False
+
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the closest choice; or nothing."""

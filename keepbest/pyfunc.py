@@ -1,6 +1,7 @@
 """What `mlflow.pyfunc.load_model` calls. Logged models name this module, so its path is a promise."""
 
 import json
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,17 @@ from keepbest.data.ordering import collate_in_order
 from keepbest.data.parquet import rows_of
 from keepbest.distributed.parallel import scoring_mode
 from keepbest.errors import InputError
+from keepbest.evaluation.outputs import as_array
 from keepbest.evaluation.restoring import restoring
-from keepbest.recipes import randomness
+from keepbest.executors.isolation import left_as_it_was
+from keepbest.recipes.context import WorkerContext
+from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.inspection import find_items, load_recipe, modules_of
-from keepbest.recipes.recipe import WorkerContext
 from keepbest.recipes.source import Bundle, stored_copy
 from keepbest.store import resolution
 from keepbest.store.records import Link
+
+_one_at_a_time = threading.RLock()  # While a recipe runs, its modules hide any of the host's with the same names.
 
 
 class Model:
@@ -31,11 +36,14 @@ class Model:
         if code is None:
             raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
         bundle = stored_copy(run.folder, code, checkpoint.manifest.opened) if code.files else Bundle(code=code)
-        recipe_type = load_recipe(bundle.but(started_in=None), ["predict_step"])
+        self._code = UsersCode(bundle.but(started_in=None))
         self._context = WorkerContext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        arguments = (recipe_type, run.state.params or {}, run.start.snapshot, checkpoint, self._context)
-        with randomness.preserved(self._context.device), restoring(*arguments) as recipe:
-            self.recipe = recipe
+        with _one_at_a_time, self._code.entered(), left_as_it_was():
+            recipe_type = load_recipe(self._code, ["predict_step"])
+            with restoring(
+                recipe_type, run.state.params or {}, run.start.snapshot, checkpoint, self._context
+            ) as recipe:
+                self.recipe = recipe
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         """Rows of a table become dicts, and rows of an array 1-tuples. A list holds the examples themselves."""
@@ -47,7 +55,11 @@ class Model:
             examples = [(row,) for row in model_input]
         else:
             examples = list(model_input)
-        with scoring_mode(modules_of(find_items(self.recipe)), self._context.peers):
+        with (
+            _one_at_a_time,
+            self._code.entered(),
+            scoring_mode(modules_of(find_items(self.recipe)), self._context.peers),
+        ):
             batches = collate_in_order(self.recipe.collate, examples)
             outputs = [_plain(self.recipe.predict_step(to_device(batch, self._context.device))) for batch in batches]
         plain = outputs[0] if len(outputs) == 1 else {key: _joined([one[key] for one in outputs]) for key in outputs[0]}
@@ -60,7 +72,7 @@ class Model:
 
 def _plain(output: Any) -> dict[str, Any]:
     named = output if isinstance(output, Mapping) else {"prediction": output}
-    return {key: value.numpy(force=True) if isinstance(value, torch.Tensor) else value for key, value in named.items()}
+    return {key: as_array(value) if isinstance(value, torch.Tensor) else value for key, value in named.items()}
 
 
 def _joined(parts: list[Any]) -> Any:

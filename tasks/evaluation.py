@@ -7,16 +7,13 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import deployment
 
 from keepbest.config.loading import load_config
-from keepbest.errors import KeepbestError
-from keepbest.jobs.comparing import Scored, Showings, under_each_code
+from keepbest.jobs import outcomes
+from keepbest.jobs.comparing import Showings, plan_comparison, score_side_by_side
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation
-from keepbest.jobs.spec import EvaluateJob
+from keepbest.jobs.spec import Job
 from keepbest.launch.running import run_job
-from keepbest.results.report import render_report
 from keepbest.results.wording import score_rows
-from keepbest.store.evaluations import StoredEvaluation, read_evaluation
-from keepbest.store.location import Location
-from keepbest.store.pins import pinned
+from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.runs import StoredCheckpoint
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow.publisher import Publisher
@@ -39,28 +36,22 @@ def resolve_checkpoint(ref: str, storage: str | None, config: str | None) -> Sto
 @task
 def evaluate_on_ray(
     checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides, force: bool = False
-) -> Scored:
+) -> tuple[StoredEvaluation, bool]:
     """Score the checkpoint on Ray workers, unless they find that this data was scored before."""
-    return _score(checkpoint, plan_evaluation(checkpoint, config, overrides).but(force=force))
+    return outcomes.evaluated(checkpoint, plan_evaluation(checkpoint, config, overrides).but(force=force), run_on_ray)
 
 
 @task
-def evaluate_under_each_code(
-    checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides, like: Scored | None = None
-) -> Showings:
-    """Score it with the current recipe, and with its run's own copy where that differs. `like` fixes the data."""
-    return under_each_code(checkpoint, config, overrides, _score, like)
+def evaluate_side_by_side(pair: list[StoredCheckpoint], config: str | None, overrides: Overrides) -> list[Showings]:
+    """Score both on one group of workers: with the current recipe, and with each run's own copy where that differs."""
+    return score_side_by_side(pair, plan_comparison(pair, config, overrides), run_on_ray)
 
 
 @task
 def record_evaluation(evaluation: StoredEvaluation, mlflow: Publisher) -> dict[str, Any]:
     """Write the report, and publish the scores with their lineage."""
     record, checkpoint, report = evaluation.record, evaluation.checkpoint, evaluation.report_file
-    try:
-        if report.read_if_present() is None:
-            report.create(render_report(evaluation).encode())
-    except KeepbestError as error:
-        log.warning("The report was not written. %s", error)
+    result = outcomes.reported(evaluation)
     links = mlflow.publish_evaluation(evaluation)
     paragraphs = [
         f"{markdown.code(checkpoint.uri)} on {record.examples:,} examples of {markdown.code(record.split)}",
@@ -72,7 +63,7 @@ def record_evaluation(evaluation: StoredEvaluation, mlflow: Publisher) -> dict[s
         key = artifacts.artifact_key("evaluation", checkpoint.run.experiment)
         create_markdown_artifact("\n\n".join(paragraphs), key=key, description=f"Scores of {markdown.text(checkpoint)}")
     links = {"mlflow": links.get("run", ""), "prefect": current_flow_run().url or ""}
-    return evaluation.to_json() | {"report": report.uri, "links": {name: url or None for name, url in links.items()}}
+    return result | {"links": {name: url or None for name, url in links.items()}}
 
 
 @task
@@ -83,12 +74,5 @@ def nominate(checkpoint: StoredCheckpoint, config: str | None, overrides: Overri
         announce("keepbest.candidate.evaluated", checkpoint, config=config or "")
 
 
-def _score(checkpoint: StoredCheckpoint, job: EvaluateJob) -> Scored:
-    with pinned(checkpoint):
-        result = run_job(job.but(flow_run=current_flow_run()))
-    evaluation = read_evaluation(checkpoint.run, Location(result["folder"]))
-    if evaluation is None:
-        raise KeepbestError(
-            f"The evaluation was kept on the cluster, in {result['folder']}. Let it write to the store."
-        )
-    return Scored(evaluation, result["reused"], result["snapshot"])
+def run_on_ray(job: Job) -> dict[str, Any]:
+    return run_job(job.but(flow_run=current_flow_run()))

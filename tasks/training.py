@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from keepbest.errors import KeepbestError
+from keepbest.jobs import outcomes
 from keepbest.jobs.planning import plan_training
 from keepbest.jobs.spec import TrainJob
 from keepbest.launch.running import run_job
@@ -38,17 +39,15 @@ def train_on_ray(job: TrainJob, mlflow: Publisher) -> StoredRun:
 
     logs.log.addHandler(live)
     try:
-        run_job(job, publish_news)
+        run = outcomes.trained(job, lambda planned: run_job(planned, publish_news))
     except BaseException:  # What was saved before a failure or a stop is published too.
         with contextlib.suppress(KeepbestError):
-            if run := read_run(job.folder):
-                live.finish(run)
+            if left := read_run(job.folder):
+                live.finish(left)
                 mlflow.publish_run(job.folder, patience=10)
         raise
     finally:
         logs.log.removeHandler(live)
-    run = read_run(job.folder)
-    assert run is not None
     live.finish(run)
     return run
 

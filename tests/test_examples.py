@@ -1,4 +1,4 @@
-"""The recipes in examples/ and the configs in configs/. RoBERTa needs Ray Data, and runs in jobs/test_cluster.py."""
+"""The recipes in examples/ and the configs in configs/. RoBERTa needs Ray Data, and runs in flows/test_cluster.py."""
 
 import gzip
 
@@ -8,6 +8,7 @@ import pytest
 import keepbest
 from keepbest.config.loading import load_config
 from keepbest.config.params import settle_params
+from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.inspection import load_recipe
 from keepbest.recipes.source import find_code
 from tests.support.commands import REPOSITORY
@@ -18,7 +19,8 @@ CONFIGS = REPOSITORY / "configs"
 @pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.yaml")), ids=lambda file: file.name)
 def test_every_config_is_valid_for_its_recipe(file):
     loaded = load_config(file, {"params.data": "data"} if "params.data=" in file.read_text() else {})
-    recipe = load_recipe(find_code(loaded.config.recipe, CONFIGS), ["dataset", "train_step", "eval_step"])
+    with (code := UsersCode(find_code(loaded.config.recipe, CONFIGS))).entered():
+        recipe = load_recipe(code, ["dataset", "train_step", "eval_step"])
     assert set(settle_params(recipe.Params, loaded.config.params, loaded.origins)) == set(recipe.Params.model_fields)
 
 

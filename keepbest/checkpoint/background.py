@@ -17,7 +17,8 @@ class Background:
     def __init__(self, name: str) -> None:
         self._queue: SimpleQueue[Work | None] = SimpleQueue()
         weakref.finalize(self, self._queue.put, None).atexit = False
-        threading.Thread(target=_serve, args=(self._queue,), name=name, daemon=True).start()
+        self._thread = threading.Thread(target=_serve, args=(self._queue,), name=name, daemon=True)
+        self._thread.start()
 
     def submit(self, *steps: Work) -> None:
         """All of them or, if this is interrupted, none. They must not raise."""
@@ -25,10 +26,16 @@ class Background:
 
     def drain(self) -> None:
         """Wait for all that has been submitted."""
-        if not sys.is_finalizing():  # By then the thread no longer runs.
+        if self._thread.is_alive() and not sys.is_finalizing():  # By then the thread no longer runs.
             done: SimpleQueue[None] = SimpleQueue()
             self._queue.put(lambda: done.put(None))
             done.get()
+
+    def close(self) -> None:
+        """Wait for all that has been submitted, and end the thread."""
+        self._queue.put(None)
+        if not sys.is_finalizing():
+            self._thread.join()
 
 
 def _serve(queue: SimpleQueue[Work | None]) -> None:

@@ -99,6 +99,12 @@ class Saver:
         self._thread.drain()
         self.raise_if_failed()
 
+    def close(self) -> None:
+        """`wait`, for the last time. The thread ends, and the copy of the state is given back."""
+        self._thread.close()
+        self._stage = None
+        self.raise_if_failed()
+
     def raise_if_failed(self) -> None:
         if (error := self._error) is not None:
             self._error = None

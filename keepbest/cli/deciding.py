@@ -5,9 +5,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from keepbest.cli import summaries, terminal
-from keepbest.cli.jobs import checked_quietly, running_flows
-from keepbest.cli.options import ConfigOption, Json, Ref, Storage
+from keepbest.cli import running, summaries, terminal
+from keepbest.cli.options import ConfigOption, Inline, Json, Ref, Storage
 from keepbest.results.wording import interval, number
 from keepbest.store.aliases import Alias
 
@@ -19,18 +18,25 @@ def compare(
     *overrides: Annotated[str, Parameter(help="KEY=VALUE, as for evaluate.")],
     config: ConfigOption = None,
     storage: Storage = None,
+    inline: Inline = False,
     json: Json = False,
 ) -> None:
     """Give the paired difference A - B on the same examples, scoring them first if need be."""
     from keepbest.config.loading import parse_overrides
-    from keepbest.jobs.planning import check_overrides, find_checkpoint
+    from keepbest.jobs.comparing import plan_comparison
+    from keepbest.jobs.planning import find_checkpoint
 
     changes = parse_overrides(overrides)
-    with terminal.messages():
-        first, second = (find_checkpoint(ref, storage, config) for ref in (a, b))
-        check_overrides(first, config, changes)
-    with running_flows() as flows:
-        result = flows.compare(first.uri, second.uri, None, changes, config)
+
+    def plan() -> Any:
+        return plan_comparison([find_checkpoint(ref, storage, config) for ref in (a, b)], config, changes)
+
+    if inline:
+        with running.here(json) as calls:
+            result = calls.compare_here(a, b, storage, changes, config)
+    else:
+        with running.as_flows(plan) as flows:
+            result = flows.compare(a, b, storage, changes, config)
     terminal.show_json(result) if json else show_comparison(result)
 
 
@@ -43,21 +49,29 @@ def promote(
     rollback: Annotated[bool, Parameter(help="Move it back to its previous holder. REF is the experiment.")] = False,
     config: ConfigOption = None,
     storage: Storage = None,
+    inline: Inline = False,
     json: Json = False,
 ) -> None:
     """Move an alias to a checkpoint, if that is shown to be better than the present holder."""
     from keepbest.config.loading import parse_overrides
-    from keepbest.jobs.planning import find_checkpoint, plan_evaluation, plan_promotion
+    from keepbest.jobs.planning import find_checkpoint
+    from keepbest.jobs.promoting import alias_to_roll_back, plan_challenge
 
     changes = parse_overrides(overrides)
 
     def plan() -> Any:
-        challenger = find_checkpoint(ref, storage, config)
-        Alias.beside(challenger, alias)
-        return None if force else plan_evaluation(challenger, config, plan_promotion(challenger, config, changes)[1])
+        if rollback:
+            alias_to_roll_back(ref, storage, config, alias, force)
+            return None
+        target = Alias.beside(challenger := find_checkpoint(ref, storage, config), alias)
+        return None if force else plan_challenge(challenger, target, target.state(), config, changes)[1]
 
-    with running_flows(None if rollback else checked_quietly(plan)) as flows:
-        result = flows.promote(ref, storage, changes, config, alias, force, rollback)
+    if inline:
+        with running.here(json) as calls:
+            result = calls.promote_here(ref, storage, changes, config, alias, force, rollback)
+    else:
+        with running.as_flows(plan) as flows:
+            result = flows.promote(ref, storage, changes, config, alias, force, rollback)
     if json:
         terminal.show_json(result)
         return

@@ -9,7 +9,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from keepbest import __version__
 from keepbest.cli import deciding, jobs, moving, reading, terminal, up, upkeep
 from keepbest.errors import InputError, KeepbestError
-from keepbest.system.startup import collect_rarely
+from keepbest.system.startup import SAME_HASHES, collect_rarely
 
 app = App(
     name="keepbest",
@@ -20,7 +20,7 @@ app = App(
     result_action="return_value",
 )
 _GROUPS = {
-    "Run": (jobs.demo, jobs.train, jobs.evaluate, jobs.predict),
+    "Run": (jobs.demo, jobs.check, jobs.train, jobs.evaluate, jobs.predict),
     "Decide": (deciding.compare, deciding.promote),
     "Look": (reading.ls, reading.resolve, reading.show, reading.verify),
     "Move": (moving.import_, moving.export),
@@ -32,7 +32,7 @@ for _title, _commands in _GROUPS.items():
         app.command(_command, group=_group, sort_key=_position)
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str], *, debugged: bool = False) -> int:
     def fail(message: str, status: int) -> int:
         print(f"error: {terminal.printable(message)}", file=sys.stderr)
         if "--json" in arguments:
@@ -48,6 +48,8 @@ def run(arguments: Sequence[str]) -> int:
         known = arguments[0] + " " if arguments and arguments[0] in app else ""
         return fail(f'{error} See "keepbest {known}--help".', 2)
     except KeepbestError as error:
+        if debugged and error.__cause__:  # So that the debugger stops in the user's own frame.
+            raise error.__cause__ from None
         return fail(error.details or str(error), 2 if isinstance(error, InputError) else 1)
     except BrokenPipeError:  # As in `keepbest ls | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -59,5 +61,18 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    _start_again_with_fixed_hashes()
     collect_rarely()
-    sys.exit(run(sys.argv[1:]))
+    sys.exit(run(sys.argv[1:], debugged="bdb" in sys.modules))  # Asked now, as torch imports it too.
+
+
+def _start_again_with_fixed_hashes() -> None:
+    """This process will be a worker, and Python reads the setting only as it starts. Not under another program."""
+    started = sys.orig_argv[1:]
+    is_plain = started == sys.argv or started[:2] == ["-m", "keepbest"]
+    if (
+        is_plain
+        and ("--inline" in sys.argv or sys.argv[1:2] == ["check"])
+        and not SAME_HASHES.keys() <= set(os.environ)
+    ):
+        os.execve(sys.executable, [sys.executable, *started], SAME_HASHES | dict(os.environ))

@@ -17,3 +17,4 @@ Json = Annotated[bool, Parameter(help="Print one JSON value, and nothing else, o
 ConfigOption = Annotated[
     str | None, Parameter(help="A config whose block for this command to use, in place of the run's own.")
 ]
+Inline = Annotated[bool, Parameter(help="Run in this process, with no Prefect or Ray. Debuggers and profilers work.")]

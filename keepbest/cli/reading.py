@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 from keepbest.cli import summaries, terminal
 from keepbest.cli.options import Json, Ref, Storage
-from keepbest.results.wording import number
+from keepbest.results.wording import number, size
 from keepbest.store import resolution
 from keepbest.store.aliases import Alias, aliases_of
 from keepbest.store.evaluations import evaluations_of
@@ -109,14 +109,6 @@ def chosen(ref: str, storage: str | None) -> tuple[StoredCheckpoint, tuple[str, 
         for note in choice.notes:
             log.warning("%s", note)
     return choice.checkpoint, choice.notes
-
-
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
 
 
 def _list_experiments(root: Location, json: bool) -> None:

@@ -1,11 +1,12 @@
 """The few lines that end a job."""
 
 import shlex
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from keepbest.cli.terminal import show_table
-from keepbest.results.wording import score_rows
+from keepbest.cli.terminal import printable, show_table
+from keepbest.results.wording import duration, score_rows, size
 from keepbest.store.location import Location, absolute_uri
 from keepbest.system.home import default_storage
 from keepbest.system.logs import format_metrics
@@ -69,3 +70,20 @@ def show_evaluation(result: Mapping[str, Any]) -> None:
     )
     show_table(score_rows(result["metrics"], result["intervals"]), ("metric", "score", "95% interval"), "  ")
     print(f"  report: {result['report']}")
+
+
+def show_check(result: Mapping[str, Any]) -> None:
+    found, estimate = result["findings"], result["estimate"]
+    print(
+        f"\n{len(found)} finding{'s' * (len(found) > 1)}"
+        if found
+        else "\nNothing found. A resume reached the same bits."
+    )
+    for number, finding in enumerate(found, 1):
+        for lead, text in ((f"\n{number:3}. ", finding["what"]), ("     ", finding["advice"])):
+            print(lead + textwrap.fill(printable(text), 100, subsequent_indent="     ", break_on_hyphens=False))
+    time, kept = duration(estimate["seconds"]), estimate["checkpoints"]
+    print(
+        f"\nThe whole run: {estimate['steps']:,} steps in about {time} on this machine, "
+        f"and up to {size(estimate['bytes'])} in {kept} checkpoint{'s' * (kept > 1)}."
+    )

@@ -115,12 +115,13 @@ def doctor(
 
 def _check_ray(config: str | None) -> str:
     from keepbest.jobs.planning import plan_training
-    from keepbest.launch.running import run_job
+    from keepbest.jobs.spec import Request
+    from keepbest.launch.running import ask
     from keepbest.system.home import home_folder
 
     overrides = {"storage": str(home_folder("."))} | ({} if config else {"workers": 1, "device": "auto"})
     job = plan_training(config or str(resources.files("keepbest") / "configs/digits.yaml"), overrides, "doctor")
-    found = run_job(job.but(check_only=True))["description"]
+    found = ask(Request(do="describe", job=job))["description"]
     return f"{job.ray_address or 'the embedded Ray'} has room for {found}" + ("; the recipe imports" if config else "")
 
 

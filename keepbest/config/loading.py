@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,9 @@ from keepbest.system.home import default_storage
 
 log = logging.getLogger(__name__)
 
+Source = str | os.PathLike[str] | Mapping[str, Any]
+IN_A_NOTEBOOK = "In a notebook, begin the cell that defines it with %%writefile recipe.py."
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -27,14 +30,8 @@ class Loaded:
     origins: Origins
 
 
-def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Loaded:
-    file = Path(path).expanduser()
-    values, lines = text.parse(text.read(file), str(file))
-    if not isinstance(values, dict):
-        raise InputError(f'{file} is not a config: it should hold keys such as "experiment: digits", one per line.')
-    folder = str(file.absolute().parent)
-    origins = {key: Origin(label=f"{file}:{line}", folder=folder) for key, line in lines.items()}
-    origins[""] = Origin(label=str(file), folder=folder)
+def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Loaded:
+    values, origins = _of_mapping(source) if isinstance(source, Mapping) else _of_file(Path(source).expanduser())
     written, (values, origins) = values.get("checkpoint"), with_overrides(values, origins, overrides or {})
     # A block whose lines are all commented out reads as null.
     values = {key: value for key, value in values.items() if value is not None or key not in _BLOCKS}
@@ -67,6 +64,35 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
 
 
 _BLOCKS = ("params", "checkpoint", "timeouts", "resources_per_worker")
+
+
+def _of_file(file: Path) -> tuple[dict[str, Any], dict[str, Origin]]:
+    values, lines = text.parse(text.read(file), str(file))
+    if not isinstance(values, dict):
+        raise InputError(f'{file} is not a config: it should hold keys such as "experiment: digits", one per line.')
+    folder = str(file.absolute().parent)
+    origins = {key: Origin(label=f"{file}:{line}", folder=folder) for key, line in lines.items()}
+    return values, origins | {"": Origin(label=str(file), folder=folder)}
+
+
+def _of_mapping(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Origin]]:
+    """Relative paths start at the current folder."""
+    for key in ("recipe", "function"):
+        if callable(code := given.get(key)):
+            name = getattr(code, "__name__", "Name")
+            raise InputError(f'A run keeps the file of its {key}, so name that: "recipe.py:{name}". {IN_A_NOTEBOOK}')
+    return _plain(given), {"": Origin(label="config", folder=str(Path.cwd()))}
+
+
+def _plain(value: Any) -> Any:
+    """A copy in the types that a file gives, of such as OmegaConf's containers, paths and NumPy's numbers."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _base(origins: Origins, key: str) -> Path:
@@ -107,7 +133,7 @@ def with_overrides(
             for inner, inner_value in value.items():
                 assign(f"{key}.{inner}", inner_value)
             return
-        block[name] = os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value)
+        block[name] = _plain(value)
         for stale in [other for other in result_origins if other.startswith(f"{key}.")]:
             del result_origins[stale]
         result_origins[key] = typed

@@ -139,6 +139,11 @@ class Resources(Block):
     retries: Natural = 2
     timeouts: Timeouts = Timeouts()
 
+    @property
+    def request(self) -> str:
+        """Equal for two jobs that the same started workers can serve."""
+        return self.model_dump_json(include=set(Resources.model_fields) - {"strategy", "loader_workers", "retries"})
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.backend == "nccl" and self.device == "cpu":

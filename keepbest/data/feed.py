@@ -1,41 +1,33 @@
 """Training data. The position in it is a function of the step, so resuming needs no loader state."""
 
+import abc
 import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from keepbest.data.batches import Layout, copies_of, layout_of
-from keepbest.data.fetching import Fetcher, Request, Stream, fetch_all, generators_of, open_dataset
+from keepbest.data.fetching import Fetcher, Request, fetch_all, generators_of, open_dataset
 from keepbest.data.hashing import example_hash, fingerprint_of
+from keepbest.data.shuffling import shuffled
 from keepbest.data.told import Told
 from keepbest.errors import InputError
 from keepbest.recipes import randomness
+from keepbest.recipes.context import Stream, WorkerContext
 from keepbest.recipes.inspection import overrides
 from keepbest.recipes.randomness import OwnGenerators
-from keepbest.recipes.recipe import Recipe, WorkerContext
+from keepbest.recipes.recipe import Recipe
 from keepbest.store.records import DataSample
 
 log = logging.getLogger(__name__)
 
-SHUFFLE_VERSION = 1
 _SAMPLE_SECONDS = 1.0
 _LONGEST_SAVED_ORDER = 2**22
 _MOST_RESTARTS = 3  # Of the loader processes, on steps in a row.
-
-
-def shuffled(length: int, seed: int, epoch: int) -> np.ndarray:
-    """Indices sorted by their SplitMix64 hash. Unlike a library's shuffle, this never changes with a release."""
-    mixed = (
-        np.arange(1, length + 1, dtype=np.uint64) + np.uint64(randomness.derive_seed(seed, epoch) << 32)
-    ) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return np.argsort(mixed ^ (mixed >> np.uint64(31)), kind="stable")
 
 
 def _steps_per_epoch(examples: int, batch_size: int) -> int:
@@ -49,7 +41,42 @@ def _declared(recipe: Recipe, length: int | None) -> DataSample | None:
     return None if text is None else DataSample(length=length, sampled=0, digest=f"{example_hash(text):016x}")
 
 
-class IndexedFeed:
+class Feed(abc.ABC):
+    """A source of training batches, as one worker sees it."""
+
+    steps_per_epoch: int
+    dataset: Any = None  # The recipe's own object, where it gave one.
+
+    @abc.abstractmethod
+    def batches(self, done: int, total: int) -> Generator[Any, None, None]:
+        """This worker's part of the steps after `done`. Closing it ends any loader processes."""
+
+    @abc.abstractmethod
+    def sample(self, like: DataSample | None) -> DataSample:
+        """What shows that the data is the same as at an earlier start."""
+
+    @abc.abstractmethod
+    def layout(self) -> Layout: ...
+
+    def glance(self) -> list[int] | None:
+        """The hashes of a few examples, where all workers should see the same."""
+        return None
+
+    def rest_of_epoch(self, done: int) -> np.ndarray | None:
+        """What a checkpoint in mid-epoch must keep for `go_on_with`."""
+        return None
+
+    def go_on_with(self, done: int, rest: np.ndarray) -> None:
+        return None
+
+
+def open_feed(recipe: Recipe, context: WorkerContext, batch_size: int, seed: int) -> Feed:
+    if (stream := context.streams.get("train")) is not None:
+        return StreamedFeed(recipe, context, batch_size, seed, stream)
+    return IndexedFeed(recipe, context, batch_size, seed)
+
+
+class IndexedFeed(Feed):
     """A map-style data set. Global batches are the same at any number of workers."""
 
     def __init__(self, recipe: Recipe, context: WorkerContext, batch_size: int, seed: int) -> None:
@@ -61,7 +88,7 @@ class IndexedFeed:
         self._present: tuple[int, np.ndarray] | None = None  # An epoch and its order.
         self.steps_per_epoch = _steps_per_epoch(self._epoch_length, batch_size)
 
-    def batches(self, done: int, total: int) -> Iterator[Any]:
+    def batches(self, done: int, total: int) -> Generator[Any, None, None]:
         told, restarts = Told(self._recipe, self.dataset), 0
         # A generator that the recipe saves runs on from step to step, which it cannot do in several processes.
         generators = generators_of(self._recipe, self.dataset, "train", saved_too=self._loaders > 0)
@@ -101,7 +128,6 @@ class IndexedFeed:
         return layout_of(self._recipe.collate, fetcher[Request([0], "")].batch[0])
 
     def glance(self) -> list[int] | None:
-        """The hashes of a few examples, for workers to compare."""
         generators = generators_of(self._recipe, self.dataset, "train")
         fetcher = Fetcher(self.dataset, lambda examples: None, hashed="if possible", generators=generators)
         return fetcher[Request(range(0, len(self.dataset), len(self.dataset) // 16 + 1), "")].hashes
@@ -160,7 +186,7 @@ class IndexedFeed:
         return order
 
 
-class StreamedFeed:
+class StreamedFeed(Feed):
     """Rows from a stream. A resume reads the epoch from its start, and skips the batches already taken."""
 
     def __init__(self, recipe: Recipe, context: WorkerContext, batch_size: int, seed: int, stream: Stream) -> None:
@@ -168,9 +194,9 @@ class StreamedFeed:
         self._recipe, self._seed, self._stream, self._rank = recipe, seed, stream, context.peers.rank
         self._mine = batch_size // context.peers.size
         self.steps_per_epoch = _steps_per_epoch(stream.total, batch_size)
-        self.dataset = self._example = None
+        self._example: Any = None
 
-    def batches(self, done: int, total: int) -> Iterator[Any]:
+    def batches(self, done: int, total: int) -> Generator[Any, None, None]:
         while done < total:
             rows = self._stream.rows(self._mine)
             skip = done % self.steps_per_epoch

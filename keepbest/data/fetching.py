@@ -2,8 +2,8 @@
 
 import contextlib
 import multiprocessing
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -17,15 +17,6 @@ from keepbest.recipes.inspection import items_so_far, search_in
 from keepbest.recipes.randomness import OwnGenerators
 from keepbest.recipes.reach import names_used_by
 from keepbest.recipes.recipe import Recipe
-
-
-class Stream(Protocol):
-    """This worker's share of rows that arrive from elsewhere, such as Ray Data."""
-
-    total: int | None  # The rows of all workers together, where that was counted.
-
-    def rows(self, count: int) -> Iterator[list[dict[str, Any]]]:
-        """One pass, in lists of `count` rows; the last may be shorter."""
 
 
 def open_dataset(recipe: Recipe, split: str) -> Any:
@@ -50,6 +41,11 @@ def open_dataset(recipe: Recipe, split: str) -> Any:
     if len(dataset) == 0:
         raise InputError(f"{what} is empty.")
     return dataset
+
+
+def opens_validation_first(items: Mapping[str, Any]) -> bool:
+    """`dataset("train")` may fit what the other splits need. But with a saved generator, the order decides the data."""
+    return any(isinstance(item, GENERATORS) for item in items.values())
 
 
 def generators_of(recipe: Recipe, dataset: Any, split: str, *, saved_too: bool = True) -> OwnGenerators:

@@ -13,14 +13,15 @@ import numpy as np
 from torch import nn
 
 from keepbest.data.batches import to_device
-from keepbest.data.fetching import Fetcher, Request, Stream, fetch_all, generators_of, open_dataset
+from keepbest.data.fetching import Fetcher, Request, fetch_all, generators_of, open_dataset
 from keepbest.data.hashing import example_hash, fingerprint_of
 from keepbest.data.ordering import collate_in_order, is_default
 from keepbest.distributed.parallel import scoring_mode, sharded_modules
 from keepbest.errors import InputError
 from keepbest.recipes import randomness
+from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.inspection import find_items, modules_of
-from keepbest.recipes.recipe import Recipe, WorkerContext
+from keepbest.recipes.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +48,12 @@ class Split:
         name: str,
         context: WorkerContext,
         batch_size: int,
-        stream: Stream | None = None,
         *,
         purpose: Literal["validation", "evaluation", "prediction"] = "evaluation",
+        limit: int | None = None,
     ) -> None:
+        """With `limit`, only that many examples from the start of a data set are used. A stream has no start."""
+        stream, self._limit = context.streams.get(name), limit
         self.recipe, self.name, self.context = recipe, name, context
         self.batch_size, self._stream, self._purpose = batch_size, stream, purpose
         self._keyed = purpose != "prediction"
@@ -59,9 +62,9 @@ class Split:
         self._ids, self._repeatable = None, True
         self.total = stream.total if stream else None
         if stream is None:
-            self._dataset = open_dataset(recipe, name)
-            self._generators = generators_of(recipe, self._dataset, name)
-            self.total = len(self._dataset)
+            self.dataset = open_dataset(recipe, name)
+            self._generators = generators_of(recipe, self.dataset, name)
+            self.total = len(self.dataset)
             self._ids = recipe.example_ids(name)
             if self._ids is not None and not len(self._ids) == len(set(map(str, self._ids))) == self.total:
                 raise InputError(f'example_ids("{name}") must give {self.total} different ids, one per example.')
@@ -121,7 +124,7 @@ class Split:
         return self.fingerprint(keys), self.content(content for _, content in mine)
 
     def _check_repeatable(self, total: int) -> None:
-        fetcher = Fetcher(self._dataset, _nothing, hashed=True, generators=self._generators)
+        fetcher = Fetcher(self.dataset, _nothing, hashed=True, generators=self._generators)
         request = Request(range(0, total, total // _TRIED_TWICE + 1), "")
         self._repeatable = all(self.context.peers.gather(fetcher[request].hashes == fetcher[request].hashes))
         if not self._repeatable:
@@ -151,13 +154,13 @@ class Split:
                 yield Block(batch, block.ids[at : at + 1], block.keys[at : at + 1], contents)
 
     def _of_dataset(self, collate: Callable[[list[Any]], Any], first: int | None) -> Iterator[Block]:
-        peers, total = self.context.peers, len(self._dataset)
+        peers, total = self.context.peers, min(len(self.dataset), self._limit or len(self.dataset))
         start, stop = (0, min(total, first)) if first else share_of(total, peers.rank, peers.size)
         size = first or self.batch_size
         requests = (Request(range(at, min(at + size, stop)), "") for at in range(start, stop, size))
         by_content = self._keyed and self._ids is None and self._fingerprint is None and self._repeatable
         hashed: Any = by_content or (self._purpose == "evaluation" and "if possible")
-        fetcher = Fetcher(self._dataset, collate, hashed=hashed, generators=self._generators)
+        fetcher = Fetcher(self.dataset, collate, hashed=hashed, generators=self._generators)
         for fetched in fetch_all(fetcher, requests, 0 if first else self.context.loader_workers, self.context.device):
             if fetched.random_collate:
                 self._warn_of_randomness("collate")

@@ -38,10 +38,16 @@ def to_columns(output: Any, size: int, whole_split: Container[str]) -> Columns:
     return columns
 
 
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """NumPy lacks bfloat16 and the 8-bit floats, all of which float32 holds exactly."""
+    lacking = tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64)
+    return (tensor.float() if lacking else tensor).numpy(force=True)
+
+
 def per_example(method: str, key: str, value: Any, size: int) -> np.ndarray:
     """A copy on the CPU, whose first dimension is the examples."""
     if isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        value = as_array(value)
     try:
         is_text = isinstance(value, list | tuple) and bool(value) and isinstance(value[0], str)
         array = np.array(value, dtype=object if is_text else None)

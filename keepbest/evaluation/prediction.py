@@ -1,21 +1,23 @@
 """Predictions, written as Parquet parts while they are made."""
 
+import dataclasses
 import io
 import math
-from collections.abc import Callable, Mapping, Sequence
+import uuid
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keepbest.data.fetching import Stream
+from keepbest.data.parquet import ParquetRows
 from keepbest.data.splits import Split
 from keepbest.errors import InputError
 from keepbest.evaluation.outputs import per_example
 from keepbest.evaluation.restoring import restoring
 from keepbest.evaluation.task import Task, counting
-from keepbest.recipes.importing import running
-from keepbest.recipes.recipe import Recipe, WorkerContext
+from keepbest.recipes.context import WorkerContext
+from keepbest.recipes.importing import UsersCode
 from keepbest.results.tables import to_arrow
 from keepbest.store import resolution
 from keepbest.store.location import Location
@@ -26,24 +28,18 @@ _MERGED_BATCHES = 16
 
 
 def predict_checkpoint(
-    recipe_type: type[Recipe],
-    task: Task,
-    out: Location,
-    prefix: str,
-    context: WorkerContext,
-    progress: Callable[..., None],
-    stream: Stream | None = None,
+    task: Task, files: Mapping[str, int] | None, out: Location, prefix: str, code: UsersCode, context: WorkerContext
 ) -> list[dict[str, Any]]:
-    """Each worker's rows and files. Every file's name starts with `prefix`."""
+    """Each worker's rows and parts, whose names start with `prefix`. Parquet `files` stand in for the split."""
     peers = context.peers
+    if files:
+        context = dataclasses.replace(context, streams={task.split: ParquetRows(files, peers.rank, peers.size)})
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
-    parts = _Parts(out, f"{prefix}-r{peers.rank:03d}")
-    with running(recipe_type):
-        with restoring(recipe_type, task.params, task.snapshot, checkpoint, context) as recipe:
-            size = math.ceil(task.batch_size / peers.size)
-            split = Split(recipe, task.split, context, size, stream, purpose="prediction")
-        for block, output in split.run(recipe.predict_step, counting(progress, split)):
-            parts.add(to_table(block.ids, output))
+    parts = _Parts(out, f"{prefix}{peers.share(uuid.uuid4().hex[:4])}-r{peers.rank:03d}")  # New for each attempt.
+    with restoring(code.value, task.params, task.snapshot, checkpoint, context) as recipe:
+        split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), purpose="prediction")
+    for block, output in split.run(recipe.predict_step, counting(split)):
+        parts.add(to_table(block.ids, output))
     parts.flush()
     return peers.gather(
         {"rank": peers.rank, "device": str(context.device), "examples": parts.rows, "files": parts.names}

@@ -10,10 +10,11 @@ from keepbest.checkpoint.loading import read_own_item, restore
 from keepbest.checkpoint.stateful import GENERATORS
 from keepbest.errors import InputError, listing
 from keepbest.recipes import randomness
+from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.first_state import FirstState
 from keepbest.recipes.inspection import build, find_items, search_in, weights_of
 from keepbest.recipes.loose import LOOSE_ITEM, LooseState
-from keepbest.recipes.recipe import Recipe, Run, WorkerContext
+from keepbest.recipes.recipe import Recipe, Run
 from keepbest.store.runs import StoredCheckpoint
 
 

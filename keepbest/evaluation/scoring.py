@@ -79,7 +79,8 @@ def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores
             value = (
                 whole_split.from_inputs(key, metric, inputs) if inputs else whole_split.from_states(key, metric, peers)
             )
-            scores.metrics[f"{split.name}_{key}"] = value
+            # Rank 0's, since kernels may round differently, and ranks that act on the score must act alike.
+            scores.metrics[f"{split.name}_{key}"] = peers.share(value)
     if not scores.metrics:
         raise InputError("eval_step returned no scores. Return at least one, such as the loss of each example.")
     return scores

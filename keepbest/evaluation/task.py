@@ -8,23 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from keepbest.config.params import settle_params
-from keepbest.data.fetching import Stream
 from keepbest.data.splits import Split
 from keepbest.evaluation.restoring import restoring
 from keepbest.evaluation.scoring import probe, score
 from keepbest.evaluation.uncertainty import estimate
-from keepbest.jobs.spec import CheckpointJob
-from keepbest.recipes.importing import running
-from keepbest.recipes.inspection import take_snapshot
+from keepbest.recipes.context import WorkerContext
+from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.opened import unchanged
-from keepbest.recipes.recipe import Recipe, WorkerContext
 from keepbest.recipes.traces import Traces
 from keepbest.results.tables import to_parquet
 from keepbest.store import resolution
-from keepbest.store.evaluations import Evaluation, StoredEvaluation, evaluations_of
-from keepbest.store.records import Code, Link
-from keepbest.store.runs import StoredCheckpoint
+from keepbest.store.evaluations import Evaluation
+from keepbest.store.records import Link
 
 
 @dataclass(frozen=True)
@@ -32,31 +27,11 @@ class Task:
     """What to do with a checkpoint."""
 
     checkpoint: Link
-    code: Code
     params: Mapping[str, Any]
     snapshot: Any
     split: str
     batch_size: int  # Over all workers.
     known: tuple[Evaluation, ...] = ()  # Earlier results with this code and these parameters, newest first.
-
-    @classmethod
-    def of(cls, job: CheckpointJob, recipe: type[Recipe]) -> "Task":
-        foreign = set(job.inherited) - set(recipe.Params.model_fields)
-        params = settle_params(recipe.Params, {k: v for k, v in job.params.items() if k not in foreign}, job.origins)
-        snapshot = take_snapshot(recipe, params) if job.snapshot is None else job.snapshot
-        return cls(
-            job.checkpoint, job.bundle.code, params, snapshot, job.resources.split, job.resources.batch_size or 1
-        )
-
-
-def candidates(checkpoint: StoredCheckpoint, task: Task) -> dict[str, StoredEvaluation]:
-    """The stored evaluations that may serve, by id and newest first. The workers see whether one still holds."""
-    return {
-        stored.record.id: stored
-        for stored in reversed(evaluations_of(checkpoint.run, checkpoint.saved.id))
-        if (stored.record.code.digest, stored.record.params, stored.record.split)
-        == (task.code.digest, task.params, task.split)
-    }
 
 
 @dataclass(frozen=True)
@@ -68,24 +43,17 @@ class Scored:
     table: bytes = b""
 
 
-def evaluate_checkpoint(
-    recipe_type: type[Recipe],
-    task: Task,
-    context: WorkerContext,
-    progress: Callable[..., None],
-    stream: Stream | None = None,
-) -> Scored:
+def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> Scored:
     peers = context.peers
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
-    with running(recipe_type) as code:
-        with restoring(recipe_type, task.params, task.snapshot, checkpoint, context) as recipe:
-            split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), stream)
-        with Traces(recipe).none_left():
-            sums = probe(split)
-        if reused := _still_holding(task.known, split, sums, code.root):
-            return Scored(reused)
-        scores = score(split, counting(progress, split))
-        intervals, resamples = estimate(scores, task.split, peers)
+    with restoring(code.value, task.params, task.snapshot, checkpoint, context) as recipe:
+        split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size))
+    with Traces(recipe).none_left():
+        sums = probe(split)
+    if reused := _still_holding(task.known, split, sums, code.root):
+        return Scored(reused)
+    scores = score(split, counting(split))
+    intervals, resamples = estimate(scores, task.split, peers)
     opened = {path: stamp for some in peers.gather(code.opened.stamps(code.root)) for path, stamp in some.items()}
     if peers.rank:
         return Scored()
@@ -99,7 +67,7 @@ def evaluate_checkpoint(
         content=scores.content,
         opened=opened,
         probe=sums,
-        code=task.code,
+        code=code.bundle.code,
         params=dict(task.params),
         snapshot=task.snapshot,
         metrics=scores.metrics,
@@ -126,7 +94,7 @@ def _still_holding(
     return next((record.id for record in left if (record.data, record.content) == now), None)
 
 
-def counting(progress: Callable[..., None], split: Split) -> Callable[[int], None]:
+def counting(split: Split) -> Callable[[int], None]:
     """Progress of the whole job, as rank 0 estimates it from its own share."""
     peers = split.context.peers
     reported = -math.inf
@@ -136,6 +104,6 @@ def counting(progress: Callable[..., None], split: Split) -> Callable[[int], Non
         done = min(mine * peers.size, split.total or mine * peers.size)
         if peers.rank == 0 and (done == split.total or time.monotonic() - reported > 0.25):
             reported = time.monotonic()
-            progress(done=done, total=split.total, unit="example")
+            split.context.progress(done=done, total=split.total, unit="example")
 
     return count

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # Shared by all users and home folders of the machine.
 LOCKS = Path("/tmp/keepbest-gpu-locks")
-_held: list[FileLock] = []  # Until this process ends, however it ends.
+_held: dict[str, FileLock] = {}  # Until released, or until this process ends, however it ends.
 
 
 def visible() -> list[str]:
@@ -39,6 +39,11 @@ def reserve(resources: Resources) -> int:
     return count
 
 
+def release(names: list[str]) -> None:
+    for name in names:
+        _held.pop(name).release()
+
+
 def take(names: list[str], count: int, patience: float, folder: Path = LOCKS) -> list[str]:
     with contextlib.suppress(FileExistsError):
         folder.mkdir()
@@ -52,7 +57,7 @@ def take(names: list[str], count: int, patience: float, folder: Path = LOCKS) ->
                 lock.acquire(blocking=False)
                 locks[name] = lock
             if len(locks) == count:
-                _held.extend(locks.values())
+                _held.update(locks)
                 return list(locks)
         for lock in locks.values():  # All or none, or two jobs could wait for each other's.
             lock.release()

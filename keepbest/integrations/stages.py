@@ -20,7 +20,7 @@ class Stages:
 
     def __init__(self, run: RunWriter) -> None:
         self._run: RunWriter = weakref.proxy(run)
-        self.metric = run._settings.metric
+        self.metric = run._writer.settings.metric
         self.offset = 0  # From the trainer's step to the run's.
         self.plans: list[Plan] = []  # Of each stage so far.
         self.ends: list[int] = []  # The epoch at which each earlier stage ended, where a trainer needs that.
@@ -80,10 +80,10 @@ class Stages:
         self.plans.append(plan)
 
     def has_best(self) -> bool:
-        if self._run._saver is not None:
-            self._run._saver.wait()
-        stored = read_run(self._run._folder)
+        self._run._writer.wait()
+        stored = read_run(self._run._writer.folder)
         return stored is not None and stored.best is not None
 
     def _last_step(self) -> int:
-        return max(self._run._asked or 0, self._run._resumed.saved.step if self._run._resumed else 0)
+        resumed = self._run._writer.resumed
+        return max(self._run._asked or 0, resumed.saved.step if resumed else 0)

@@ -1,51 +1,92 @@
-"""An evaluation job: score a checkpoint, and keep the result."""
+"""An evaluation job: score a checkpoint, and keep the result. A comparison is several on the same workers."""
 
 import dataclasses
 import functools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
-from keepbest.evaluation.task import Scored, Task, candidates, evaluate_checkpoint
-from keepbest.executors.ray import cluster, worker
-from keepbest.executors.ray.streams import Sources, Streams, of_rank, uses_ray_data
-from keepbest.executors.ray.trainer import Work, run_on_workers
-from keepbest.jobs.spec import EvaluateJob
-from keepbest.launch.control import Control
-from keepbest.recipes.inspection import load_recipe
-from keepbest.recipes.recipe import WorkerContext
-from keepbest.recipes.source import Bundle
+from keepbest.config.params import settle_params
+from keepbest.errors import InputError, KeepbestError, RecipeError
+from keepbest.evaluation.task import Task, evaluate_checkpoint
+from keepbest.jobs.executor import Executor, RayData
+from keepbest.jobs.spec import CheckpointJob, CompareJob, EvaluateJob, Side
+from keepbest.recipes.inspection import load_recipe, take_snapshot, uses_ray_data
+from keepbest.recipes.recipe import Recipe
 from keepbest.store import resolution
-from keepbest.store.evaluations import keep_evaluation
-from keepbest.system.events import Channel
+from keepbest.store.evaluations import find_evaluations, keep_evaluation
 
 log = logging.getLogger(__name__)
 
+Result = dict[str, Any]
 
-def evaluate(job: EvaluateJob, control: Control) -> dict[str, Any]:
-    recipe = load_recipe(job.bundle, ["dataset", "eval_step"])
-    task = Task.of(job, recipe)
-    checkpoint = resolution.follow(job.checkpoint)
-    known = {} if job.force else candidates(checkpoint, task)
-    task = dataclasses.replace(task, known=tuple(stored.record for stored in known.values()))
 
-    resources = cluster.connect(job, control, uses_ray_data=uses_ray_data(recipe))
-    sources = Sources(recipe, task.code, task.params, [task.split])
+def settled_params(job: CheckpointJob, recipe: type[Recipe]) -> dict[str, Any]:
+    foreign = set(job.inherited) - set(recipe.Params.model_fields)
+    return settle_params(recipe.Params, {k: v for k, v in job.params.items() if k not in foreign}, job.origins)
 
-    def prepare() -> Work[Scored]:
-        streams = sources.for_scoring(resources.workers, task.batch_size)
-        return functools.partial(_evaluate_on_worker, job.bundle, task, streams)
 
-    scored = run_on_workers(prepare, resources, control)
+def task_of(job: CheckpointJob, recipe: type[Recipe]) -> Task:
+    params = settled_params(job, recipe)
+    snapshot = take_snapshot(recipe, params) if job.snapshot is None else job.snapshot
+    return Task(job.checkpoint, params, snapshot, job.resources.split, job.resources.batch_size or 1)
+
+
+def evaluate(job: EvaluateJob, executor: Executor) -> Result:
+    code = executor.code(job.bundle)
+    with code.entered():
+        recipe = load_recipe(code, job.needs)
+        task, checkpoint = task_of(job, recipe), resolution.follow(job.checkpoint)
+        found = [] if job.force else find_evaluations(checkpoint, task.split, task.params, job.bundle.code.digest)
+        task = dataclasses.replace(task, known=tuple(stored.record for stored in found))
+        executor.check(job.resources)
+        rows = RayData(task.params, [task.split], task.batch_size) if uses_ray_data(recipe) else None
+        scored = executor.run(functools.partial(evaluate_checkpoint, task), code, job.resources, rows)
     if scored.record is None:
         log.info("%s was scored before with this code on this data; --force scores it again.", checkpoint)
-        return {"folder": known[str(scored.reused)].folder.uri, "reused": True, "snapshot": task.snapshot}
-    stored = keep_evaluation(checkpoint.run, scored.record.but(flow_run=job.flow_run, user=job.user), scored.table)
-    return {"folder": stored.folder.uri, "reused": False, "snapshot": task.snapshot}
+        stored = next(stored for stored in found if stored.record.id == scored.reused)
+    else:
+        stored = keep_evaluation(checkpoint.run, scored.record.but(flow_run=job.flow_run, user=job.user), scored.table)
+    return {"folder": stored.folder.uri, "reused": scored.record is None, "snapshot": task.snapshot}
 
 
-def _evaluate_on_worker(
-    bundle: Bundle, task: Task, streams: Streams, context: WorkerContext, channel: Channel
-) -> Scored:
-    recipe = worker.import_for_worker(bundle, channel)
-    stream = of_rank(streams, context.peers.rank).get(task.split)
-    return evaluate_checkpoint(recipe, task, context, functools.partial(channel.send, "progress"), stream)
+def compare(job: CompareJob, executor: Executor) -> Result:
+    """Each side's result under each code that can score it, all on the first one's snapshot of the data."""
+    sides: list[dict[str, Result]] = []
+    for side in job.sides:
+        snapshot = next(iter(sides[0].values()))["snapshot"] if sides else None
+        sides.append(_under_each_code(side, {"snapshot": snapshot, "flow_run": job.flow_run}, executor))
+    return {"sides": sides}
+
+
+def _under_each_code(side: Side, shared: dict[str, Any], executor: Executor) -> dict[str, Result]:
+    found: dict[str, Result] = {}
+    failures: list[KeepbestError] = [InputError(side.trouble)] if side.trouble else []
+    if side.current is not None:
+        try:
+            found["current"] = evaluate(side.current.but(**shared), executor)
+            shared = shared | {"snapshot": found["current"]["snapshot"]}
+        except (InputError, RecipeError) as error:
+            failures.append(error)
+    if side.stored and (result := next(_with_own_copy(side.stored.but(**shared), executor, failures), None)):
+        found["stored"] = result
+    if not found:
+        raise failures[0]
+    if failures and len(found) == 1:
+        unable = "The current recipe" if "stored" in found else "The copy of the recipe that its run keeps"
+        log.warning("%s cannot score %s, so only the other counts. %s", unable, side.name, failures[0])
+    return found
+
+
+def _with_own_copy(job: EvaluateJob, executor: Executor, failures: list[KeepbestError]) -> Iterator[Result]:
+    """Ways to its own code's score, best first: on the shared snapshot, on one of its own, or as it was once scored."""
+    for snapshot in [None] if job.snapshot is None else [job.snapshot, None]:
+        try:
+            yield evaluate(job.but(snapshot=snapshot), executor)
+        except (InputError, RecipeError) as error:
+            failures.append(error)
+    checkpoint = resolution.follow(job.checkpoint)
+    for known in find_evaluations(checkpoint, job.resources.split, checkpoint.run.state.params, job.bundle.code.digest):
+        if all(known.record.opened.get(path, was) == was for path, was in job.bundle.opened.items()):
+            log.warning("The copy of its recipe cannot score %s now, so its earlier score counts.", checkpoint)
+            yield {"folder": known.folder.uri, "reused": True, "snapshot": known.record.snapshot}

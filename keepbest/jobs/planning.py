@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
-import os
+import time
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from keepbest.config.loading import load_config, stale_direction, with_overrides
+from keepbest.config.loading import Source, load_config, stale_direction, with_overrides
 from keepbest.config.origins import Origin, origin_of, validate
 from keepbest.config.schema import Block, Cluster, Promotion, Scoring
 from keepbest.errors import InputError, listing
@@ -25,7 +26,11 @@ log = logging.getLogger(__name__)
 Overrides = Mapping[str, Any] | None
 
 
-def plan_training(config: str | os.PathLike[str], overrides: Overrides, default_name: str) -> TrainJob:
+def unique_run_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
+
+
+def plan_training(config: Source, overrides: Overrides, default_name: str) -> TrainJob:
     loaded = load_config(config, overrides)
     settings = loaded.config.model_copy(update={"run": loaded.config.run or default_name})
     origin = origin_of(loaded.origins, "recipe" if settings.recipe else "function")
@@ -59,10 +64,6 @@ def find_checkpoint(ref: str, storage: str | None, config: str | None = None) ->
 def plan_evaluation(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> EvaluateJob:
     request, origins = _request(_Use, ["evaluate"], checkpoint, config, overrides)
     return EvaluateJob(**_job_fields(checkpoint, request, origins))
-
-
-def check_overrides(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> None:
-    _request(_Use, ["evaluate"], checkpoint, config, overrides)
 
 
 def plan_prediction(

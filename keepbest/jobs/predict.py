@@ -2,65 +2,60 @@
 
 import functools
 import json
+import logging
 import uuid
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from keepbest.data.parquet import ParquetRows, list_parquet
-from keepbest.errors import InputError
+from keepbest.data.parquet import list_parquet
+from keepbest.errors import InputError, KeepbestError
 from keepbest.evaluation.prediction import predict_checkpoint
-from keepbest.evaluation.task import Task
-from keepbest.executors.ray import cluster, worker
-from keepbest.executors.ray.streams import Sources, Streams, of_rank, uses_ray_data
-from keepbest.executors.ray.trainer import Work, run_on_workers
+from keepbest.jobs.evaluate import task_of
+from keepbest.jobs.executor import Executor, RayData
 from keepbest.jobs.spec import PredictJob
-from keepbest.launch.control import Control
-from keepbest.recipes.inspection import load_recipe
-from keepbest.recipes.recipe import WorkerContext
+from keepbest.recipes.inspection import load_recipe, uses_ray_data
 from keepbest.store.location import Location
-from keepbest.system.events import Channel
+
+log = logging.getLogger(__name__)
 
 SUMMARY = "_keepbest.json"  # Written last. Parquet readers skip names that start with an underscore.
 
 
-def predict(job: PredictJob, control: Control) -> dict[str, Any]:
-    recipe = load_recipe(job.bundle, ["predict_step", *([] if job.input else ["dataset"])])
-    task, out = Task.of(job, recipe), Location(job.out)
-    job.refuse_used_folder()
-    files = list_parquet(Location(job.input)) if job.input else None
-    mine = f"part-{uuid.uuid4().hex[:8]}"
-    new_folders = out.absent_folders()
-    control.on_failure = lambda error: _clear_up(out, mine, new_folders)
+def predict(job: PredictJob, executor: Executor) -> dict[str, Any]:
+    code, out, mine = executor.code(job.bundle), Location(job.out), f"part-{uuid.uuid4().hex[:8]}"
+    with code.entered():
+        recipe = load_recipe(code, job.needs)
+        task = task_of(job, recipe)
+        job.refuse_used_folder()
+        files = list_parquet(Location(job.input)) if job.input else None
+        executor.check(job.resources)
+        rows = RayData(task.params, [task.split], task.batch_size) if uses_ray_data(recipe) and not files else None
+        new_folders = out.absent_folders()
+        try:
+            workers = executor.run(
+                functools.partial(predict_checkpoint, task, files, out, mine), code, job.resources, rows
+            )
+            with executor.stops.ignored():
+                return _sum_up(job, workers, mine)
+        except BaseException:
+            with executor.stops.ignored():
+                try:
+                    _clear_up(out, mine, new_folders)
+                except KeepbestError as error:
+                    log.warning("Parts of the failed prediction may be left in %s. %s", out, error)
+            raise
 
-    resources = cluster.connect(job, control, uses_ray_data=uses_ray_data(recipe) and not files)
-    sources = Sources(recipe, task.code, task.params, [] if files else [task.split])
-    ranks = resources.workers
 
-    def prepare() -> Work[list[dict[str, Any]]]:
-        given = {task.split: [ParquetRows(files, rank, ranks) for rank in range(ranks)]} if files else None
-        streams = given or sources.for_scoring(ranks, task.batch_size)
-        return functools.partial(_predict_on_worker, job, task, streams, f"{mine}{uuid.uuid4().hex[:4]}")
-
-    workers = run_on_workers(prepare, resources, control)
-    parts = [name for found in workers for name in found.pop("files")]
-    _remove_parts(out, mine, parts)
+def _sum_up(job: PredictJob, workers: list[dict[str, Any]], prefix: str) -> dict[str, Any]:
+    out, parts = Location(job.out), [name for found in workers for name in found.pop("files")]
+    _remove_parts(out, prefix, parts)
     if not set(parts) <= set(out.names()):
         raise InputError(f"The workers wrote to another {out} than the driver sees. Use S3, or a shared mount.")
-    source = {"input": job.input} if job.input else {"split": task.split}
-    result = {"out": job.out, "rows": sum(found["examples"] for found in workers), "files": parts, "workers": workers}
-    with control.finishing():
-        if not (out / SUMMARY).create(json.dumps({"checkpoint": dict(job.checkpoint)} | source | result).encode()):
-            raise InputError(f"Another prediction has finished into {out} meanwhile. Choose another folder.")
-        control.exit_with(source | result)
-
-
-def _predict_on_worker(
-    job: PredictJob, task: Task, streams: Streams, prefix: str, context: WorkerContext, channel: Channel
-) -> list[dict[str, Any]]:
-    recipe = worker.import_for_worker(job.bundle, channel)
-    rows = of_rank(streams, context.peers.rank).get(task.split)
-    progress = functools.partial(channel.send, "progress")
-    return predict_checkpoint(recipe, task, Location(job.out), prefix, context, progress, rows)
+    result: dict[str, Any] = {"input": job.input} if job.input else {"split": job.resources.split}
+    result |= {"out": job.out, "rows": sum(found["examples"] for found in workers), "files": parts, "workers": workers}
+    if not (out / SUMMARY).create(json.dumps({"checkpoint": dict(job.checkpoint)} | result).encode()):
+        raise InputError(f"Another prediction has finished into {out} meanwhile. Choose another folder.")
+    return result
 
 
 def _remove_parts(out: Location, prefix: str, keep: Collection[str]) -> None:

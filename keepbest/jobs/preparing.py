@@ -1,4 +1,4 @@
-"""From a training job to a claimed run. All of this happens before Ray starts."""
+"""From a training job to a claimed run. All of this happens before any worker starts."""
 
 import logging
 import secrets
@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from keepbest.config.params import settle_params
 from keepbest.config.schema import Config
 from keepbest.errors import InputError
-from keepbest.jobs.resume_checks import check_finished_data, has_nothing_to_do, refuse_changes
+from keepbest.jobs.executor import RayData
+from keepbest.jobs.resume_checks import check_training_data, has_nothing_to_do, refuse_changes
 from keepbest.jobs.spec import TrainJob
-from keepbest.recipes.inspection import check_function, load_recipe, take_snapshot
+from keepbest.recipes.importing import UsersCode
+from keepbest.recipes.inspection import check_function, load_recipe, take_snapshot, uses_ray_data
 from keepbest.recipes.recipe import Recipe
-from keepbest.store import resolution
+from keepbest.store import liveness, resolution
 from keepbest.store.absence import why_not_just_early
 from keepbest.store.location import open_storage
 from keepbest.store.ownership import Claim, wait_until_free
 from keepbest.store.records import Link, Start
 from keepbest.store.references import parse_reference
-from keepbest.store.runs import StoredCheckpoint, StoredRun
+from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
 from keepbest.system.provenance import package_versions
 from keepbest.training.assignment import Assignment
 
@@ -36,6 +38,12 @@ class Prepared:
     previous: StoredRun | None
     parent: StoredCheckpoint | None  # Whose weights it has yet to read.
 
+    @property
+    def rows(self) -> RayData | None:
+        config = self.config
+        splits = ["train", "val"] if config.validates else ["train"]
+        return RayData(config.params, splits, config.batch_size, True) if uses_ray_data(self.recipe) else None
+
     def claim(self) -> tuple[Claim, Assignment]:
         claim = Claim(
             self.job.folder,
@@ -49,25 +57,46 @@ class Prepared:
         return claim, Assignment(self.job.folder, claim.token, self.config, self.start)
 
 
-def checked_recipe(job: TrainJob) -> tuple[type[Recipe] | None, Config]:
+def checked_recipe(job: TrainJob, code: UsersCode) -> tuple[type[Recipe] | None, Config]:
     """The recipe, or None for a function; and the config with its parameters settled."""
     if job.config.function:
-        check_function(job.bundle)
+        check_function(code)
         return None, job.config
-    recipe = load_recipe(job.bundle, ["dataset", "train_step", *(["eval_step"] if job.config.validates else [])])
+    recipe = load_recipe(code, ["dataset", "train_step", *(["eval_step"] if job.config.validates else [])])
     config = job.config.model_copy(update={"params": settle_params(recipe.Params, job.config.params, job.origins)})
     return recipe, config
 
 
-def prepare_run(job: TrainJob) -> Prepared | None:
+def check_run(job: TrainJob, code: UsersCode) -> bool:
+    """The refusals that need no worker and no wait. Returns whether there is anything to train."""
+    recipe, config = checked_recipe(job, code)
+    if recipe and (metric := config.checkpoint.metric) and not metric.startswith("val_"):
+        raise InputError(
+            f'checkpoint.metric is "{metric}", which validation never reports. Its scores are named val_ and a key '
+            f'of eval_step, as in "val_{metric.removeprefix("train_").removeprefix("test_")}".'
+        )
+    previous = read_run(job.folder)
+    if previous is None or liveness.is_here(previous.state.owner):
+        previous = wait_until_free(job.folder)
+    if not (previous and (previous.state.checkpoints or previous.state.damaged)):
+        _find_parent(config)
+        return True
+    refuse_changes(previous, config, job.bundle)
+    is_done = has_nothing_to_do(previous, config)
+    if recipe and (is_done or not job.ray_address):  # A cluster's nodes may see other files than this machine does.
+        check_training_data(previous, recipe, config, whatever_it_takes=is_done)
+    return not is_done
+
+
+def prepare_run(job: TrainJob, code: UsersCode) -> Prepared | None:
     """None if the run has already done what is asked."""
-    recipe, config = checked_recipe(job)
+    recipe, config = checked_recipe(job, code)
     previous = wait_until_free(job.folder)
     if previous and (previous.state.checkpoints or previous.state.damaged):
         refuse_changes(previous, config, job.bundle)
         if has_nothing_to_do(previous, config):
             if recipe is not None:
-                check_finished_data(previous, recipe, config)
+                check_training_data(previous, recipe, config, whatever_it_takes=True)
             log.info("%s has already finished. Raise epochs or steps to extend it.", previous)
             return None
         parent, link, snapshot = None, previous.start.parent, previous.start.snapshot

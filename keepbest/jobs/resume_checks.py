@@ -3,17 +3,20 @@
 import difflib
 import logging
 import re
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keepbest.config.schema import Checkpointing, Config
-from keepbest.data.feed import IndexedFeed, refuse_changed_data
+from keepbest.config.schema import Config
+from keepbest.data.feed import open_feed, refuse_changed_data
+from keepbest.data.fetching import open_dataset, opens_validation_first
 from keepbest.errors import DamagedCheckpointError, InputError, KeepbestError
+from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.first_state import FirstState
-from keepbest.recipes.inspection import build, overrides
+from keepbest.recipes.inspection import build, items_so_far, uses_ray_data
 from keepbest.recipes.randomness import seed_all
-from keepbest.recipes.recipe import Recipe, Run, WorkerContext
+from keepbest.recipes.recipe import Recipe, Run
 from keepbest.recipes.source import Bundle, as_they_are_now, stored_copy
+from keepbest.store.differences import differences, refuse_differences
+from keepbest.store.records import DataSample
 from keepbest.store.runs import StoredRun
 
 log = logging.getLogger(__name__)
@@ -31,10 +34,12 @@ def refuse_changes(run: StoredRun, config: Config, bundle: Bundle) -> None:
     then["checkpoint"] = {"metric": run.state.metric, "mode": run.state.mode}
     now["checkpoint"] = {key: now["checkpoint"][key] for key in ("metric", "mode")}
     now["seed"] = run.start.seed if config.seed is None else config.seed
-    lines = list(_differences(then, {key: now[key] for key in then}, ""))
+    lines = list(differences(then, {key: now[key] for key in then}, ""))
     if run.start.code.digest != bundle.code.digest:
         lines += _code_differences(run, bundle)
-    _refuse(run, lines + [f"{path}, which the recipe reads, has changed" for path in _edited_files(run, bundle)])
+    refuse_differences(
+        run, lines + [f"{path}, which the recipe reads, has changed" for path in _edited_files(run, bundle)]
+    )
 
 
 def _edited_files(run: StoredRun, bundle: Bundle) -> list[str]:
@@ -48,24 +53,6 @@ def _edited_files(run: StoredRun, bundle: Bundle) -> list[str]:
     return [path for path in edited if not re.search(rb"(?m)^\W*experiment\W*:", now.files[path])]
 
 
-def refuse_other_settings(run: StoredRun, params: Mapping[str, Any] | None, settings: Checkpointing) -> None:
-    """The same, for a loop of the user's own, of which less is known."""
-    if run.start.code is not None:
-        raise InputError(f"{run} belongs to the train flow. Resume it with keepbest train, or choose another run name.")
-    then = {"params": run.state.params, "metric": run.state.metric, "mode": run.state.mode}
-    _refuse(run, list(_differences(then, {"params": params, "metric": settings.metric, "mode": settings.mode}, "")))
-
-
-def _refuse(run: StoredRun, lines: list[str]) -> None:
-    if lines:
-        raise InputError(
-            f"{run} exists, and was trained with other settings:\n"
-            + "\n".join(f"  {line}" for line in lines)
-            + "\nPut them back to continue it, or choose another run name; "
-            + f"init_from={run}@latest starts from its weights."
-        )
-
-
 def has_nothing_to_do(run: StoredRun, config: Config) -> bool:
     """Whether a finished run is asked for no more than it has done."""
     before, now = run.start.config, config.model_dump(mode="json")
@@ -76,33 +63,40 @@ def has_nothing_to_do(run: StoredRun, config: Config) -> bool:
     return (config.epochs or 0) <= (before.get("epochs") or 0)
 
 
-def check_finished_data(run: StoredRun, recipe_type: type[Recipe], config: Config) -> None:
-    """Compare the training data here, since no worker will start. The model is built only if `dataset` needs it."""
+def check_training_data(run: StoredRun, recipe: type[Recipe], config: Config, *, whatever_it_takes: bool) -> None:
+    """Compare the data here, with no worker. Unless `whatever_it_takes`, a `dataset` that needs the model is left
+    for the workers to compare."""
     before = run.state.training_data
-    if before is None or overrides(recipe_type, "ray_dataset"):
+    if before is None or uses_ray_data(recipe):
         return
-    context = WorkerContext()
-    recipe = build(recipe_type, config.params, Run(context, run.start.snapshot, total_steps=run.state.step))
-    recipe.run._first_state = FirstState.of_run(run.checkpoints, 0)
     try:
         try:
-            now = IndexedFeed(recipe, context, 1, 0).sample(before)
+            if _sample(run, recipe, config, before, set_up=False) == before:
+                return
         except AttributeError:
-            seed_all(run.start.seed or 0)
-            recipe.setup(recipe.run)
-            now = IndexedFeed(recipe, context, 1, 0).sample(before)
+            if not whatever_it_takes:
+                return
+        now = _sample(run, recipe, config, before, set_up=True)  # It may be that `setup` makes the difference.
     except Exception as error:  # The data may be only where the workers are.
         log.warning("Could not check from here that the training data is unchanged: %s", error)
         return
     refuse_changed_data(str(run), before, now)
 
 
-def _differences(then: Any, now: Any, key: str) -> Iterator[str]:
-    if isinstance(then, Mapping) and isinstance(now, Mapping):
-        for name in dict.fromkeys([*then, *now]):
-            yield from _differences(then.get(name), now.get(name), f"{key}.{name}".lstrip("."))
-    elif then != now:
-        yield f"{key}: {then!r:.200} then, {now!r:.200} now"
+def _sample(run: StoredRun, recipe_type: type[Recipe], config: Config, like: DataSample, *, set_up: bool) -> DataSample:
+    context = WorkerContext()
+    view = Run(context, run.start.snapshot, total_steps=run.state.total_steps or run.state.step)
+    view._first_state = FirstState.of_run(run.checkpoints, 0)
+    recipe = build(recipe_type, config.params, view)
+    if set_up:
+        seed_all(run.start.seed or 0)
+        for method in (recipe.setup, recipe.setup_training):
+            method(view)
+            view._first_state.ready(items_so_far(recipe))
+        if config.validates and opens_validation_first(items_so_far(recipe)):
+            open_dataset(recipe, "val")
+    view.world_size = run.latest.manifest.workers if run.latest else 1
+    return open_feed(recipe, context, 1, 0).sample(like)
 
 
 def _code_differences(run: StoredRun, bundle: Bundle) -> list[str]:

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, RootModel
+from pydantic import Field
 
 from keepbest.config.origins import Origin
 from keepbest.config.schema import Cluster, Config, Scoring
@@ -25,7 +25,6 @@ _SHARED_SETTINGS = (
 
 
 class _Job(Record):
-    bundle: Bundle
     origins: dict[str, Origin] = {}
     flow_run: FlowRun | None = None
     user: str | None = None
@@ -61,9 +60,10 @@ class _Job(Record):
 
 class TrainJob(_Job):
     kind: Literal["train"] = "train"
+    bundle: Bundle
     config: Config  # With its run's name and its storage filled in.
     git: dict[str, Any] | None = None
-    check_only: bool = False  # Try the recipe and the resources, and train nothing.
+    rehearse_in: str | None = None  # A temporary store, for `keepbest check`.
 
     def to_bytes(self) -> bytes:
         # The driver records the config, and must still know which of its keys were given.
@@ -75,7 +75,7 @@ class TrainJob(_Job):
 
     @property
     def storage(self) -> Location:
-        return Location(str(self.config.storage))
+        return Location(str(self.rehearse_in or self.config.storage))
 
     @property
     def folder(self) -> Location:
@@ -85,6 +85,7 @@ class TrainJob(_Job):
 class CheckpointJob(_Job):
     """A job that reads a checkpoint's weights."""
 
+    bundle: Bundle
     checkpoint: Link
     resources: Scoring
     params: dict[str, Any] = {}
@@ -102,19 +103,63 @@ class EvaluateJob(CheckpointJob):
     kind: Literal["evaluate"] = "evaluate"
     force: bool = False
 
+    @property
+    def needs(self) -> list[str]:
+        return ["dataset", "eval_step"]
+
 
 class PredictJob(CheckpointJob):
     kind: Literal["predict"] = "predict"
     out: str
     input: str | None = None
 
+    @property
+    def needs(self) -> list[str]:
+        return ["predict_step", *([] if self.input else ["dataset"])]
+
     def refuse_used_folder(self) -> None:
         if Location(self.out).first_names():
             raise InputError(f"{self.out} is not empty, and its files would mix with the predictions. Choose another.")
 
 
-Job = TrainJob | EvaluateJob | PredictJob
+class Side(Record):
+    """One checkpoint of a comparison, with a job for each code that may be able to score it."""
+
+    name: str
+    current: EvaluateJob | None = None
+    stored: EvaluateJob | None = None
+    trouble: str | None = None  # Why one of them is missing.
 
 
-class AnyJob(RootModel[Annotated[Job, Field(discriminator="kind")]]):
-    pass
+class CompareJob(_Job):
+    kind: Literal["compare"] = "compare"
+    sides: list[Side]
+
+    @property
+    def parts(self) -> list[EvaluateJob]:
+        return [job for side in self.sides for job in (side.current, side.stored) if job]
+
+    @property
+    def first(self) -> EvaluateJob:
+        return self.parts[0]
+
+    @property
+    def resources(self) -> Scoring:
+        return self.first.resources
+
+    @property
+    def storage(self) -> Location:
+        return self.first.storage
+
+
+Job = TrainJob | EvaluateJob | PredictJob | CompareJob
+
+
+class Request(Record):
+    """A line of a driver's input. `check` refuses bad input, and `describe` says what the cluster would give."""
+
+    do: Literal["run", "check", "describe"]
+    job: Annotated[Job, Field(discriminator="kind")]
+
+    def to_bytes(self) -> bytes:
+        return b'{"do": "%s", "job": %s}' % (self.do.encode(), self.job.to_bytes())

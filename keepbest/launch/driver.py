@@ -1,39 +1,121 @@
-"""`python -m keepbest.launch.driver`: run one job, and report its result as the last event.
+"""`python -m keepbest.launch.driver`: run jobs on Ray, and report the end of each as an event.
 
-The job is the first line of standard input, and the end of that input stops it. On a cluster, with
-`--shipped`, it is a file inside the package, and the lapse of its flow's lease stops it.
+Each line of standard input is a request, and the end of that input stops the driver. On a cluster, with
+`--shipped`, the one job is a file inside the package, and the lapse of its flow's lease stops it.
 """
 
+import logging
 import os
+import queue
+import signal
 import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
 from importlib import resources
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from keepbest.jobs.spec import SHIPPED_JOB, AnyJob
-from keepbest.launch.control import Control
+from keepbest.errors import KeepbestError, StoppedError
+from keepbest.jobs.spec import SHIPPED_JOB, Job, Request
 from keepbest.launch.lease import Lease
+from keepbest.launch.output import Output
+from keepbest.system import events, logs
+from keepbest.system.stopping import Stops
+
+if TYPE_CHECKING:
+    from keepbest.executors.ray.executor import RayExecutor
 
 
-def main() -> None:
-    control = Control()
-    with control.reporting():
-        # Imported only now, so that a stop during these seconds is already heard.
-        from keepbest.jobs.evaluate import evaluate
-        from keepbest.jobs.predict import predict
-        from keepbest.jobs.train import check, train
+def main() -> NoReturn:
+    channel, stops, status = events.Channel(sys.stdout), Stops(), 1
+    channel.listen_to("keepbest")
+    sys.stdout = output = Output(sys.stdout)
+    try:
+        try:
+            stops.listen()
+            _serve(channel, stops, output)
+            status = 0
+        except BaseException as error:
+            with stops.ignored():
+                channel.send("error", **events.describe_error(_explained(error)))
+    finally:
+        os._exit(status)  # Not `ray.shutdown`, which takes seconds: Ray ends a job's actors with its driver.
 
-        shipped = "--shipped" in sys.argv
-        text = (resources.files("keepbest") / SHIPPED_JOB).read_bytes() if shipped else sys.stdin.buffer.readline()
-        job = AnyJob.model_validate_json(text).root
-        control.stop_seconds = job.resources.timeouts.stop_seconds
-        if not shipped:
-            control.stop_when(lambda: os.read(0, 1))
-        elif job.lease:
-            lease = Lease(job.storage, job.lease, job.grace_seconds)
-            lease.check_visible()
-            control.stop_when(lease.wait_until_lapsed)
-        if job.kind == "train":
-            control.exit_with(check(job, control) if job.check_only else train(job, control))
-        control.exit_with(evaluate(job, control) if job.kind == "evaluate" else predict(job, control))
+
+def _serve(channel: events.Channel, stops: Stops, output: Output) -> None:
+    requests = _shipped() if "--shipped" in sys.argv else _from_standard_input()
+    # Imported only now, so that a stop during these seconds is already heard.
+    from keepbest.executors.ray.executor import RayExecutor
+    from keepbest.jobs.life import needs_ray_data, perform
+
+    executor = RayExecutor(stops, output.wait_for_workers)
+    for request in requests:
+        job = request.job
+        executor.expect(job, uses_ray_data=needs_ray_data(job, executor))
+        if request.do == "check":
+            _check_and_warm_up(job, executor, channel)
+            continue
+        result = _describe(job, executor) if request.do == "describe" else perform(job, executor)
+        if job.ray_address or "--shipped" in sys.argv:  # A cluster gets its room back at once.
+            executor.renew()
+        channel.send("result", value=result)
+        if stops.since is not None:  # It came too late to stop this job.
+            return
+
+
+def _check_and_warm_up(job: Job, executor: "RayExecutor", channel: events.Channel) -> None:
+    """The flow starts its servers once it has this answer. Meanwhile an embedded Ray starts its workers."""
+    from keepbest.jobs.life import refuse_bad_input
+
+    logs.log.setLevel(logging.ERROR)  # The job itself will say all that there is to say.
+    needs_workers = refuse_bad_input(job, executor)
+    logs.log.setLevel(logging.INFO)
+    channel.send("result", value={})
+    if needs_workers and not job.ray_address:
+        executor.start(job.resources)
+
+
+def _describe(job: Job, executor: "RayExecutor") -> dict[str, Any]:
+    from keepbest.executors.ray import capacity
+    from keepbest.jobs.preparing import checked_recipe
+
+    assert job.kind == "train"
+    with (code := executor.code(job.bundle)).entered():
+        checked_recipe(job, code)
+    return {"description": capacity.describe(executor.connect(job.resources))}
+
+
+def _explained(error: BaseException) -> KeepbestError:
+    if isinstance(error, KeepbestError | KeyboardInterrupt):
+        return error if isinstance(error, KeepbestError) else StoppedError("Stopped.")
+    traceback.print_exception(error)
+    return KeepbestError(f"The job failed unexpectedly:\n{traceback.format_exception_only(error)[-1].strip()}")
+
+
+def _shipped() -> Iterator[Request]:
+    request = Request.model_validate_json((resources.files("keepbest") / SHIPPED_JOB).read_bytes())
+    if (job := request.job).lease:
+        lease = Lease(job.storage, job.lease, job.grace_seconds)
+        lease.check_visible()
+        _stop_after(lease.wait_until_lapsed)
+    return iter([request])
+
+
+def _from_standard_input() -> Iterator[Request]:
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    # Through a copy, so that nothing else in this process, such as a debugger, takes a request for its own input.
+    pipe = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _stop_after(lambda: list(map(lines.put, pipe)))
+    return map(Request.model_validate_json, iter(lines.get, None))
+
+
+def _stop_after(wait: Callable[[], object]) -> None:
+    def watch() -> None:
+        wait()
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    threading.Thread(target=watch, name="keepbest-parent", daemon=True).start()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """A driver as a child process of the flow."""
 
-import atexit
 import contextlib
 import os
 import queue
@@ -9,8 +8,9 @@ import sys
 import tempfile
 import threading
 
-from keepbest.jobs.spec import Job
+from keepbest.jobs.spec import Request
 from keepbest.system.processes import Child
+from keepbest.system.startup import SAME_HASHES
 
 # Read when Ray is imported, so they are set before the driver starts.
 DRIVER_ENVIRONMENT = {
@@ -20,27 +20,6 @@ DRIVER_ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would build an environment per worker.
     "RAY_TRAIN_V2_ENABLED": "1",
 }
-# Unless the user says otherwise, every worker and every resume goes through a `set` of names in the same order.
-SAME_HASHES = {"PYTHONHASHSEED": "0"}
-
-_waiting: dict[tuple[str | None, float], "LocalDriver"] = {}
-
-
-def warm_up(job: Job) -> None:
-    """Start a driver for a job like this one, to import torch and Ray while the Prefect server starts."""
-    if not job.is_submitted:
-        _waiting[_needs(job)] = driver = LocalDriver(*_needs(job))
-        atexit.register(driver.close)
-
-
-def start_local(job: Job) -> "LocalDriver":
-    driver = _waiting.pop(_needs(job), None) or LocalDriver(*_needs(job))
-    driver.give(job)
-    return driver
-
-
-def _needs(job: Job) -> tuple[str | None, float]:
-    return job.ray_address, job.resources.timeouts.stop_seconds
 
 
 class LocalDriver:
@@ -62,11 +41,11 @@ class LocalDriver:
         self.lines: queue.Queue[str | None] = queue.Queue()
         threading.Thread(target=self._read, name="keepbest-driver-output", daemon=True).start()
 
-    def give(self, job: Job) -> None:
+    def give(self, request: Request) -> None:
         pipe = self._child.process.stdin
         assert pipe is not None
         with contextlib.suppress(OSError, ValueError):  # A driver that has died already says why in its output.
-            pipe.write(job.to_bytes() + b"\n")
+            pipe.write(request.to_bytes() + b"\n")
             pipe.flush()
 
     def ask_to_stop(self) -> None:

@@ -16,11 +16,12 @@ from typing import Any
 from ray.job_submission import JobSubmissionClient
 
 from keepbest.errors import InputError
-from keepbest.jobs.spec import SHIPPED_JOB, Job
+from keepbest.jobs.spec import SHIPPED_JOB, Job, Request
 from keepbest.launch.lease import Lease
-from keepbest.launch.local import DRIVER_ENVIRONMENT, SAME_HASHES
+from keepbest.launch.local import DRIVER_ENVIRONMENT
 from keepbest.store.documents import checksum
 from keepbest.system.logs import chatter
+from keepbest.system.startup import SAME_HASHES
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,8 @@ _OUTAGE_SECONDS = 120
 
 
 class RemoteDriver:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, request: Request) -> None:
+        job = request.job
         address = str(job.ray_address)
         try:
             self._client = _connect(address)
@@ -44,12 +46,13 @@ class RemoteDriver:
         self._lease = Lease(job.storage, self._id, job.grace_seconds)
         if earlier and (earlier.metadata or {}).get("keepbest.flow_run") != flow_run and self._lease.is_being_renewed():
             raise InputError(f"Another flow is running this very job, as {self._id}. Wait, or choose another run name.")
-        leased = not (job.kind == "train" and job.check_only) and self._lease.hold()
+        leased = request.do == "run" and self._lease.hold()
         if earlier:
             log.info("Reattached to the Ray job %s, which has gone on meanwhile.", self._id)
         else:
             self._submit(
-                job.but(lease=self._id if leased else None), {"keepbest.job": key, "keepbest.flow_run": flow_run}
+                request.but(job=job.but(lease=self._id if leased else None)),
+                {"keepbest.job": key, "keepbest.flow_run": flow_run},
             )
             log.info("Submitted the Ray job %s to %s", self._id, address)
         self.lines: queue.Queue[str | None] = queue.Queue()
@@ -65,17 +68,17 @@ class RemoteDriver:
         self._lease.release()
         return f"({self._id}) {self._ending}"
 
-    def _submit(self, job: Job, metadata: dict[str, str]) -> None:
+    def _submit(self, request: Request, metadata: dict[str, str]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             # This very keepbest goes along, with the job in it, so the cluster's own version does not matter.
             package = Path(folder, "keepbest")
             shutil.copytree(Path(__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
-            (package / SHIPPED_JOB).write_bytes(job.to_bytes())
+            (package / SHIPPED_JOB).write_bytes(request.to_bytes())
             try:
                 self._client.submit_job(
                     entrypoint="exec python -P -m keepbest.system.startup keepbest.launch.driver --shipped",
                     submission_id=self._id,
-                    runtime_env=_runtime_env(job, package),
+                    runtime_env=_runtime_env(request.job, package),
                     metadata=metadata,
                 )
             except (OSError, RuntimeError, ValueError, TypeError) as error:

@@ -1,14 +1,15 @@
 """Running a job to its end, and stopping it well when the flow is interrupted."""
 
+import contextlib
 import logging
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from keepbest.errors import KeepbestError
-from keepbest.jobs.spec import Job
-from keepbest.launch.local import start_local
+from keepbest.jobs.spec import Job, Request
+from keepbest.launch.local import LocalDriver
 from keepbest.system import events
 from keepbest.system.logs import chatter, log_file, progress
 
@@ -24,20 +25,47 @@ class Driver(Protocol):
         """End whatever is left of the job. Returns how the driver ended, in words."""
 
 
-def run_job(job: Job, meanwhile: Callable[[], None] = lambda: None) -> dict[str, Any]:
+_idle: dict[tuple[str | None, str], LocalDriver] | None = None
+
+
+@contextlib.contextmanager
+def keeping_workers() -> Iterator[None]:
+    """Within it, a driver that has done a job waits for the next, with its Ray and its workers."""
+    global _idle
+    if _idle is not None:
+        yield
+        return
+    _idle = {}
+    try:
+        yield
+    finally:
+        idle, _idle = _idle, None
+        for driver in idle.values():
+            driver.close()
+
+
+def run_job(job: Job, meanwhile: Callable[[], object] = lambda: None) -> dict[str, Any]:
     """The job's result. `meanwhile` is called a few times a second, on this thread."""
-    driver = _start(job)
+    return ask(Request(do="run", job=job), meanwhile)
+
+
+def ask(request: Request, meanwhile: Callable[[], object] = lambda: None) -> dict[str, Any]:
+    job, driver, last = request.job, _start(request), None
     try:
         last = _listen(driver, meanwhile, float("inf"))
     except BaseException:  # Ctrl-C, or the SIGTERM by which Prefect cancels. A second one cuts the wait short.
-        log.warning("Stopping%s.", " after saving the current step" if job.kind == "train" else "")
+        if job.kind != "train":  # Its driver says whether there is a step to save.
+            log.warning("Stopping.")
         driver.ask_to_stop()
-        last = _listen(driver, lambda: None, time.monotonic() + job.resources.timeouts.stop_seconds + 3)
-        if last and last["kind"] == "error" and last["message"] != "Stopped.":
-            log.info("%s", last["message"])
+        word = _listen(driver, lambda: None, time.monotonic() + job.resources.timeouts.stop_seconds + 3)
+        if word and word["kind"] == "error" and word["message"] != "Stopped.":
+            log.info("%s", word["message"])
         raise
     finally:
-        ending = driver.close()
+        if _idle is not None and isinstance(driver, LocalDriver) and last and last["kind"] == "result":
+            _idle[job.ray_address, job.resources.request] = driver
+        else:
+            ending = driver.close()
     if last is None:
         advice = " Train again with the same run name to resume." if job.kind == "train" else ""
         raise KeepbestError(f"The job's driver {ending}, with no result.{advice} Its output is in {log_file()}.")
@@ -46,15 +74,20 @@ def run_job(job: Job, meanwhile: Callable[[], None] = lambda: None) -> dict[str,
     return dict(last["value"])
 
 
-def _start(job: Job) -> Driver:
-    if not job.is_submitted:
-        return start_local(job)
-    from keepbest.launch.remote import RemoteDriver  # Imports Ray, which a flow otherwise has no use for.
+def _start(request: Request) -> Driver:
+    if (job := request.job).is_submitted:
+        from keepbest.launch.remote import RemoteDriver  # Imports Ray, which a flow otherwise has no use for.
 
-    return RemoteDriver(job)
+        return RemoteDriver(request)
+    driver = (_idle or {}).pop((job.ray_address, job.resources.request), None)
+    while _idle:  # Their workers would hold room that this job needs.
+        _idle.popitem()[1].close()
+    driver = driver or LocalDriver(job.ray_address, job.resources.timeouts.stop_seconds)
+    driver.give(request)
+    return driver
 
 
-def _listen(driver: Driver, meanwhile: Callable[[], None], deadline: float) -> dict[str, Any] | None:
+def _listen(driver: Driver, meanwhile: Callable[[], object], deadline: float) -> dict[str, Any] | None:
     next_call = 0.0
     while time.monotonic() < deadline and (line := _next_line(driver)) is not None:
         event = events.decode(line)

@@ -17,54 +17,58 @@ from keepbest.api import Checkpoint, Storage
 from keepbest.checkpoint.items import LoopState, anchor, is_item
 from keepbest.checkpoint.loading import read_own_item, restore
 from keepbest.checkpoint.matching import holds
-from keepbest.checkpoint.saving import Saver
-from keepbest.checkpoint.writer import Scribe, newest_whole
+from keepbest.checkpoint.writer import CheckpointWriter
 from keepbest.config.origins import validate
 from keepbest.config.recording import as_recorded, was_recorded_as_text
-from keepbest.config.schema import Checkpointing
+from keepbest.config.schema import Checkpointing, Config
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError, KeepbestError, StoppedError, did_you_mean, listing
-from keepbest.jobs.resume_checks import refuse_other_settings
 from keepbest.own_loop import ranks as own_ranks
 from keepbest.recipes.loose import LOOSE_ITEM, LooseState
 from keepbest.recipes.reach import Search
 from keepbest.recipes.side_files import side_files
 from keepbest.store.curves import Point
+from keepbest.store.differences import differences, refuse_differences
 from keepbest.store.location import Location, open_storage
 from keepbest.store.names import check_metric_name
 from keepbest.store.ownership import Claim, check_writable, wait_until_free
 from keepbest.store.records import Mode, Outcome, Start
-from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run, run_folder
+from keepbest.store.runs import StoredCheckpoint, StoredRun, run_folder
 from keepbest.system.provenance import git_state, package_versions, user_name
-from keepbest.training.assignment import Assignment
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(frozen=True)
 class FlowJob:
-    """Set while the train flow runs a training function. The flow has claimed the run, and will end it."""
+    """The train flow's, while it runs a training function. The flow has claimed the run, and will end it."""
 
-    assignment: Assignment
+    folder: Location
+    token: str
+    config: Config
     progress: Callable[..., None]
 
 
-flow_job: FlowJob | None = None
+_flow_jobs: list[FlowJob] = []
+
+
+@contextlib.contextmanager
+def under_flow(job: FlowJob) -> Iterator[None]:
+    _flow_jobs.append(job)
+    try:
+        yield
+    finally:
+        _flow_jobs.pop()
 
 
 class RunWriter:
     """An open run, from `open_run`."""
 
-    def __init__(
-        self, folder: Location, settings: Checkpointing, scribe: Scribe | None, facts: Mapping[str, Any]
-    ) -> None:
-        self.uri = folder.uri
-        self._folder, self._settings, self._scribe, self._facts = folder, settings, scribe, facts
-        self._saver: Saver | None = None
+    def __init__(self, writer: CheckpointWriter, params: Mapping[str, Any] | None, flow: FlowJob | None) -> None:
+        self.uri = writer.folder.uri
+        self._writer, self._params, self._flow = writer, params, flow
         self._peers: Peers | None = None  # Made once all ranks are needed.
-        self._step: int | None = None  # Of the last restore or save.
         self._asked: int | None = None
-        self._resumed: StoredCheckpoint | None = None
         self._side_files: dict[str, tuple[Any, dict[str, Any]]] = {}
         self._restored: Mapping[str, Any] = {}
         self._loose: LooseState | None = None
@@ -107,16 +111,15 @@ class RunWriter:
         self, step: int, items: Mapping[str, Any], metrics: Mapping[str, Any] | None = None, epoch: int | None = None
     ) -> None:
         """`save`, for items whose names are not keywords."""
-        step, scores, metric = _whole(step), _numbers(metrics or {}), self._settings.metric
+        step, scores, metric = _whole(step), _numbers(metrics or {}), self._writer.settings.metric
         if scores and metric and metric not in scores:
             raise InputError(
                 f'The run\'s metric is "{metric}", and the scores are {listing(scores)}.{did_you_mean(metric, scores)}'
             )
         peers, self._asked = self._peers_for(items, "save"), step
-        if self._scribe is None and peers.size == 1:
+        if not self._writer.is_first and peers.size == 1:
             return
-        if self._saver is not None:
-            self._saver.wait()
+        self._writer.wait()
         scored = peers.on_first(lambda: self._continue_at(step))
         files = {name: self._side_files_of(name, item) for name, item in items.items()}
         # A tokenizer has files and no state.
@@ -124,17 +127,11 @@ class RunWriter:
         if scored and not scores and holds(scored, stateful, peers):
             log.warning("Step %d is already saved with its scores, and nothing has changed since.", step)
             return
-        if self._saver is None:
-            attempt, tag = peers.share((self._scribe.attempt, self._scribe.tag) if self._scribe else (0, ""))
-            commit = self._scribe.commit if self._scribe else None
-            self._saver = Saver(self._folder, attempt, commit, peers, background=self._settings.background, tag=tag)
-            if self._resumed is not None:
-                self._saver.start_from(stateful, self._resumed)
         self._record(step, scores, scored=bool(scores))
         others = {key: value for some in files.values() for key, value in some.items()} | self._loose_item(items, peers)
-        self._saver.save(step, stateful | others, epoch=epoch, metrics=scores, **self._facts)
-        if peers.share(self._scribe is not None and self._scribe.watcher.stop_requested.is_set()):
-            self._saver.wait()
+        self._writer.save(step, stateful | others, peers, epoch=epoch, metrics=scores, params=self._params)
+        if peers.share(self._writer.stop_requested.is_set()):
+            self._writer.wait()
             raise StoppedError(f"Stopped after saving step {step}.")
 
     def _side_files_of(self, name: str, item: Any) -> dict[str, Any]:
@@ -156,55 +153,31 @@ class RunWriter:
 
     def _resume(self, load: Callable[[StoredCheckpoint], None], peers: Peers) -> StoredCheckpoint | None:
         self._resuming = True
-        if self._saver is not None:
-            self._saver.wait()
-        run = peers.on_first(self._current_run)
-        self._resumed = found = newest_whole(run, load, self._scribe, peers) if run else None
-        if self._scribe is not None and self._step is None:
-            step = found.saved.step if found else 0
-            self._scribe.resume_from(step)
-            self._step = step
-        return found
-
-    def _current_run(self) -> StoredRun | None:
-        if self._scribe is not None:
-            self._scribe.check_not_removed()
-        return read_run(self._folder)
+        return self._writer.resume(load, peers)
 
     def _continue_at(self, step: int) -> StoredCheckpoint | None:
         """Refuses a step that cannot come next. Returns the step's newest save, if that has scores."""
-        assert self._scribe is not None
-        state = self._scribe.state
-        if self._step is None and state.checkpoints and step <= state.step:
+        run, last = self._writer.run, self._writer.step
+        if last is None and run.state.checkpoints and step <= run.state.step:
             raise InputError(
-                f"{self._scribe.run} already has step {state.step}, so step {step} cannot follow it. "
+                f"{run} already has step {run.state.step}, so step {step} cannot follow it. "
                 "Call run.restore(...) first to resume, or choose another run name."
             )
-        if self._step is None:
-            self._scribe.resume_from(state.step)
-        elif step < self._step:
-            raise InputError(f"Step {step} cannot follow step {self._step}. Count on from what run.restore returns.")
-        self._step, latest = step, self._scribe.run.latest
+        if last is not None and step < last:
+            raise InputError(f"Step {step} cannot follow step {last}. Count on from what run.restore returns.")
+        self._writer.go_on_from(run.state.step)
+        latest = self._writer.run.latest
         return latest if latest and latest.saved.step == step and latest.saved.metrics else None
 
     def _record(self, step: int, values: Mapping[str, float], *, scored: bool = False) -> None:
-        if self._scribe is None or not values:
+        if not (self._writer.is_first and values):
             return
-        self._scribe.logbook.add({name: [Point(_whole(step), value, time.time())] for name, value in values.items()})
-        if flow_job and (scored or time.monotonic() - self._reported > 0.25):
+        self._writer.record({name: [Point(_whole(step), value, time.time())] for name, value in values.items()})
+        if self._flow and (scored or time.monotonic() - self._reported > 0.25):
             self._reported = time.monotonic()
-            flow_job.progress(
-                done=int(step), total=flow_job.assignment.config.steps, unit="step", metrics=values, scored=scored
+            self._flow.progress(
+                done=int(step), total=self._flow.config.steps, unit="step", metrics=values, scored=scored
             )
-
-    def _close(self, *, failed: bool) -> None:
-        with contextlib.suppress(KeepbestError, RuntimeError) if failed else contextlib.nullcontext():
-            try:
-                if self._saver is not None:
-                    self._saver.wait()
-            finally:
-                if self._scribe is not None:
-                    self._scribe.close()
 
 
 @contextlib.contextmanager
@@ -225,8 +198,7 @@ def open_run(
     """
     opened, is_first, claim = time.time(), own_ranks.rank() == 0, None
     recorded: dict[str, Any] | None
-    if flow_job is not None:
-        job = flow_job.assignment
+    if job := _flow_jobs[-1] if _flow_jobs else None:
         folder, token, settings, recorded = job.folder, job.token, job.config.checkpoint, job.config.params
     else:
         given = {
@@ -241,16 +213,16 @@ def open_run(
         token, recorded = (claim.token, claim.state.params) if claim else ("", None)
     writer = None
     try:
-        scribe = Scribe(folder, token, settings, own_ranks.count()) if is_first else None
-        writer = RunWriter(folder, settings, scribe, {"params": recorded, "start": f"starts/{token}.json"})
+        checkpoints = CheckpointWriter(folder, token, settings, is_first=is_first, workers=own_ranks.count())
+        writer = RunWriter(checkpoints, recorded, job)
         yield writer
-        writer._close(failed=False)
+        writer._writer.close(failed=False)
         if claim is not None:
             claim.finish("finished")
     except BaseException as error:
         try:
             if writer is not None:
-                writer._close(failed=True)
+                writer._writer.close(failed=True)
         finally:  # Also after a second Ctrl-C, or the run would stay claimed for as long as this process lives.
             if claim is not None:
                 outcome: Outcome = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -275,9 +247,18 @@ def _claim(folder: Location, settings: Checkpointing, given: object) -> Claim:
     if previous and previous.state.checkpoints:
         if params != previous.state.params and was_recorded_as_text(previous.state.params, given):
             params = previous.state.params
-        refuse_other_settings(previous, params, settings)
+        _refuse_other_settings(previous, params, settings)
     start = Start(time=time.time(), git=git_state(os.getcwd()), packages=package_versions(), user=user_name())
     return Claim(folder, previous, start, params=params, metric=settings.metric, mode=settings.mode)
+
+
+def _refuse_other_settings(run: StoredRun, params: Mapping[str, Any] | None, settings: Checkpointing) -> None:
+    if run.start.code is not None:
+        raise InputError(f"{run} belongs to the train flow. Resume it with keepbest train, or choose another run name.")
+    then = {"params": run.state.params, "metric": run.state.metric, "mode": run.state.mode}
+    refuse_differences(
+        run, list(differences(then, {"params": params, "metric": settings.metric, "mode": settings.mode}, ""))
+    )
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:

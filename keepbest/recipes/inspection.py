@@ -12,16 +12,16 @@ from keepbest.checkpoint.items import is_item
 from keepbest.config.params import Params
 from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
-from keepbest.recipes.importing import import_code, users_code
+from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.reach import Search, is_metric
 from keepbest.recipes.recipe import Recipe, Run
-from keepbest.recipes.source import Bundle
+from keepbest.recipes.tracebacks import users_code
 
 _LONGEST_SEARCH = 1000  # A longer list is data, and only its start is searched for hidden modules.
 
 
-def load_recipe(bundle: Bundle, needs: Iterable[str] = ()) -> type[Recipe]:
-    recipe = import_code(bundle)
+def load_recipe(code: UsersCode, needs: Iterable[str] = ()) -> type[Recipe]:
+    recipe, bundle = code.value, code.bundle
     name = bundle.code.name
     if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
         fix = "Name it under function" if inspect.isfunction(recipe) else f"Declare it as class {name}(keepbest.Recipe)"
@@ -35,8 +35,8 @@ def load_recipe(bundle: Bundle, needs: Iterable[str] = ()) -> type[Recipe]:
     return recipe
 
 
-def check_function(bundle: Bundle) -> None:
-    function = import_code(bundle)
+def check_function(code: UsersCode) -> None:
+    function, bundle = code.value, code.bundle
     if isinstance(function, type) or not callable(function):
         raise InputError(f"{bundle.code} is not a function. If it is a recipe, name it under recipe.")
     try:
@@ -49,6 +49,10 @@ def check_function(bundle: Bundle) -> None:
 
 def overrides(recipe: type[Recipe], method: str) -> bool:
     return any(method in vars(base) for base in recipe.__mro__ if base is not Recipe)
+
+
+def uses_ray_data(recipe: type[Recipe] | None) -> bool:
+    return recipe is not None and overrides(recipe, "ray_dataset")
 
 
 def build(recipe: type[Recipe], params: Mapping[str, Any], run: Run | None = None) -> Recipe:

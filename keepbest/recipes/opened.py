@@ -58,11 +58,6 @@ class OpenedFiles:
         self._recent.discard(str(file))
         return again
 
-    def copy(self) -> "OpenedFiles":
-        twin = OpenedFiles()
-        twin.read, twin._written = dict(self.read), set(self._written)
-        return twin
-
     def small_files(self, root: Path, data_paths: Iterable[str]) -> dict[str, bool]:
         """Those that count as part of the recipe, relative to its folder. Nothing that looks like a secret does."""
         declared, found = [Path(path) for path in data_paths], {}

@@ -1,9 +1,6 @@
 """What a user writes, and what it is given."""
 
-import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -11,24 +8,12 @@ from torch import nn
 
 from keepbest.checkpoint.items import State
 from keepbest.config import params
-from keepbest.data import batches
-from keepbest.data.batches import ExampleAxes
 from keepbest.distributed import parallel
-from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
+from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.first_state import FirstState
 
 Module = TypeVar("Module", bound=nn.Module)
-
-
-@dataclass(frozen=True)
-class WorkerContext:
-    """Where one worker runs."""
-
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    peers: Peers = field(default_factory=Peers)
-    strategy: str = "ddp"
-    loader_workers: int = 0
 
 
 class Run:
@@ -49,7 +34,6 @@ class Run:
         self._context = context
         self._prepared: list[nn.Module] = []
         self._trains = False
-        self._batch_size = 0  # This worker's, in training.
         self._first_state = FirstState()
 
     @property
@@ -69,13 +53,7 @@ class Run:
 
         Gradients travel between workers once, with the last.
         """
-        size = self._batch_size or self._only_in_training("accumulate()")
-        most = math.ceil(size / max(parts, 1))
-        axes = self._example_axes() if most < size else None
-        for start in range(0, size, most):
-            stop = min(start + most, size)
-            with parallel.no_gradient_sync(self._prepared) if stop < size else contextlib.nullcontext():
-                yield batches.rows(batch, start, stop, size, axes), (stop - start) / size
+        self._only_in_training("accumulate()")
 
     def batches(self) -> Iterator[Any]:
         """This worker's part of each remaining batch, on the device. Ends early on a stop."""
@@ -100,9 +78,6 @@ class Run:
     def save(self) -> None:
         """Save every item, with this step's scores if it has any. Every worker must call it."""
         self._only_in_training("save()")
-
-    def _example_axes(self) -> ExampleAxes | None:
-        return None
 
     def _only_in_training(self, what: str) -> NoReturn:
         raise InputError(f"run.{what} is available only inside fit, while training.")

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from keepbest.config.loading import IN_A_NOTEBOOK
 from keepbest.errors import InputError, did_you_mean
 from keepbest.store.documents import Record, checksum
 from keepbest.store.location import Location
@@ -121,6 +122,8 @@ def find_code(spec: str, base: Path) -> Bundle:
     where, _, name = spec.strip().rpartition(":")
     if not where or not name.isidentifier():
         raise InputError(f'"{spec}" does not name a recipe. Write file.py:ClassName or package.module:ClassName.')
+    if where == "__main__":
+        raise InputError(f"A run keeps its recipe's file, so name one: recipe.py:{name}. {IN_A_NOTEBOOK}")
     if where.endswith(".py") or "/" in where:
         file = Path(os.path.abspath(base / Path(where).expanduser()))
         if not file.is_file():

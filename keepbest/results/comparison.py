@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +12,13 @@ from keepbest.errors import InputError
 from keepbest.results.columns import ID, KEY, Columns
 from keepbest.results.intervals import difference_interval, percentile_interval, unpaired_interval
 from keepbest.results.tables import read_columns
+from keepbest.results.wording import CodeUsed
 from keepbest.store.evaluations import Evaluation, Interval, StoredEvaluation
 from keepbest.store.ranking import cost
 from keepbest.store.runs import json_numbers
 
 SHOWN_EXAMPLES = 10
 
-CodeUsed = Literal["current", "stored"]  # The recipe as it is now or as it was named, or the copy that a run keeps.
 CODE_NAMES: dict[CodeUsed, str] = {
     "current": "the current recipe",
     "stored": "the copy of the recipe kept with its run",

@@ -14,7 +14,7 @@ from keepbest.results.columns import ID, Columns
 from keepbest.results.comparison import SHOWN_EXAMPLES, Comparison, compare, main_key, notes_at, per_example
 from keepbest.results.tables import read_columns
 from keepbest.store.aliases import Alias
-from keepbest.store.evaluations import StoredEvaluation, known_evaluations
+from keepbest.store.evaluations import StoredEvaluation, find_evaluations
 
 _MOST_CLASSES = 25
 
@@ -47,17 +47,18 @@ def _against_champion(evaluation: StoredEvaluation) -> Comparison | str:
     if champion.saved.id == record.checkpoint.id:
         return "This checkpoint is the champion."
     own = champion.run.start.recipe
-    paired = sorted(  # With its own code if possible, and on the very same examples, not only on the same ids.
-        (found for found in known_evaluations(champion, record.split) if found.record.data == record.data),
+    paired = max(  # With its own code if possible, and on the very same examples, not only on the same ids.
+        (found for found in find_evaluations(champion, record.split) if found.record.data == record.data),
         key=lambda found: (
             own is not None and found.record.code.digest == own.digest,
             found.record.content == record.content,
         ),
+        default=None,
     )
     if not paired:
         return f'The champion, {champion}, has not been scored on this data. "keepbest compare" does that.'
     try:
-        return compare(evaluation, paired[-1])
+        return compare(evaluation, paired)
     except KeepbestError as error:
         return str(error)
 

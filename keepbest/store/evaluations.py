@@ -122,15 +122,19 @@ def evaluations_of(run: StoredRun, checkpoint_id: str | None = None) -> list[Sto
     return sorted((stored for stored in found if stored), key=lambda stored: stored.record.time)
 
 
-def known_evaluations(
-    checkpoint: StoredCheckpoint, split: str, params: Mapping[str, Any] | None = None
+def find_evaluations(
+    checkpoint: StoredCheckpoint, split: str, params: Mapping[str, Any] | None = None, code: str | None = None
 ) -> list[StoredEvaluation]:
-    """Those on this split with these parameters, by default the run's own. Oldest first."""
+    """Those on this split with these parameters, by default the run's own. Newest first.
+
+    With the digest of a `code`, only that code's. Whether one still holds for today's data, only a worker can tell.
+    """
     wanted = (checkpoint.run.state.params or {}) if params is None else params
     return [
         stored
-        for stored in evaluations_of(checkpoint.run, checkpoint.saved.id)
+        for stored in reversed(evaluations_of(checkpoint.run, checkpoint.saved.id))
         if stored.record.split == split
+        and code in (None, stored.record.code.digest)
         and all(stored.record.params.get(name, value) == value for name, value in wanted.items())
     ]
 

@@ -3,11 +3,12 @@
 The first two are records of the "keepbest" logger. The terminal and Prefect each listen to it.
 """
 
+import contextlib
 import functools
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -59,6 +60,25 @@ class Occasionally(logging.Filter):
             return False
         self._shown = (record.created, update)
         return True
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name != log.name:  # What a recipe logs is passed on under that name.
+            self.messages.append(record.getMessage())
+
+
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    log.addHandler(handler := _Warnings())
+    try:
+        yield handler.messages
+    finally:
+        log.removeHandler(handler)
 
 
 def log_file() -> Path:

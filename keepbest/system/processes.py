@@ -64,12 +64,12 @@ def session_members(session: int) -> list[int]:
     members = []
     for pid in psutil.pids():
         with contextlib.suppress(OSError):
-            if os.getsid(pid) == session and _lives(pid):
+            if os.getsid(pid) == session and lives(pid):
                 members.append(pid)
     return members
 
 
-def _lives(pid: int) -> bool:
+def lives(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -89,7 +89,7 @@ def _clear_up(session: int, scratch: str) -> None:
 
 def _guard(leader: int, grace: float, scratch: str) -> None:
     deadline = float("inf")
-    while _lives(leader) and time.monotonic() < deadline:
+    while lives(leader) and time.monotonic() < deadline:
         if deadline < float("inf"):
             time.sleep(0.1)
         elif select.select([sys.stdin], [], [], 0.25)[0]:

@@ -7,17 +7,21 @@ import gc
 import runpy
 import sys
 
-_USUAL = gc.get_threshold()
+_USUAL, _RARELY = gc.get_threshold(), (100_000, 20, 20)
+
+# Unless the user says otherwise, every worker and every resume goes through a `set` of names in the same order.
+SAME_HASHES = {"PYTHONHASHSEED": "0"}
 
 
 def collect_rarely() -> None:
-    gc.set_threshold(100_000, 20, 20)
+    gc.set_threshold(*_RARELY)
 
 
 def collect_as_usual() -> None:
-    """For a process that goes on to hold tensors, which must not linger in cycles."""
-    gc.freeze()
-    gc.set_threshold(*_USUAL)
+    """For a process that goes on to hold tensors, which must not linger in cycles. It only undoes `collect_rarely`."""
+    if gc.get_threshold() == _RARELY:
+        gc.freeze()
+        gc.set_threshold(*_USUAL)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
 """What the workers of a training attempt are told, and what they report."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from keepbest.config.schema import Config
-from keepbest.data.fetching import Stream
 from keepbest.store.location import Location
 from keepbest.store.records import Start
 
@@ -16,15 +14,6 @@ class Assignment:
     token: str  # The owner's, for whom the workers write.
     config: Config  # With its parameters settled.
     start: Start
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What the loop needs from whatever runs it."""
-
-    progress: Callable[..., None] = lambda **fields: None
-    preempted: Callable[[], bool] = lambda: False  # Called on all ranks together.
-    streams: Mapping[str, Stream] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

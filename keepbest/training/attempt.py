@@ -1,55 +1,48 @@
 """One attempt, on one worker: set up, check, restore, fit."""
 
-import contextlib
 import logging
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from keepbest.checkpoint.encoding import decode
 from keepbest.checkpoint.items import capture
 from keepbest.checkpoint.loading import read_own_item, restore
-from keepbest.checkpoint.saving import Saver, refuse_empty
-from keepbest.checkpoint.stateful import GENERATORS
-from keepbest.checkpoint.writer import Scribe, newest_whole
-from keepbest.data.feed import SHUFFLE_VERSION, IndexedFeed, refuse_changed_data
+from keepbest.checkpoint.saving import refuse_empty
+from keepbest.checkpoint.writer import CheckpointWriter
+from keepbest.data.feed import refuse_changed_data
+from keepbest.data.fetching import opens_validation_first
+from keepbest.data.shuffling import SHUFFLE_VERSION
 from keepbest.distributed.peers import Peers
-from keepbest.errors import InputError, KeepbestError, did_you_mean, listing
+from keepbest.errors import InputError, did_you_mean, listing
 from keepbest.evaluation.scoring import metric_names
 from keepbest.recipes import randomness
+from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.first_state import FirstState
-from keepbest.recipes.importing import running
+from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.inspection import find_items, items_so_far, weights_of
 from keepbest.recipes.loose import LOOSE_ITEM
-from keepbest.recipes.recipe import Recipe, WorkerContext
 from keepbest.store import resolution
 from keepbest.store.ownership import check_reachable
 from keepbest.store.records import DataSample, RunState
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
-from keepbest.training.assignment import Assignment, Ending, Surroundings
+from keepbest.training.assignment import Assignment, Ending
 from keepbest.training.carried import Carried
 from keepbest.training.loop import LOOP_ITEM, TrainingRun
-from keepbest.training.pacing import Pacer
 from keepbest.training.settings import keep_new_settings
 
 log = logging.getLogger(__name__)
 
 
 def train_attempt(
-    recipe_type: type[Recipe], job: Assignment, context: WorkerContext, surroundings: Surroundings
+    job: Assignment, code: UsersCode, context: WorkerContext, make_run: Callable[..., TrainingRun] = TrainingRun
 ) -> Ending:
-    with running(recipe_type):
-        return _train(recipe_type, job, context, surroundings)
-
-
-def _train(recipe_type: type[Recipe], job: Assignment, context: WorkerContext, surroundings: Surroundings) -> Ending:
     peers, settings = context.peers, job.config.checkpoint
     peers.each(lambda: check_reachable(job.folder, job.token, peers.rank))
     found = peers.on_first(lambda: StoredRun(job.folder, _state(job)))
     link = job.start.parent if not found.checkpoints else None
     parent = peers.on_first(lambda: resolution.follow(link)) if link else None
     first = _first_state(job, found, parent, peers.rank)
-    run = TrainingRun(recipe_type, job, context, surroundings, first)
+    run = make_run(job, code, context, first)
     randomness.seed_all(run.seed, context.device)
     for set_up in (run.recipe.setup, run.recipe.setup_training):
         set_up(run)
@@ -57,8 +50,7 @@ def _train(recipe_type: type[Recipe], job: Assignment, context: WorkerContext, s
     items = find_items(run.recipe)
     # Before anything is written, so that a run refused here leaves nothing behind.
     _check_items(items)
-    # `dataset("train")` may fit what the other splits need. But with a saved generator, the order decides the data.
-    if not any(isinstance(item, GENERATORS) for item in items.values()):
+    if not opens_validation_first(items):
         _ = run.feed
     if job.config.validates:
         _check_metric(run, settings.metric)
@@ -68,30 +60,17 @@ def _train(recipe_type: type[Recipe], job: Assignment, context: WorkerContext, s
     if parent:
         _load_parent(parent, job, items, peers)
 
-    facts = {"total_steps": run.total_steps, "training_data": data}
-    scribe = peers.each(
-        lambda: Scribe(job.folder, job.token, settings, peers.size, **facts) if peers.rank == 0 else None
-    )
-    # After an error, the save in flight and the curves up to it are still worth having.
-    with contextlib.ExitStack() as finishing:
-        if scribe is not None:
-            finishing.callback(_if_possible, scribe.close)
-        stored = peers.on_first(lambda: StoredRun(job.folder, _state(job)))
-        resumed = newest_whole(stored, lambda checkpoint: _restore_all(checkpoint, run, items, peers), scribe, peers)
-        step = resumed.saved.step if resumed else 0
-        peers.each(lambda: scribe.resume_from(step) if scribe else None)
-        commit = scribe.commit if scribe else None
-        saver = Saver(job.folder, stored.state.attempt, commit, peers, background=settings.background)
-        finishing.callback(_if_possible, saver.wait)
-        saver.start_from(items, resumed)
-        stop = scribe.watcher.stop_requested if scribe else threading.Event()
-        pacer = Pacer(peers, stop, settings.every_minutes and settings.every_minutes * 60)
-        return run.fit(step, saver, pacer, scribe.logbook if scribe else None)
-
-
-def _if_possible(finish: Callable[[], None]) -> None:
-    with contextlib.suppress(KeepbestError, RuntimeError):
-        finish()
+    facts: dict[str, Any] = {"total_steps": run.total_steps, "training_data": data, "workers": peers.size}
+    writer = peers.each(lambda: CheckpointWriter(job.folder, job.token, settings, is_first=not peers.rank, **facts))
+    try:
+        writer.resume(lambda checkpoint: _restore_all(checkpoint, run, items, peers), peers)
+        writer.note_weights(items, peers)
+        ending = run.fit(writer)
+    except BaseException:
+        writer.close(failed=True)
+        raise
+    writer.close(failed=False)
+    return ending
 
 
 def _state(job: Assignment) -> RunState:
@@ -125,7 +104,7 @@ def _first_state(job: Assignment, run: StoredRun, parent: StoredCheckpoint | Non
 
 
 def _compare_data(run: TrainingRun, peers: Peers) -> None:
-    if peers.size > 1 and isinstance(run.feed, IndexedFeed):
+    if peers.size > 1:
         first, *others = peers.gather(run.feed.glance())
         if peers.rank == 0 and any(other != first for other in others):
             log.warning(

@@ -91,6 +91,13 @@ class Carried:
         needed = {name for some in peers.gather([name for name in states if states[name]]) for name in some}
         return {name: LoopState(**state) for name, state in states.items() if name in needed}
 
+    def loose_paths(self) -> list[str]:
+        """What has changed since training began and belongs to no item, whether or not it can be saved."""
+        if self._loose is None:
+            return []
+        items = tuple(f"self.{name}{then}" for name in find_items(self._recipe) for then in ".[")
+        return [path for path in self._loose.collect() if not path.startswith(items)] + self._loose.lost
+
 
 def _kinds(items: Mapping[str, Any]) -> dict[str, str]:
     """A module is left out, since loading it checks its keys."""

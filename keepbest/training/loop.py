@@ -11,27 +11,30 @@ from types import FrameType
 from typing import Any
 
 from keepbest.checkpoint.items import LoopState
-from keepbest.checkpoint.saving import Saver
-from keepbest.data.batches import ExampleAxes, Layout, leaves, to_device
-from keepbest.data.feed import SHUFFLE_VERSION, IndexedFeed, StreamedFeed
+from keepbest.checkpoint.writer import CheckpointWriter
+from keepbest.data.batches import ExampleAxes, Layout, leaves, rows, to_device
+from keepbest.data.feed import Feed, open_feed
 from keepbest.data.ordering import is_default
+from keepbest.data.shuffling import SHUFFLE_VERSION
 from keepbest.data.splits import Split
 from keepbest.distributed.agreement import refuse_drift
+from keepbest.distributed.parallel import no_gradient_sync
 from keepbest.distributed.shards import local_part
 from keepbest.errors import DivergedError, InputError
 from keepbest.evaluation.scoring import score
 from keepbest.recipes import randomness
+from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.first_state import FirstState
-from keepbest.recipes.importing import imported
+from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.inspection import build, find_items, modules_of
-from keepbest.recipes.recipe import Recipe, Run, WorkerContext
+from keepbest.recipes.recipe import Run
 from keepbest.recipes.side_files import side_files
 from keepbest.recipes.traces import Traces
 from keepbest.store.curves import Curves, Point
 from keepbest.store.ranking import cost
-from keepbest.training.assignment import Assignment, Ending, Surroundings
+from keepbest.training.assignment import Assignment, Ending
 from keepbest.training.carried import Carried
-from keepbest.training.metrics import CurveWriter, MetricBuffer, all_finite
+from keepbest.training.metrics import MetricBuffer, all_finite
 from keepbest.training.modes import warn_of_evaluation_mode
 from keepbest.training.opened_files import OpenedCopies
 from keepbest.training.pacing import Pacer
@@ -44,27 +47,22 @@ _HOPELESS_STEPS = 50
 
 class TrainingRun(Run):
     carried: Carried  # Once the recipe is set up.
+    _validation_limit: int | None = None
 
-    def __init__(
-        self,
-        recipe_type: type[Recipe],
-        job: Assignment,
-        context: WorkerContext,
-        surroundings: Surroundings,
-        first: FirstState,
-    ) -> None:
+    def __init__(self, job: Assignment, code: UsersCode, context: WorkerContext, first: FirstState) -> None:
         super().__init__(context, job.start.snapshot)
         self._first_state = first
-        self.recipe = build(recipe_type, job.config.params, self)
+        self.recipe = build(code.value, job.config.params, self)
         self.traces = Traces(self.recipe)
-        self._opened = OpenedCopies(job, imported(recipe_type))
+        self._opened = OpenedCopies(job, code)
         self._batch: Any = None
         self.seed = job.start.seed or 0
         self.loop_state = LoopState(random=None, best=None, stale=0)
-        self._job, self._config, self._surroundings = job, job.config, surroundings
+        self._job, self._config = job, job.config
         self._trains, self._batch_size = True, job.config.batch_size // self.world_size
         self._pending = MetricBuffer()
-        self._saver: Saver | None = None
+        self._writer: CheckpointWriter | None = None
+        self._sources = contextlib.ExitStack()
         self._scores: dict[str, Any] = {}  # This step's, as fields of its manifest.
         self._latest: dict[str, float] = {}
         self._stopped = self._warned_of_preemption = self._warned_of_data = self._unsaved = False
@@ -73,47 +71,54 @@ class TrainingRun(Run):
         self._seconds = dict.fromkeys(("data", "compute", "validation", "saving"), 0.0)
 
     @functools.cached_property
-    def feed(self) -> IndexedFeed | StreamedFeed:
-        arguments = (self.recipe, self._context, self._config.batch_size, self.seed)
-        stream = self._surroundings.streams.get("train")
-        return IndexedFeed(*arguments) if stream is None else StreamedFeed(*arguments, stream)
+    def feed(self) -> Feed:
+        return open_feed(self.recipe, self._context, self._config.batch_size, self.seed)
 
     @functools.cached_property
     def validation_split(self) -> Split:
-        stream = self._surroundings.streams.get("val")
-        return Split(self.recipe, "val", self._context, self._batch_size, stream, purpose="validation")
+        return Split(
+            self.recipe, "val", self._context, self._batch_size, purpose="validation", limit=self._validation_limit
+        )
 
     @property
     def total_steps(self) -> int:
         return self._config.steps or (self._config.epochs or 0) * self.feed.steps_per_epoch
 
     @property
-    def validation_due(self) -> bool:
+    def _validation_interval(self) -> int:
         own, per_epoch = self._config.validation, self.feed.steps_per_epoch
-        interval = (own and own.interval(per_epoch)) or self._config.checkpoint.interval(per_epoch) or per_epoch
-        return self._config.validates and self._is_due(interval)
+        return (own and own.interval(per_epoch)) or self._config.checkpoint.interval(per_epoch) or per_epoch
+
+    @property
+    def _checkpoint_interval(self) -> int:
+        schedule, per_epoch = self._config.checkpoint, self.feed.steps_per_epoch
+        return schedule.interval(per_epoch) or (self.total_steps if schedule.every_minutes else per_epoch)
+
+    @property
+    def validation_due(self) -> bool:
+        return self._config.validates and self._is_due(self._validation_interval)
 
     @property
     def checkpoint_due(self) -> bool:
-        schedule, per_epoch = self._config.checkpoint, self.feed.steps_per_epoch
-        interval = schedule.interval(per_epoch) or (self.total_steps if schedule.every_minutes else per_epoch)
-        return bool(self._scores) or self._is_due(interval)
+        return bool(self._scores) or self._is_due(self._checkpoint_interval)
 
-    def fit(self, step: int, saver: Saver, pacer: Pacer, logbook: CurveWriter | None) -> Ending:
-        """Run the recipe's `fit` from a restored step, and return once all is committed."""
-        self._saver, self._pacer, self._logbook = saver, pacer, logbook
+    def fit(self, writer: CheckpointWriter) -> Ending:
+        """Run the recipe's `fit` from the restored step, and return once all is committed."""
+        minutes, step = self._config.checkpoint.every_minutes, writer.resumed.saved.step if writer.resumed else 0
+        self._writer, self._pacer = writer, Pacer(self._context.peers, writer.stop_requested, minutes and minutes * 60)
         self._item_names = set(find_items(self.recipe))
         self._move_to(step)
         self._first_step = step + 1
         started = time.perf_counter()
         randomness.seed_all(randomness.derive_seed(self.seed, self.rank, "fit"), self.device)
-        self.recipe.fit(self)
+        with self._sources:
+            self.recipe.fit(self)
         if self.step == step == 0 and not self._stopped:
             raise InputError("fit took no step. Loop over run.batches() in it.")
         if self._unsaved:
             self._save()
         with self._timing("saving"):
-            saver.wait()
+            writer.wait()
         self._seconds["compute"] = time.perf_counter() - started - sum(self._seconds.values())
         if self._out_of_patience and self.step < self.total_steps:
             metric, count = self._config.checkpoint.metric, self.loop_state.stale
@@ -122,13 +127,13 @@ class TrainingRun(Run):
         return Ending("stopped" if self._stopped and self.step < self.total_steps else "finished", "", self._seconds)
 
     def batches(self) -> Iterator[Any]:
-        if self._saver is None:
+        if self._writer is None:
             self._only_in_training("batches()")
         self._enter_loop(sys._getframe(1))
         if self.loop_state.random is not None:  # Restored here, after whatever `fit` draws before its loop.
             randomness.set_states(self.loop_state.random, self.device)
             self.loop_state.random = None
-        source = self.feed.batches(self.step, self.total_steps)
+        source = self._sources.enter_context(contextlib.closing(self.feed.batches(self.step, self.total_steps)))
         while self.step < self.total_steps and not (self._stopped or self._out_of_patience):
             self.traces.before_step()
             began = time.perf_counter()
@@ -137,7 +142,16 @@ class TrainingRun(Run):
             self._move_to(self.step + 1)
             self._unsaved = True
             yield batch
-            self._end_step(self._saver)
+            self._end_step(self._writer)
+
+    def accumulate(self, batch: Any, parts: int) -> Iterator[tuple[Any, float]]:
+        size = self._batch_size
+        most = math.ceil(size / max(parts, 1))
+        axes = self._example_axes() if most < size else None
+        for start in range(0, size, most):
+            stop = min(start + most, size)
+            with no_gradient_sync(self._prepared) if stop < size else contextlib.nullcontext():
+                yield rows(batch, start, stop, size, axes), (stop - start) / size
 
     def log(self, values: Mapping[str, Any] | None) -> None:
         self._pending.add(self.step, values)
@@ -164,12 +178,12 @@ class TrainingRun(Run):
         return dict(scores.metrics)
 
     def save(self) -> None:
-        if not self._unsaved and self._saver is not None and self._config.validates:
+        if not self._unsaved and self._writer is not None and self._config.validates:
             self.validate()  # This replaces the step's checkpoint, and the weights may have changed since its scores.
         self._save()
 
     def _save(self) -> None:
-        if self._saver is None:
+        if self._writer is None:
             self._only_in_training("save()")
         self._flush()
         items = find_items(self.recipe)
@@ -183,16 +197,16 @@ class TrainingRun(Run):
             refuse_drift(items, peers)
             self.traces.settle()
             extra = self.carried.own_items(items, peers)
-            self._saver.save(
+            self._writer.save(
                 self.step,
                 items | self._side_files | extra | {LOOP_ITEM: self._loop_item(items)},
+                peers,
                 opened=peers.on_first(self._opened.store),
                 epoch=self.epoch,
                 seed=self.seed,
                 shuffle=SHUFFLE_VERSION,
                 recipe=str(self._job.start.code),
                 params=self._config.params,
-                start=f"starts/{self._job.token}.json",
                 **self._scores,
             )
         self._unsaved = False
@@ -201,7 +215,7 @@ class TrainingRun(Run):
     def _loop_item(self, items: Mapping[str, Any]) -> LoopState:
         state = vars(self.loop_state) | self.carried.for_loop_item(items)
         state["random"] = self.loop_state.random or randomness.get_states(self.device)
-        if isinstance(self.feed, IndexedFeed) and state.get("order") is None:
+        if state.get("order") is None:
             state["order"] = self.feed.rest_of_epoch(self.step)
         return LoopState(**state)
 
@@ -210,7 +224,7 @@ class TrainingRun(Run):
             self.traces.settle()
             self.carried.enter(self.feed.dataset, caller)
             rest = vars(self.loop_state).pop("order", None)
-            if rest is not None and isinstance(self.feed, IndexedFeed):
+            if rest is not None:
                 with self.traces.none_left(in_data=True):
                     self.feed.go_on_with(self.step, rest)
 
@@ -240,8 +254,8 @@ class TrainingRun(Run):
     def _move_to(self, step: int) -> None:
         self.step, self.epoch, self._scores = step, -(-step // self.feed.steps_per_epoch), {}
 
-    def _end_step(self, saver: Saver) -> None:
-        saver.raise_if_failed()
+    def _end_step(self, writer: CheckpointWriter) -> None:
+        writer.raise_if_failed()
         must_save = bool(self._scores)  # A validated step is always saved, whatever `fit` does.
         if decision := self._pacer.decide(self.step):
             self._stopped = decision.stop
@@ -258,7 +272,7 @@ class TrainingRun(Run):
             self._save()
 
     def _newly_preempted(self) -> bool:
-        warned, self._warned_of_preemption = self._warned_of_preemption, self._surroundings.preempted()
+        warned, self._warned_of_preemption = self._warned_of_preemption, self._context.preempted()
         is_news = self._warned_of_preemption and not warned
         if is_news and self.rank == 0:
             log.warning("A node is about to be taken away. Saving step %d and carrying on.", self.step)
@@ -268,8 +282,8 @@ class TrainingRun(Run):
         self._record(self._pending.collect(self._context.peers))
 
     def _record(self, curves: Curves) -> None:
-        if self._logbook is not None:
-            self._logbook.add(curves)
+        if self._writer is not None:
+            self._writer.record(curves)
         self._latest |= {name: points[-1].value for name, points in curves.items()}
         for point in curves.get("train_loss", ()):
             self._bad_losses = 0 if math.isfinite(point.value) else self._bad_losses + 1
@@ -296,7 +310,7 @@ class TrainingRun(Run):
 
     def _report(self, *, scored: bool = False) -> None:
         if self.rank == 0:
-            self._surroundings.progress(
+            self._context.progress(
                 done=self.step, total=self.total_steps, unit="step", metrics=dict(self._latest), scored=scored
             )
 

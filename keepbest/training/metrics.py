@@ -1,9 +1,8 @@
 """Logged numbers, on their way from the device to the store."""
 
 import math
-import threading
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +11,8 @@ import torch
 from keepbest.distributed.peers import Peers
 from keepbest.distributed.shards import is_sharded
 from keepbest.errors import InputError
-from keepbest.store.curves import Curves, Point, write_segment
+from keepbest.store.curves import Curves, Point
 from keepbest.store.names import check_metric_name
-from keepbest.store.writer import AttemptWriter
 
 
 class MetricBuffer:
@@ -71,35 +69,6 @@ def _as_floats(entries: list[tuple[int, Any, float]]) -> list[Point]:
     if all(isinstance(value, torch.Tensor) and value.device == values[0].device for value in values):
         values = torch.stack(values).tolist()
     return [Point(step, float(value), when) for (step, _, when), value in zip(entries, values, strict=True)]
-
-
-class CurveWriter:
-    """Rank 0's points that are not in the store yet. Threads may share it."""
-
-    def __init__(self, writer: AttemptWriter) -> None:
-        self._writer = writer
-        self._added: deque[Curves] = deque()
-        self._unwritten: deque[Curves] = deque()
-        self._number = 0
-        self._writing = threading.RLock()
-
-    def add(self, curves: Curves) -> None:
-        self._added.append(curves)
-
-    def write(self) -> None:
-        writer = self._writer
-        with self._writing:
-            segment: Curves = defaultdict(list)
-            for _ in range(len(self._added)):
-                for name, points in self._added.popleft().items():
-                    segment[name] += points
-            if segment:
-                self._unwritten.append(segment)
-            while self._unwritten:  # A segment that failed is tried again as it was: it may have arrived.
-                writer.check_not_removed()
-                if write_segment(writer.folder, writer.state.id, writer.attempt, self._number, self._unwritten[0]):
-                    self._unwritten.popleft()
-                self._number += 1
 
 
 def all_finite(curves: Curves) -> bool:

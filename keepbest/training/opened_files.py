@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keepbest.errors import listing
-from keepbest.recipes.importing import Imported
+from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.source import opened_path, source_checksum
 from keepbest.store.manifest import OpenedFile
 from keepbest.training.assignment import Assignment
@@ -14,22 +14,22 @@ log = logging.getLogger(__name__)
 
 
 class OpenedCopies:
-    def __init__(self, job: Assignment, imported: Imported) -> None:
-        self._job, self._imported = job, imported
+    def __init__(self, job: Assignment, code: UsersCode) -> None:
+        self._job, self._code = job, code
         self._stored: dict[str, OpenedFile] = {}
 
     def store(self) -> dict[str, OpenedFile]:
         """On rank 0, before a save. Returns the manifest's list."""
-        root, code = self._imported.root, self._job.start.code
+        root, code = self._code.root, self._job.start.code
         if root is None or code is None:
             return {}
         # What a parameter names is data, and a copy could not stand in for it.
-        found = self._imported.opened.small_files(root, _absolute_paths(self._job.config.params))
+        found = self._code.opened.small_files(root, _absolute_paths(self._job.config.params))
         news = []
         for path, is_data in found.items():
             if path in code.files:
                 continue
-            if self._imported.opened.was_read_again(root / path) or path not in self._stored:
+            if self._code.opened.was_read_again(root / path) or path not in self._stored:
                 content = (root / path).read_bytes()
                 checksum = source_checksum(content)
                 if path not in self._stored or self._stored[path].checksum != checksum:

@@ -1,6 +1,5 @@
 """What happens by the clock: stops, timed saves and log flushes. Rank 0 decides, so that all ranks agree."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -9,12 +8,6 @@ from typing import NamedTuple
 import torch
 
 from keepbest.distributed.peers import Peers
-from keepbest.errors import KeepbestError
-from keepbest.store.liveness import stop_file
-from keepbest.store.location import Location
-from keepbest.training.metrics import CurveWriter
-
-log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.2
 _MOST_STEPS_BETWEEN_CHECKS = 32
@@ -64,29 +57,3 @@ class Pacer:
         if decision.flush:
             self._flushed, self._flushed_step = now, step
         return decision
-
-
-class Watcher(threading.Thread):
-    """Rank 0's slow business with the store: it looks for a stop marker, and writes the curves."""
-
-    def __init__(self, run: Location, token: str, logbook: CurveWriter) -> None:
-        super().__init__(name="keepbest-watch", daemon=True)
-        self.stop_requested = threading.Event()
-        self._marker, self._logbook = stop_file(run, token), logbook
-        self._done = threading.Event()
-
-    def run(self) -> None:
-        started = written = time.monotonic()
-        while not self._done.wait(0.1 if self._marker.is_local else 1.0):
-            try:
-                if self._marker.read_if_present() is not None:
-                    self.stop_requested.set()
-                # Often at first, for whoever is watching; once a minute in the end, to keep files few.
-                if time.monotonic() - written > min(max((written - started) / 20, 3), 60):
-                    written = time.monotonic()
-                    self._logbook.write()
-            except KeepbestError as error:
-                log.debug("The store did not answer: %s", error)
-
-    def close(self) -> None:
-        self._done.set()

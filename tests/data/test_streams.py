@@ -1,12 +1,15 @@
 """What a resume repeats of a stream, with a list in place of Ray Data."""
 
+import functools
+
 import pytest
 
 from keepbest.data.splits import Split
 from keepbest.errors import InputError
 from keepbest.evaluation.scoring import score
-from keepbest.recipes.recipe import Recipe, WorkerContext
-from keepbest.training.assignment import Surroundings
+from keepbest.executors.inline import rank
+from keepbest.recipes.context import WorkerContext
+from keepbest.recipes.recipe import Recipe
 from tests.recipes.toy import Points
 
 
@@ -18,10 +21,11 @@ class Rows:
         return (self._rows[start : start + count] for start in range(0, self.total, count))
 
 
-def test_a_resume_reads_the_epoch_again_and_skips_the_batches_already_taken(project):
-    surroundings = Surroundings(streams={"train": Rows([Points(20, 0, False)[index] for index in range(20)])})
+def test_a_resume_reads_the_epoch_again_and_skips_the_batches_already_taken(project, monkeypatch):
+    streams = {"train": Rows([Points(20, 0, False)[index] for index in range(20)])}
+    monkeypatch.setattr(rank, "WorkerContext", functools.partial(WorkerContext, streams=streams))
     for steps in (4, 7):
-        project.train(surroundings=surroundings, epochs=None, steps=steps)
+        project.train(epochs=None, steps=steps)
     assert [batch[0] for batch in project.weights(item="seen")["indices"]] == [0, 6, 12, 0, 6, 12, 0]
 
 
@@ -34,4 +38,4 @@ def test_scored_rows_need_ids_of_their_own(rows, message):
             return {"x": batch["x"]}
 
     with pytest.raises(InputError, match=message):
-        score(Split(Echo(), "val", WorkerContext(), 4, Rows(rows)))
+        score(Split(Echo(), "val", WorkerContext(streams={"val": Rows(rows)}), 4))

@@ -14,7 +14,9 @@ from keepbest.store.location import Location
 
 
 def read_parts(out):
-    return pa.concat_tables(pq.read_table(io.BytesIO((out / name).read())) for name in out.names()).sort_by("id")
+    return pa.concat_tables(
+        pq.read_table(io.BytesIO((out / name).read())) for name in out.names() if name[0] != "_"
+    ).sort_by("id")
 
 
 def write(file, table, **options):
@@ -28,7 +30,7 @@ def test_a_split_is_predicted_with_every_row_once_in_parts(project, storage, mon
     project.predict(alone := Location(storage) / "alone")
     project.predict(shared := Location(storage) / "shared", workers=3)
 
-    assert len(alone.names()) > 1 and read_parts(shared)["id"].to_pylist() == list(range(25))
+    assert len(alone.names()) > 2 and read_parts(shared)["id"].to_pylist() == list(range(25))
     np.testing.assert_allclose(*(read_parts(out)["logits"].to_pylist() for out in (alone, shared)), atol=1e-5)
 
 

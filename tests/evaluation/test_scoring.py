@@ -97,7 +97,7 @@ def test_random_data_is_seeded_by_index_alone_and_a_random_step_is_called_out(pr
     project.train(recipe=project.add("    def dataset(self, split): return super().dataset('train')"), epochs=1)
     first, second = project.evaluate(batch_size=5).record, project.evaluate(workers=2, loader_workers=1).record
     assert first.data == second.data and first.metrics == pytest.approx(second.metrics, rel=1e-6)
-    assert "random" not in said()
+    assert "draws random" not in said()
 
     project.evaluate(recipe=project.add("    def eval_step(self, batch): return {'loss': torch.rand(len(batch['y']))}"))
     assert "eval_step draws random numbers" in said()
@@ -126,13 +126,8 @@ def test_an_unknown_split_is_bad_input(project):
 def test_someone_who_may_only_read_a_folder_keeps_the_result_at_home(project, tmp_path):
     expected = project.train(epochs=1).best.saved.metrics
     script = """
-import json, sys
-from keepbest.jobs.planning import find_checkpoint, plan_evaluation
-from keepbest.store.pins import pinned
-from tests.support.projects import evaluate_here
-with pinned(checkpoint := find_checkpoint("toy", sys.argv[1])):
-    job = plan_evaluation(checkpoint, None, {"split": "val", "recipe": "stored", "device": "cpu"})
-    print(json.dumps(evaluate_here(job).to_json()))
+import json, sys, keepbest
+print(json.dumps(keepbest.evaluate("toy", {"split": "val", "recipe": "stored", "device": "cpu"}, sys.argv[1])))
 """
     as_anyone = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.geteuid() == 0 else []
     subprocess.run(["chmod", "-R", "a-w", project.storage], check=True)

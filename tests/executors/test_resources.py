@@ -4,10 +4,10 @@ import pytest
 
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError, RecipeError, WorkerLostError
-from keepbest.executors import gpus
-from keepbest.executors.ray import capacity, embedded
+from keepbest.executors import gpus, machine
+from keepbest.executors.ray import capacity
 from keepbest.executors.ray.trainer import ray_configs
-from keepbest.executors.ray.worker import classify
+from keepbest.executors.working import classify
 from tests.support.commands import command
 
 CPU_NODE = {"CPU": 4.0, "memory": 1e9}
@@ -52,11 +52,11 @@ def test_a_request_that_cannot_fit_says_what_was_asked_what_there_is_and_what_to
 
 def test_auto_takes_this_machines_gpus_if_it_has_any(monkeypatch):
     monkeypatch.setattr(gpus, "visible", lambda: ["0"])
-    assert embedded.settle(Resources(workers=2, gpus_per_worker=0.5)).device == "gpu"
+    assert machine.settle(Resources(workers=2, gpus_per_worker=0.5)).device == "gpu"
     with pytest.raises(InputError, match="Asked for 2 GPUs, and this machine has 1"):
-        embedded.settle(Resources(workers=2))
+        machine.settle(Resources(workers=2))
     monkeypatch.setattr(gpus, "visible", list)
-    assert embedded.settle(Resources()).device == "cpu"
+    assert machine.settle(Resources()).device == "cpu"
 
 
 def test_two_jobs_on_one_machine_never_take_the_same_gpu(tmp_path):

@@ -3,10 +3,10 @@
 import pytest
 
 import keepbest
+from keepbest.calls import run_here
 from keepbest.errors import InputError
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
-from tests.support.projects import score_here
 from tests.support.views import mlflow_client
 
 GROWING = """
@@ -23,9 +23,10 @@ def jobs(monkeypatch, tmp_path_factory):
     started = []
 
     def run_job(job):
-        stored, reused, snapshot = score_here(None, job)
-        started.extend([] if reused else [job.checkpoint.uri.split("/")[-3]])
-        return {"folder": stored.folder.uri, "reused": reused, "snapshot": snapshot}
+        result = run_here(job)
+        scored = [found for side in result["sides"] for found in side.values()] if "sides" in result else [result]
+        started.extend(found["folder"].split("/")[-4] for found in scored if not found["reused"])
+        return result
 
     monkeypatch.setenv("KEEPBEST_HOME", str(tmp_path_factory.getbasetemp() / "promotion-home"))
     monkeypatch.setattr("keepbest.tasks.evaluation.run_job", run_job)

@@ -101,7 +101,7 @@ class Toy(keepbest.Recipe):
                 return
             Path(once).touch()
         if what == "die":
-            self.run._saver.wait()  # So that tests know which checkpoint is the last.
+            self.run._writer.wait()  # So that tests know which checkpoint is the last.
             os.kill(os.getpid(), signal.SIGKILL)
         if what == "raise":
             print("about to fail")
@@ -110,7 +110,7 @@ class Toy(keepbest.Recipe):
             from keepbest.store.liveness import stop_file
 
             stop_file(self.run._job.folder, self.run._job.token).replace(b"stop")
-            self.run._pacer._stop.wait()
+            self.run._writer.stop_requested.wait()
         if what == "hang":
             time.sleep(3600)
         if what == "nan":

@@ -2,10 +2,7 @@
 
 import pytest
 
-from keepbest.jobs.comparing import evaluations, under_each_code
-from keepbest.results.comparison import at_their_best, compare_each
-from keepbest.results.promotion import Rule, decide_under_each
-from tests.support.projects import score_here
+from keepbest.calls import compare_here, promote_here
 
 PREPROCESSED = {
     "in the step": """
@@ -39,18 +36,18 @@ def test_a_challenger_must_beat_the_champion_under_its_own_code_too(project, whe
         recipe = project.add(PREPROCESSED[where].replace("SIGN", sign))
         return project.train(run=name, recipe=recipe, params__scored=300, **options).best
 
-    def scored(checkpoint):
-        return evaluations(under_each_code(checkpoint, None, {"device": "cpu"}, score_here))
-
     def verdict(challenger):
-        return decide_under_each(Rule("test_loss", "min"), compare_each(scored(challenger), scored(champion)).values())
+        rule = {"device": "cpu", "metric": "test_loss", "mode": "min"}
+        return promote_here(challenger.uri, project.storage, rule, None, "champion", False, False)
 
     champion = trained("fair", "1", params__lr=0.008)
-    fair = scored(champion)["current"].record.metrics["test_loss"]
+    fair = project.evaluate(champion.uri).record.metrics["test_loss"]
+    assert verdict(champion)["promoted"]
     untrained, good = trained("untrained", "-1", params__lr=1e-6), trained("good", "-1", epochs=3)
 
-    assert (verdict(untrained).promoted, verdict(untrained).code, verdict(good).promoted) == (False, "stored", True)
+    refusal = verdict(untrained)
+    assert (refusal["promoted"], refusal["code"], verdict(good)["promoted"]) == (False, "stored", True)
     for a, b, side in [(untrained, champion, "b"), (champion, untrained, "a")]:
-        result = at_their_best(scored(a), scored(b)).to_json()
+        result = compare_here(a.uri, b.uri, project.storage, {"device": "cpu"}, None)
         assert (result["metrics"]["test_loss"][side], result["code"][side]) == (pytest.approx(fair), "stored")
         assert result["paired"] == (where == "in the step")

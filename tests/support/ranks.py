@@ -12,10 +12,19 @@ import torch.distributed as dist
 
 from keepbest.distributed.peers import Peers
 from keepbest.errors import WorkerLostError
-from keepbest.recipes.recipe import WorkerContext
+from keepbest.recipes.context import WorkerContext
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torchmetrics", "tests.support.projects"])
+_context.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torchmetrics",
+        "tests.support.projects",
+        "keepbest.executors.inline.executor",
+        "keepbest.jobs.life",
+    ]
+)
 
 
 def on_ranks(count, work, *arguments, device="cpu", strategy="ddp", loader_workers=0, timeout=120):

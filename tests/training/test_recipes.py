@@ -7,8 +7,8 @@ import torch
 
 import keepbest
 from keepbest.data import batches
-from keepbest.data.feed import shuffled
 from keepbest.data.fetching import Fetcher, Request
+from keepbest.data.shuffling import shuffled
 from keepbest.errors import InputError
 from tests.support.stores import steps
 

@@ -1,13 +1,21 @@
 """A resumed run is the same run."""
 
+import functools
 import math
 import shutil
 
 import pytest
 
 import keepbest
-from keepbest.errors import DamagedCheckpointError, DivergedError, InputError, WorkerLostError
-from keepbest.training.assignment import Surroundings
+from keepbest.errors import (
+    DamagedCheckpointError,
+    DivergedError,
+    InputError,
+    RecipeError,
+    StoppedError,
+    WorkerLostError,
+)
+from keepbest.executors.inline import rank
 from tests.support.projects import same_weights
 from tests.support.stores import cut_in_half, flip_a_bit, steps, tensor_file, unreferenced_files
 
@@ -35,7 +43,9 @@ def test_a_stopped_and_killed_run_ends_bit_identical_to_an_unbroken_one(project,
     fault("stop:3")
     with monkeypatch.context() as slowly:
         slowly.setenv("TOY_STEP_SECONDS", "0.11")  # Slow enough for the ranks to confer at every step.
-        stopped = project.train(**options)
+        with pytest.raises(StoppedError, match="stopped at step 3"):
+            project.train(**options)
+    stopped = project.run()
     assert (stopped.status, steps(stopped), stopped.best) == ("stopped", [3], None)
     fault(f"die:14:{workers - 1}")
     with pytest.raises(WorkerLostError):
@@ -112,7 +122,7 @@ def test_a_changed_run_is_refused_with_the_difference_and_left_as_it_was(project
 
 def test_a_run_that_never_saved_may_start_again_with_a_fix(project, fault):
     fault("raise:2")
-    with pytest.raises(ValueError, match="the toy broke"):
+    with pytest.raises(RecipeError, match="the toy broke"):
         project.train()
     assert project.run().status == "failed"
     assert project.train(params__lr=0.01).status == "finished"
@@ -209,7 +219,7 @@ def test_early_stopping_survives_a_resume(project, fault):
     options = {"epochs": 6, "params__losses": [0.5, 0.4, 0.6, 0.399, 0.1, 0.1]}
     options["early_stopping"] = {"patience": 2, "min_delta": 0.01}
     fault("raise:35")
-    with pytest.raises(ValueError, match="broke"):
+    with pytest.raises(RecipeError, match="broke"):
         project.train(**options)
     run = project.train(**options)
 
@@ -223,8 +233,9 @@ def test_a_save_by_the_clock_has_no_score(project, monkeypatch):
     assert steps(run)[0] == 1 and [saved.step for saved in run.state.checkpoints if saved.metrics] == [10]
 
 
-def test_a_preemption_notice_saves_and_carries_on(project, said):
-    run = project.train(surroundings=Surroundings(preempted=lambda: True), checkpoint__keep_last=None)
+def test_a_preemption_notice_saves_and_carries_on(project, said, monkeypatch):
+    monkeypatch.setattr(rank, "WorkerContext", functools.partial(rank.WorkerContext, preempted=lambda: True))
+    run = project.train(checkpoint__keep_last=None)
     assert (run.status, steps(run)) == ("finished", [1, 10, 20]) and "about to be taken away" in said()
 
 
@@ -233,7 +244,7 @@ def test_a_collective_does_not_wait_for_ever(project):
     def train_step(self, batch):
         time.sleep(3600 * self.run.rank)
 """)
-    with pytest.raises(WorkerLostError, match="Timed out"):
+    with pytest.raises(WorkerLostError, match=r"longer than timeouts\.collective_seconds"):
         project.train(recipe=recipe, workers=2, timeouts__collective_seconds=2)
 
 

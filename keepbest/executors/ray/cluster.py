@@ -12,9 +12,9 @@ import ray
 
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError
+from keepbest.executors import machine
 from keepbest.executors.ray import capacity, embedded
 from keepbest.jobs.spec import Job
-from keepbest.launch.control import Control
 
 log = logging.getLogger(__name__)
 
@@ -25,26 +25,23 @@ def is_embedded() -> bool:
     return os.environ.get("RAY_ADDRESS") == "local"
 
 
-def check_early(resources: Resources) -> None:
-    """Refuse what is known to be impossible before Ray starts."""
+def connect(job: Job, *, uses_ray_data: bool) -> None:
+    """Start or join Ray."""
     if is_embedded():
-        embedded.settle(resources)
-
-
-def connect(job: Job, control: Control, *, uses_ray_data: bool = False) -> Resources:
-    """Start or join Ray. Returns the job's request with its device and CPUs filled in."""
-    if is_embedded():
-        settled = embedded.settle(job.resources)
-        embedded.start(settled, data_cpus=max(2, embedded.cores()) if uses_ray_data else 0)
-        capacity.settle(settled, _nodes_now())  # Only Ray knows the GPUs' type.
+        embedded.start(machine.settle(job.resources), data_cpus=max(2, machine.cores()) if uses_ray_data else 0)
     else:
         # A Ray Job has been given its environment already.
         _join(os.environ.get("RAY_ADDRESS") or "auto", None if "--shipped" in sys.argv else job.runtime_env)
-        nodes = _nodes_at_most(job.resources.workers) or _nodes_now()
-        settled = capacity.settle(job.resources, nodes, data_cpus=int(uses_ray_data))
-    control.hear_signals()
+
+
+def settle(resources: Resources, *, uses_ray_data: bool) -> Resources:
+    """The request with its device and CPUs filled in, for the Ray that is connected."""
+    if is_embedded():
+        return capacity.settle(machine.settle(resources), _nodes_now())  # Only Ray knows the GPUs' type.
+    nodes = _nodes_at_most(resources.workers) or _nodes_now()
+    settled = capacity.settle(resources, nodes, data_cpus=int(uses_ray_data))
     if settled.backend == "nccl" and settled.device != "gpu":
-        raise InputError("backend: nccl needs GPUs, and there are none. Use gloo, or leave backend out.")
+        raise InputError(machine.NCCL_NEEDS_GPUS)
     return settled
 
 

@@ -1,111 +1,138 @@
-"""Running work on a TorchTrainer's workers, and again after a lost one.
+"""A group of workers: one `TorchTrainer.fit`, which lasts for as long as there is work for it.
 
-Ray's own retries would also repeat a typo, and its checkpoint list is not used, so each attempt is a
-TorchTrainer run of its own.
+Ray's own retries would also repeat a typo, and its checkpoint list is not used, so a group that has lost a worker
+is replaced by a new one.
 """
 
-import logging
+import functools
+import itertools
 import math
 import os
+import pickle
 import tempfile
+import threading
+import time
 import uuid
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+import ray
+from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from keepbest.config.schema import Resources
-from keepbest.errors import KeepbestError, StoppedError, WorkerLostError
+from keepbest.errors import InputError, KeepbestError, WorkerLostError
 from keepbest.executors.ray import capacity, cluster
-from keepbest.executors.ray.worker import work_as_worker
-from keepbest.launch.control import Control
-from keepbest.recipes.recipe import WorkerContext
+from keepbest.executors.ray.mailbox import Mailbox
+from keepbest.executors.ray.worker import ABORT, DONE, Parcel, serve
+from keepbest.executors.working import backend_of
 from keepbest.system import events
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-Work = Callable[[WorkerContext, events.Channel], T]
+_POLL_SECONDS = 0.2
+_AGREEMENT_SECONDS = 1.0  # How long the other workers get to fail in the same way, and so stay usable.
+_ENDING_SECONDS = 60
 
 
 class _Trainer(TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        """An embedded Ray ends with its job, so it needs no actor, and no two seconds, to tidy up after one."""
+        """An embedded Ray ends with its driver, so it needs no actor, and no two seconds, to tidy up after one."""
         callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
         needless = "PlacementGroupCleanerCallback" if cluster.is_embedded() else None
         return [callback for callback in callbacks if type(callback).__name__ != needless]
 
 
-def run_on_workers(prepare: Callable[[], Work[T]], resources: Resources, control: Control) -> T:
-    """Rank 0's result. `prepare` makes the work anew for each attempt."""
-    for retries_used in range(resources.retries + 1):
-        cluster.wait_for_room(resources)
-        try:
-            return _attempt(prepare(), resources, control)
-        except WorkerLostError as error:
-            if control.stopping.is_set():
-                raise StoppedError("Stopped.") from None
-            if retries_used == resources.retries:
-                raise WorkerLostError(f"{error} No retries are left (retries: {resources.retries}).") from None
-            log.warning("%s Starting the workers again: retry %d of %d.", error, retries_used + 1, resources.retries)
-    raise AssertionError("unreachable")
-
-
 def ray_configs(resources: Resources) -> tuple[ScalingConfig, TorchConfig]:
-    on_gpu = resources.device == "gpu"
-    # NCCL cannot put two ranks on one GPU.
-    automatic = "nccl" if on_gpu and resources.gpus_per_worker == 1 else "gloo"
     scaling = ScalingConfig(
         num_workers=resources.workers,
-        use_gpu=on_gpu,
+        use_gpu=resources.device == "gpu",
         resources_per_worker=capacity.per_worker(resources),
         accelerator_type=resources.accelerator_type,
         placement_strategy=resources.placement.upper(),
     )
-    backend = automatic if resources.backend == "auto" else resources.backend
-    return scaling, TorchConfig(backend=backend, timeout_s=math.ceil(resources.timeouts.collective_seconds))
-
-
-def _attempt(work: Work[T], resources: Resources, control: Control) -> T:
-    name = f"keepbest-{uuid.uuid4().hex[:12]}"
-    os.environ.update(
-        RAY_CHDIR_TO_TRIAL_DIR="0",
-        RAY_TRAIN_ENABLE_PRINT_PATCH="0",
-        RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",
-        RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S=str(resources.timeouts.startup_seconds),
-        RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S=str(max(resources.timeouts.collective_seconds, 30)),
+    return scaling, TorchConfig(
+        backend=backend_of(resources), timeout_s=math.ceil(resources.timeouts.collective_seconds)
     )
-    scaling, backend = ray_configs(resources)
-    with tempfile.TemporaryDirectory(dir=os.environ.get("KEEPBEST_SCRATCH"), ignore_cleanup_errors=True) as folder:
-        never_retry = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)  # type: ignore[call-arg]
-        trainer: Any = _Trainer(
-            lambda: work_as_worker(work, resources, name),  # type: ignore[arg-type]
-            scaling_config=scaling,
-            torch_config=backend,
-            run_config=RunConfig(name=name, storage_path=folder, failure_config=never_retry),
+
+
+class WorkerGroup:
+    def __init__(self, resources: Resources) -> None:
+        """Starts the workers, and does not wait for them. `resources` is settled."""
+        self.resources = resources
+        self._numbers = itertools.count()
+        self._error: BaseException | None = None
+        self._closed = False
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
+        os.environ.update(
+            RAY_CHDIR_TO_TRIAL_DIR="0",
+            RAY_TRAIN_ENABLE_PRINT_PATCH="0",
+            RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",
+            RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S=str(resources.timeouts.startup_seconds),
+            RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S=str(max(resources.timeouts.collective_seconds, 30)),
         )
+        self._fit = threading.Thread(target=self._run_trainer, name="keepbest-fit", daemon=True)
+        self._fit.start()
+
+    @property
+    def is_usable(self) -> bool:
+        return self._fit.is_alive() and not self._closed
+
+    def run(self, parcel: Parcel, meanwhile: Callable[[], None]) -> Any:
+        """Rank 0's result. `meanwhile` is called a few times a second, and may raise to give up."""
+        self._mailbox.post.remote(next(self._numbers), [ray.put(parcel)])
+        self._closed = True  # Until every worker has answered.
+        outcomes: dict[int, tuple[str, Any]] = {}
+        deadline = math.inf
+        while len(outcomes) < self.resources.workers and self._fit.is_alive() and time.monotonic() < deadline:
+            meanwhile()
+            news = ray.get(self._mailbox.outcomes.remote(len(outcomes), _POLL_SECONDS)) or {}
+            outcomes |= {rank: pickle.loads(data) for rank, data in news.items() if rank not in outcomes}
+            if any(kind == "failure" for kind, _ in outcomes.values()):
+                deadline = min(deadline, time.monotonic() + _AGREEMENT_SECONDS)
+        failures = [events.rebuild_error(value) for _, (kind, value) in sorted(outcomes.items()) if kind == "failure"]
+        if len(outcomes) == self.resources.workers and not failures:
+            self._closed = False
+            return outcomes[0][1]
+        # A refusal that all have reached together leaves no collective half done.
+        if len(failures) == self.resources.workers and all(isinstance(found, InputError) for found in failures):
+            self._closed = False
+            raise failures[0]
+        real = next((found for found in failures if not isinstance(found, WorkerLostError)), None)
+        if real is None:
+            self.end(ABORT)
+        raise real or self._explain(failures)
+
+    def end(self, how: str = DONE) -> None:
+        """Give the workers' room back."""
+        if self._fit.is_alive():
+            self._mailbox.post.remote(next(self._numbers), ABORT if self._closed else how)
+            self._fit.join(_ENDING_SECONDS)
+        self._closed = True
+
+    def _run_trainer(self) -> None:
+        scaling, backend = ray_configs(self.resources)
+        never_retry = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)  # type: ignore[call-arg]
+        loop = functools.partial(serve, self._mailbox, self.resources, not cluster.is_embedded())
         try:
-            return trainer.fit().return_value  # type: ignore[no-any-return]
-        except TrainingFailedError as error:
-            raise _explain(error, resources) from error
-        except SystemExit:  # How Ray's own handler of SIGINT leaves.
-            raise StoppedError("Stopped.") from None
-        finally:
-            control.wait_for_output(name, resources.workers)
+            with tempfile.TemporaryDirectory(
+                dir=os.environ.get("KEEPBEST_SCRATCH"), ignore_cleanup_errors=True
+            ) as place:
+                run = RunConfig(
+                    name=f"keepbest-{uuid.uuid4().hex[:12]}", storage_path=place, failure_config=never_retry
+                )
+                _Trainer(lambda: loop(), scaling_config=scaling, torch_config=backend, run_config=run).fit()
+        except BaseException as error:
+            self._error = error
 
-
-def _explain(error: TrainingFailedError, resources: Resources) -> KeepbestError:
-    failures: dict[int, Exception] = getattr(error, "worker_failures", {})
-    reported = {rank: events.decode(str(failure)) for rank, failure in sorted(failures.items())}
-    known = [events.rebuild_error(event) for event in reported.values() if event]
-    if cause := next((found for found in known if not isinstance(found, WorkerLostError)), None):
-        return cause
-    if dead := [rank for rank, event in reported.items() if event is None]:
-        memory = " It ran out of memory." if "OutOfMemory" in str(error) or "low on memory" in str(error) else ""
-        return WorkerLostError(f"Worker {dead[0]} died or stopped answering.{memory}")
-    if known:
-        return known[0]
-    if isinstance(error, ControllerError) and "StartupTimeout" in type(error.controller_failure).__name__:
-        return cluster.no_room(resources)
-    return WorkerLostError(f"The workers were lost: {str(error).strip().splitlines()[-1][:300]}")
+    def _explain(self, reported: list[KeepbestError]) -> KeepbestError:
+        error = self._error
+        failures: dict[int, Exception] = getattr(error, "worker_failures", {})
+        if dead := [rank for rank, failure in sorted(failures.items()) if events.decode(str(failure)) is None]:
+            memory = " It ran out of memory." if "OutOfMemory" in str(error) or "low on memory" in str(error) else ""
+            return WorkerLostError(f"Worker {dead[0]} died or stopped answering.{memory}")
+        if reported:
+            return reported[0]
+        if isinstance(error, ControllerError) and "StartupTimeout" in type(error.controller_failure).__name__:
+            return cluster.no_room(self.resources)
+        return WorkerLostError(f"The workers were lost: {(str(error).strip() or repr(error)).splitlines()[-1][:300]}")

@@ -1,12 +1,15 @@
-"""What runs on each Ray worker: it finds its place, does the work, and says what kind of failure it had."""
+"""What runs on each Ray worker: one piece of work after another, each with its own modules and freed memory."""
 
 import contextlib
+import dataclasses
+import functools
+import itertools
 import logging
-import re
+import pickle
 import sys
 import traceback
-from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 import ray.train
 import ray.train.torch
@@ -14,66 +17,75 @@ import torch
 
 from keepbest.config.schema import Resources
 from keepbest.distributed.peers import Peers
-from keepbest.errors import InputError, KeepbestError, RecipeError, WorkerLostError
-from keepbest.recipes.importing import import_code, user_traceback
-from keepbest.recipes.recipe import WorkerContext
+from keepbest.errors import InputError, KeepbestError, WorkerLostError
+from keepbest.executors.isolation import free_memory, left_as_it_was
+from keepbest.executors.working import classify, do
+from keepbest.jobs.executor import Work
+from keepbest.recipes.context import Stream, WorkerContext
+from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.source import Bundle
 from keepbest.system import events
-from keepbest.system.startup import collect_as_usual
 
-T = TypeVar("T")
+DONE, ABORT = "done", "abort"
 
-# When one worker dies, the others fail inside the user's backward pass. That is no mistake of the recipe.
-_LOST_PEER = re.compile(
-    r"gloo.*(Connection (closed|reset)|Timed out|Read error|Broken pipe"
-    r"|pair closure|Application timeout|Socket closed|connect)"
-    r"|NCCL (error|communicator was aborted)|DataLoader worker \(pid.*(killed by signal|exited unexpectedly)",
-    re.IGNORECASE | re.DOTALL,
-)
+_LOST = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError)
 
 
-def work_as_worker(work: Callable[[WorkerContext, events.Channel], T], resources: Resources, attempt: str) -> T:
+@dataclass(frozen=True)
+class Parcel:
+    name: str  # Of the event that follows a worker's last line of output.
+    work: Work[Any]
+    bundle: Bundle
+    resources: Resources
+    streams: dict[str, list[Stream]]  # By split, then by rank.
+
+
+def serve(mailbox: Any, resources: Resources, preemptible: bool) -> None:
     rank = ray.train.get_context().get_world_rank()
     channel = events.Channel(sys.stdout)
     channel.listen_to("keepbest")
-    printed = _Printed(channel, f"[worker {rank}] " if resources.workers > 1 else "")
-    try:
-        with contextlib.redirect_stdout(printed):
-            return work(_find_place(resources), channel)
-    except BaseException as error:
-        traceback.print_exc()
-        # As text, which survives whatever Ray wraps an exception in. Ray also prints it, so it must not be
-        # the "error" event by which a driver ends.
-        raise RuntimeError(events.encode("failure", **events.describe_error(classify(error, rank)))) from None
-    finally:
+    find_context = functools.cache(lambda: _find_context(resources, channel, preemptible))
+    import torch._dynamo  # noqa: F401  Every optimizer imports it, and it is quicker before the collector wakes.
+
+    for number in itertools.count():
+        posted = ray.get(mailbox.take.remote(number))
+        if posted == DONE:
+            return
+        if posted == ABORT:  # Ray ends the others, who may be waiting for this one, only after a failure.
+            raise RuntimeError(events.encode("aborted"))
+        parcel: Parcel = ray.get(posted[0])
+        printed = _Printed(channel, f"[worker {rank}] " if resources.workers > 1 else "")
+        try:
+            with contextlib.redirect_stdout(printed), left_as_it_was():
+                result = _work_on(parcel, find_context(), number)
+            outcome = ("result", result if rank == 0 else None)
+        except BaseException as error:
+            traceback.print_exc()
+            outcome = ("failure", events.describe_error(classify(error, rank, _LOST)))
         printed.write("\n")
-        channel.send("end", attempt=attempt)
+        channel.send("end", attempt=parcel.name)
+        ray.get(mailbox.report.remote(rank, pickle.dumps(outcome)))
+        result = outcome = parcel = None  # type: ignore[assignment]
+        free_memory()
 
 
-def classify(error: BaseException, rank: int) -> KeepbestError:
-    if isinstance(error, KeepbestError):
-        return error
-    lost = torch.distributed.DistError, ray.exceptions.RayActorError, ray.exceptions.ObjectLostError
-    if isinstance(error, lost) or (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))):
-        if re.search("timed out|timeout", str(error), re.IGNORECASE):
-            return WorkerLostError(f"Worker {rank} waited for another for longer than timeouts.collective_seconds.")
-        return WorkerLostError(f"Worker {rank} lost contact with another process: {str(error).splitlines()[0][-200:]}")
-    return RecipeError(f"The recipe failed on worker {rank}:\n{user_traceback(error)}")
+def _work_on(parcel: Parcel, context: WorkerContext, number: int) -> Any:
+    resources, rank = parcel.resources, context.peers.rank
+    streams = {split: parts[rank] for split, parts in parcel.streams.items()}
+    context = dataclasses.replace(
+        context, strategy=resources.strategy, loader_workers=resources.loader_workers, streams=streams
+    )
+    with contextlib.closing(UsersCode(parcel.bundle)) as code, code.entered():
+        try:
+            _ = code.value
+        except KeepbestError as error:
+            if number:  # Code that registers itself with a library may refuse to do so twice.
+                raise WorkerLostError(f"Worker {rank} could not import the recipe a second time.") from error
+            raise
+        return do(parcel.work, code, context, resources)
 
 
-def import_for_worker(bundle: Bundle, channel: events.Channel) -> Any:
-    """The last of a worker's big imports. What the user's own module logs goes to the user."""
-    code = import_code(bundle)
-    channel.listen_to(code.__module__)
-    collect_as_usual()
-    return code
-
-
-def preempted() -> bool:
-    return ray.train.get_preemption_info() is not None
-
-
-def _find_place(resources: Resources) -> WorkerContext:
+def _find_context(resources: Resources, channel: events.Channel, preemptible: bool) -> WorkerContext:
     device = torch.device("cpu")
     if resources.device == "gpu":
         if not torch.cuda.is_available():
@@ -83,9 +95,12 @@ def _find_place(resources: Resources) -> WorkerContext:
             )
         device = ray.train.torch.get_device()
         torch.cuda.set_device(device)
-    torch.set_num_threads(max(1, (resources.cpus_per_worker or 1) - resources.loader_workers))
-    peers = Peers.of_world(resources.timeouts.collective_seconds)
-    return WorkerContext(device, peers, resources.strategy, resources.loader_workers)
+    return WorkerContext(
+        device,
+        Peers.of_world(resources.timeouts.collective_seconds),
+        progress=functools.partial(channel.send, "progress"),
+        preempted=lambda: preemptible and ray.train.get_preemption_info() is not None,
+    )
 
 
 class _Printed:

@@ -1,0 +1,165 @@
+"""Jobs as calls in this process, with no Prefect or Ray. `--inline` runs these too."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from keepbest.config.loading import Source
+from keepbest.errors import InputError, StoppedError
+from keepbest.jobs import outcomes
+from keepbest.jobs.planning import (
+    Overrides,
+    find_checkpoint,
+    plan_evaluation,
+    plan_prediction,
+    plan_training,
+    unique_run_name,
+)
+from keepbest.jobs.spec import Job
+from keepbest.system import logs
+from keepbest.system.stopping import Stops
+
+log = logging.getLogger(__name__)
+
+_NO_LINKS = {"links": {"mlflow": None, "prefect": None}}
+_one_at_a_time = threading.Lock()  # A job has the process's modules, generators and process group to itself.
+
+
+def train(config: Source, overrides: Overrides = None) -> dict[str, Any]:
+    """Train here, and return the run as `keepbest train --json` gives it. `config` is a YAML file or a mapping.
+
+    An error of your own code is the `__cause__` of the `KeepbestError`. Ctrl-C saves the step before it interrupts.
+    """
+    with _as_a_call():
+        return train_here(config, overrides)
+
+
+def evaluate(
+    ref: str | os.PathLike[str], overrides: Overrides = None, storage: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
+    """Score a checkpoint here, and return the result as `keepbest evaluate --json` gives it."""
+    with _as_a_call():
+        return evaluate_here(os.fspath(ref), os.fspath(storage) if storage else None, overrides)
+
+
+def train_here(config: Source, overrides: Overrides) -> dict[str, Any]:
+    job = plan_training(config, overrides, unique_run_name())
+    log.info("Training %s/%s in %s", job.config.experiment, job.config.run, job.config.storage)
+    return outcomes.trained(job, run_here).to_json() | _NO_LINKS
+
+
+def evaluate_here(
+    ref: str, storage: str | None, overrides: Overrides, config: str | None = None, force: bool = False
+) -> dict[str, Any]:
+    checkpoint = find_checkpoint(ref, storage, config)
+    job = plan_evaluation(checkpoint, config, overrides).but(force=force)
+    evaluation, reused = outcomes.evaluated(checkpoint, job, run_here)
+    return outcomes.reported(evaluation) | _NO_LINKS | {"reused": reused}
+
+
+def predict_here(
+    ref: str, out: str, storage: str | None, overrides: Overrides, config: str | None, source: str | None
+) -> dict[str, Any]:
+    checkpoint = find_checkpoint(ref, storage, config)
+    return outcomes.predicted(checkpoint, plan_prediction(checkpoint, out, source, config, overrides), run_here)
+
+
+def compare_here(a: str, b: str, storage: str | None, overrides: Overrides, config: str | None) -> dict[str, Any]:
+    from keepbest.jobs.comparing import plan_comparison, score_side_by_side
+    from keepbest.results.comparison import at_their_best
+
+    pair = [find_checkpoint(ref, storage, config) for ref in (a, b)]
+    ours, theirs = score_side_by_side(pair, plan_comparison(pair, config, overrides), run_here)
+    for evaluation in (*theirs.values(), *ours.values()):
+        outcomes.reported(evaluation)
+    return at_their_best(ours, theirs).to_json()
+
+
+def check_here(config: Source, overrides: Overrides) -> dict[str, Any]:
+    job = plan_training(config, overrides, "rehearsal")
+    with tempfile.TemporaryDirectory(prefix="keepbest-check-") as store:
+        return run_here(job.but(rehearse_in=store))
+
+
+def promote_here(
+    ref: str, storage: str | None, overrides: Overrides, config: str | None, name: str, force: bool, rollback: bool
+) -> dict[str, Any]:
+    from keepbest.jobs import promoting
+    from keepbest.store.aliases import Alias
+    from keepbest.system.provenance import user_name
+
+    if rollback:
+        alias = promoting.alias_to_roll_back(ref, storage, config, name, force)
+        decision = alias.roll_back(user=user_name())
+    else:
+        alias = Alias.beside(checkpoint := find_checkpoint(ref, storage, config), name)
+        if force:
+            decision = promoting.force(checkpoint, alias)
+        else:
+            decision = promoting.challenge(checkpoint, alias, config, overrides, run_here, outcomes.reported)
+    return promoting.decision_json(alias, decision) | {"links": {"mlflow": None}}
+
+
+def run_here(job: Job) -> dict[str, Any]:
+    """Any job. The caller's process is left as it was."""
+    if not _one_at_a_time.acquire(blocking=False):
+        raise InputError(
+            "Another keepbest job is running in this process. Use a process for each. If the recipe's own file makes "
+            'this call, put it under `if __name__ == "__main__":`.'
+        )
+    try:
+        return _run_here(job)
+    finally:
+        _one_at_a_time.release()
+
+
+def _run_here(job: Job) -> dict[str, Any]:
+    environment = set(os.environ)
+    from keepbest.executors.inline.executor import InlineExecutor
+    from keepbest.executors.isolation import left_as_it_was
+    from keepbest.jobs.life import needs_ray_data, perform
+
+    for name in set(os.environ) - environment:  # Importing torch sets some.
+        del os.environ[name]
+    if job.cluster:
+        log.info("Running on this machine, not on the cluster that the config names.")
+    stops = Stops()
+    with left_as_it_was(), InlineExecutor(stops) as executor:
+        if needs_ray_data(job, executor):
+            from keepbest.launch.running import run_job
+
+            log.info("The recipe reads through Ray Data, so its workers are those of an embedded Ray.")
+            os.environ["RAY_ADDRESS"] = "local"
+            return run_job(job.but(cluster=None))
+        try:
+            with stops.listening():
+                return perform(job, executor)
+        except StoppedError as error:
+            error.by_keyboard = stops.by_keyboard
+            raise
+
+
+@contextlib.contextmanager
+def _as_a_call() -> Iterator[None]:
+    """Messages go to standard error, unless the caller has set up logging. Memory is given back at the end."""
+    handler, level = logging.StreamHandler(sys.stderr), logs.log.level
+    if not logs.log.hasHandlers():
+        handler.addFilter(logs.Occasionally())
+        logs.log.addHandler(handler)
+        logs.log.setLevel(level or logging.INFO)
+    try:
+        yield
+    except StoppedError as error:
+        if error.by_keyboard:  # Or a loop over several calls would go on to the next.
+            raise KeyboardInterrupt(str(error)) from None
+        raise
+    finally:
+        logs.log.removeHandler(handler)
+        logs.log.setLevel(level)
+        if isolation := sys.modules.get("keepbest.executors.isolation"):
+            isolation.free_memory()

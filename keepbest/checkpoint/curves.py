@@ -1,0 +1,70 @@
+"""Rank 0's slow business with the store while training goes on: the curves, and the request to stop."""
+
+import logging
+import threading
+import time
+from collections import defaultdict, deque
+
+from keepbest.errors import KeepbestError
+from keepbest.store.curves import Curves, write_segment
+from keepbest.store.liveness import stop_file
+from keepbest.store.location import Location
+from keepbest.store.writer import AttemptWriter
+
+log = logging.getLogger(__name__)
+
+
+class CurveWriter:
+    """Rank 0's points that are not in the store yet. Threads may share it."""
+
+    def __init__(self, writer: AttemptWriter) -> None:
+        self._writer = writer
+        self._added: deque[Curves] = deque()
+        self._unwritten: deque[Curves] = deque()
+        self._number = 0
+        self._writing = threading.RLock()
+
+    def add(self, curves: Curves) -> None:
+        self._added.append(curves)
+
+    def write(self) -> None:
+        writer = self._writer
+        with self._writing:
+            segment: Curves = defaultdict(list)
+            for _ in range(len(self._added)):
+                for name, points in self._added.popleft().items():
+                    segment[name] += points
+            if segment:
+                self._unwritten.append(segment)
+            while self._unwritten:  # A segment that failed is tried again as it was: it may have arrived.
+                writer.check_not_removed()
+                if write_segment(writer.folder, writer.state.id, writer.attempt, self._number, self._unwritten[0]):
+                    self._unwritten.popleft()
+                self._number += 1
+
+
+class Watcher(threading.Thread):
+    """Looks for a stop marker, and writes the curves."""
+
+    def __init__(self, run: Location, token: str, curves: CurveWriter) -> None:
+        super().__init__(name="keepbest-watch", daemon=True)
+        self.stop_requested = threading.Event()
+        self._marker, self._curves = stop_file(run, token), curves
+        self._done = threading.Event()
+
+    def run(self) -> None:
+        started = written = time.monotonic()
+        while not self._done.wait(0.1 if self._marker.is_local else 1.0):
+            try:
+                if self._marker.read_if_present() is not None:
+                    self.stop_requested.set()
+                # Often at first, for whoever is watching; once a minute in the end, to keep files few.
+                if time.monotonic() - written > min(max((written - started) / 20, 3), 60):
+                    written = time.monotonic()
+                    self._curves.write()
+            except KeepbestError as error:
+                log.debug("The store did not answer: %s", error)
+
+    def close(self) -> None:
+        self._done.set()
+        self.join()

@@ -1,0 +1,70 @@
+"""The two ways in which a command runs its job: in this process, or as a flow."""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from keepbest.cli import terminal
+from keepbest.system.logs import log_file
+
+if TYPE_CHECKING:
+    from keepbest.jobs.spec import Job
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def here(json: bool) -> Iterator[Any]:
+    """Progress comes as plain lines, which a debugger's prompt can come between."""
+    from keepbest import calls
+
+    terminal.stop_on_signals()
+    with terminal.messages(), _output_to_stderr() if json else contextlib.nullcontext():
+        yield calls
+
+
+@contextlib.contextmanager
+def as_flows(plan: "Callable[[], Job | None]") -> Iterator[Any]:
+    """Bad input is refused before any server starts. The driver that checks it then starts the flow's workers."""
+    from keepbest.jobs.spec import Request
+    from keepbest.launch.running import ask, keeping_workers
+
+    terminal.stop_on_signals()
+    logging.disable(logging.WARNING)  # The flow will give the warnings.
+    try:
+        job = plan()
+    finally:
+        logging.disable(logging.NOTSET)
+    with terminal.messages(with_bar=True), keeping_workers():
+        if "keepbest.flows" not in sys.modules:
+            log.info("Log: %s", log_file())
+        if job is not None and not job.is_submitted:  # What a cluster's job imports may not be installed here.
+            ask(Request(do="check", job=job), meanwhile=_import_flows)
+        yield _import_flows()
+
+
+@functools.cache
+def _import_flows() -> Any:
+    from keepbest import flows
+
+    terminal.send_chatter_to_file()
+    return flows
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """That of libraries and child processes too."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.nullcontext() if sys.stdout is sys.__stdout__ else contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)

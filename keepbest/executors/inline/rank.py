@@ -1,0 +1,53 @@
+"""One rank of an inline job, in the calling process or in one of its own."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, HashStore
+
+from keepbest.config.schema import Resources
+from keepbest.distributed.peers import Peers
+from keepbest.executors.working import backend_of
+from keepbest.jobs.executor import Work
+from keepbest.recipes.context import WorkerContext
+from keepbest.recipes.source import Bundle
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What all ranks are told."""
+
+    work: Work[Any]
+    bundle: Bundle
+    resources: Resources  # Settled.
+    meeting_file: str
+    gpus: list[int]  # By rank, or empty.
+
+
+@contextlib.contextmanager
+def joined(plan: Plan, rank: int, progress: Callable[..., None]) -> Iterator[WorkerContext]:
+    """Even a single worker has a process group, as it has on Ray, so that a recipe's `barrier` works."""
+    resources, size = plan.resources, plan.resources.workers
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "NODE_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    os.environ.update({name: str(value) for name, value in ranks.items()})
+    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", NCCL_SOCKET_IFNAME="lo")
+    device = torch.device("cuda", plan.gpus[rank]) if plan.gpus else torch.device("cpu")
+    seconds = resources.timeouts.collective_seconds
+    store = FileStore(plan.meeting_file, size) if size > 1 else HashStore()
+    with torch.cuda.device(device) if plan.gpus else contextlib.nullcontext():
+        dist.init_process_group(
+            backend_of(resources), store=store, rank=rank, world_size=size, timeout=timedelta(seconds=seconds)
+        )
+        try:
+            peers = Peers.of_world(seconds)
+            yield WorkerContext(device, peers, resources.strategy, resources.loader_workers, progress=progress)
+        finally:
+            if dist.is_initialized():  # A training function may have destroyed it itself.
+                dist.destroy_process_group()

@@ -1,0 +1,83 @@
+"""Leaving a process as it was: the caller of an inline job, and a worker that will be given another."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from keepbest.recipes import randomness
+
+
+def _flag(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return (lambda: getattr(owner, name)), (lambda value: setattr(owner, name, value))
+
+
+# What scripts set at the top: how to read each, and how to put it back.
+_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    _flag(torch.backends.cudnn, "benchmark"),
+    _flag(torch.backends.cudnn, "deterministic"),
+    _flag(torch.backends.cuda.matmul, "fp32_precision"),
+    _flag(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
+    _flag(sys, "excepthook"),
+    _flag(sys, "stdout"),
+    _flag(sys, "stderr"),
+    (lambda: logging.root.level, logging.root.setLevel),
+    (lambda: list(logging.root.handlers), lambda handlers: setattr(logging.root, "handlers", handlers)),
+    (lambda: list(sys.path), lambda path: sys.path.__setitem__(slice(None), path)),
+    (os.getcwd, os.chdir),
+]
+
+
+@contextlib.contextmanager
+def left_as_it_was() -> Iterator[None]:
+    """Within it, torch is as a new process has it, whatever the caller has switched off. Libraries stay imported."""
+    settings, environment = [(get, put, get()) for get, put in _SETTINGS], dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    on_gpu = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    try:
+        with randomness.preserved(), warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+            torch.set_default_dtype(torch.float32)
+            torch.set_default_device(None)
+            with contextlib.ExitStack() as stack:
+                # Within another autocast, even one that is off, a recipe's own would keep stale copies of its weights.
+                for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                    stack.enter_context(torch.autocast(device, enabled=False, cache_enabled=False))
+                yield
+    finally:
+        for get, put, value in settings:
+            if get is os.getcwd or get() != value:
+                put(value)
+        for name in set(os.environ) - set(environment):
+            del os.environ[name]
+        os.environ.update({name: value for name, value in environment.items() if os.environ.get(name) != value})
+        for number, handler in handlers.items() if threading.current_thread() is threading.main_thread() else ():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+        if on_gpu is not None:
+            torch.cuda.set_rng_state_all(on_gpu)
+
+
+def free_memory() -> None:
+    """A recipe and its run refer to each other, so its tensors wait for the collector."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def forget_compiled_code() -> None:
+    """What was compiled earlier decides how `torch.compile` treats the next model, and so decides its bits."""
+    if (frames := sys.modules.get("torch._dynamo.convert_frame")) and frames.input_codes.seen:
+        torch.compiler.reset()

@@ -1,0 +1,76 @@
+"""What a job asks of whatever runs it."""
+
+import abc
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from keepbest.config.schema import Resources
+from keepbest.errors import StoppedError, WorkerLostError
+from keepbest.recipes.context import WorkerContext
+from keepbest.recipes.importing import UsersCode
+from keepbest.recipes.source import Bundle
+from keepbest.system.stopping import Stops
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Work = Callable[[UsersCode, WorkerContext], T]  # It is pickled, so it is a function of a module, or a partial of one.
+
+
+@dataclass(frozen=True)
+class RayData:
+    """The splits that a recipe's `ray_dataset` is to be asked for."""
+
+    params: Mapping[str, Any]
+    splits: Sequence[str]
+    batch_size: int
+    for_training: bool = False
+
+
+class Executor(abc.ABC):
+    """Runs a function on every worker, and gives back rank 0's result or the first real failure."""
+
+    def __init__(self, stops: Stops | None = None) -> None:
+        self.stops = stops or Stops()
+        self._codes: list[UsersCode] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._codes:
+            self._codes.pop().close()
+
+    def code(self, bundle: Bundle) -> UsersCode:
+        """For the job's own checks. It is imported again only once it has run, as some code cannot be twice."""
+        for code in self._codes:
+            if code.bundle == bundle and not code.has_run:
+                return code
+        self._codes.append(UsersCode(bundle))
+        return self._codes[-1]
+
+    @abc.abstractmethod
+    def check(self, resources: Resources) -> None:
+        """Refuse what is known to be impossible, before anything starts."""
+
+    @abc.abstractmethod
+    def renew(self) -> None:
+        """Have the next work done by new processes, which inherit nothing from any earlier work."""
+
+    def run(self, work: Work[T], code: UsersCode, resources: Resources, rows: RayData | None = None) -> T:
+        """Again after a lost worker, as often as `retries` allows. A mistake of the recipe is not repeated."""
+        for used in range(resources.retries + 1):
+            try:
+                return self._attempt(work, code, resources, rows)
+            except WorkerLostError as error:
+                if self.stops.since is not None:
+                    raise StoppedError("Stopped.") from None
+                if used == resources.retries:
+                    raise WorkerLostError(f"{error} No retries are left (retries: {resources.retries}).") from None
+                log.warning("%s Starting the workers again: retry %d of %d.", error, used + 1, resources.retries)
+        raise AssertionError("unreachable")
+
+    @abc.abstractmethod
+    def _attempt(self, work: Work[T], code: UsersCode, resources: Resources, rows: RayData | None) -> T: ...

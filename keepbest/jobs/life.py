@@ -1,0 +1,60 @@
+"""Any job, as a call."""
+
+import contextlib
+from typing import Any
+
+from keepbest.errors import KeepbestError
+from keepbest.jobs.executor import Executor
+from keepbest.jobs.preparing import check_run
+from keepbest.jobs.spec import EvaluateJob, Job, PredictJob
+from keepbest.jobs.train import train
+from keepbest.recipes.inspection import load_recipe, uses_ray_data
+
+
+def perform(job: Job, executor: Executor) -> dict[str, Any]:
+    # Scoring brings in Arrow and SciPy, which would double the wait for a training job's first error.
+    if job.kind == "train" and job.rehearse_in:
+        from keepbest.jobs.rehearse import rehearse
+
+        return rehearse(job, executor)
+    if job.kind == "train":
+        return train(job, executor)
+    if job.kind == "predict":
+        from keepbest.jobs.predict import predict
+
+        return predict(job, executor)
+    from keepbest.jobs.evaluate import compare, evaluate
+
+    return evaluate(job, executor) if job.kind == "evaluate" else compare(job, executor)
+
+
+def refuse_bad_input(job: Job, executor: Executor) -> bool:
+    """All that can be checked with the recipe and without a worker. Returns whether workers will be needed."""
+    if job.kind == "train":
+        with (code := executor.code(job.bundle)).entered():
+            needed = check_run(job, code)
+    else:
+        needed = True
+        if job.kind != "compare" or (job.sides[0].current and not job.sides[0].stored):
+            _check_scoring(job.first if job.kind == "compare" else job, executor)
+    if needed:
+        executor.check(job.resources)
+    return needed
+
+
+def needs_ray_data(job: Job, executor: Executor) -> bool:
+    if job.kind == "compare":
+        return any(needs_ray_data(part, executor) for part in job.parts)
+    if (job.kind == "predict" and job.input) or (job.kind == "train" and job.config.function):
+        return False
+    # Code that cannot be imported is the job's to report, or to do without.
+    with (code := executor.code(job.bundle)).entered(), contextlib.suppress(KeepbestError):
+        return uses_ray_data(load_recipe(code))
+    return False
+
+
+def _check_scoring(job: EvaluateJob | PredictJob, executor: Executor) -> None:
+    from keepbest.jobs.evaluate import settled_params
+
+    with (code := executor.code(job.bundle)).entered():
+        settled_params(job, load_recipe(code, job.needs))

@@ -1,0 +1,148 @@
+"""A few steps of a run, on one worker, with notes of what would go wrong in the whole of it.
+
+The rehearsal saves only its middle step. A second one resumes from there, and must come to the same last step.
+"""
+
+import itertools
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from keepbest.checkpoint.items import capture
+from keepbest.checkpoint.layout import as_bytes, flattened
+from keepbest.checkpoint.writer import CheckpointWriter
+from keepbest.data.feed import IndexedFeed
+from keepbest.data.overlap import Overlap, overlap
+from keepbest.distributed.shards import local_part
+from keepbest.distributed.wrappers import parameter_names
+from keepbest.recipes.context import WorkerContext
+from keepbest.recipes.importing import UsersCode
+from keepbest.recipes.inspection import find_items
+from keepbest.store.documents import checksum
+from keepbest.system import logs
+from keepbest.training.assignment import Assignment, Ending
+from keepbest.training.attempt import train_attempt
+from keepbest.training.loop import TrainingRun
+
+STEPS = 6
+SCORED_EXAMPLES = 512
+
+
+@dataclass
+class Notes:
+    """Rank 0's."""
+
+    middle: int = 0
+    last: int = 0
+    bits: dict[str, list[str]] = field(default_factory=dict)  # At the last step: each tensor's checksum on each rank.
+    scores: dict[str, float] = field(default_factory=dict)  # At the middle step.
+    loose: list[str] = field(default_factory=list)
+    without_gradient: list[str] = field(default_factory=list)
+    overlap: Overlap | None = None
+    warnings: list[str] = field(default_factory=list)
+    total_steps: int = 0
+    saves: int = 0
+    seconds: float = 0  # Expected of the whole run.
+
+
+def rehearse_attempt(job: Assignment, code: UsersCode, context: WorkerContext) -> Notes:
+    notes = Notes()
+    with logs.collected_warnings() as notes.warnings:
+        train_attempt(job, code, context, lambda *arguments: _Rehearsal(notes, *arguments))
+    return notes
+
+
+class _Rehearsal(TrainingRun):
+    """It believes in the whole run's length, so that schedules are the real ones."""
+
+    _validation_limit = SCORED_EXAMPLES
+
+    def __init__(self, notes: Notes, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._notes = notes
+        self._has_gradient: dict[int, bool] = {}
+        self._clock: list[float] = []  # The time spent on steps alone, at the end of each.
+        self._validations = 0
+
+    @property
+    def validation_due(self) -> bool:
+        return self._config.validates and self.step == self._notes.middle
+
+    @property
+    def checkpoint_due(self) -> bool:
+        return self.step == self._notes.middle
+
+    def fit(self, writer: CheckpointWriter) -> Ending:
+        notes, peers = self._notes, self._context.peers
+        notes.last = min(STEPS, self.total_steps)
+        notes.middle = max(notes.last // 2, 1)
+        with register_optimizer_step_pre_hook(self._note_gradients):
+            ending = super().fit(writer)
+        items = find_items(self.recipe)
+        for mine in peers.gather(dict(_checksums(items))):
+            for key, value in mine.items():
+                notes.bits.setdefault(key, []).append(value)
+        if writer.resumed is None:
+            names = parameter_names(items)
+            never = {names[key] for key, had in self._has_gradient.items() if not had and key in names}
+            notes.without_gradient = sorted(set.intersection(*peers.gather(never)))
+            self._estimate()
+            if (
+                self.rank == 0
+                and self._config.validates
+                and isinstance(self.feed, IndexedFeed)
+                and not self.validation_split.is_stream
+            ):
+                notes.overlap = overlap(self.feed.dataset, self.validation_split.dataset)
+            peers.gather(None)
+        return ending
+
+    def validate(self) -> dict[str, float]:
+        self._validations += 1
+        scores = super().validate()
+        self._notes.scores = scores if self.step == self._notes.middle else self._notes.scores
+        return scores
+
+    def _save(self) -> None:
+        if self.step == self._notes.middle:
+            super()._save()
+        self._unsaved = False
+
+    def _end_step(self, writer: CheckpointWriter) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        super()._end_step(writer)
+        if self._unsaved:  # Whatever its own `fit` does.
+            self._save()
+        self._clock.append(time.perf_counter() - self._seconds["validation"] - self._seconds["saving"])
+        if self.step >= self._notes.last:
+            self._stopped = True
+            self._notes.loose = self.carried.loose_paths()
+
+    def _note_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if parameter.requires_grad:
+                had = self._has_gradient.get(id(parameter), False)
+                self._has_gradient[id(parameter)] = had or parameter.grad is not None
+
+    def _estimate(self) -> None:
+        notes, total, minutes = self._notes, self.total_steps, self._config.checkpoint.every_minutes
+        step = statistics.median([b - a for a, b in itertools.pairwise(self._clock)] or [self._seconds["compute"]])
+        seconds, validations = step * total, 0
+        if self._config.validates and self._validations:
+            validations, size = -(-total // self._validation_interval), self.validation_split.total or 0
+            seconds += validations * self._seconds["validation"] / self._validations * max(size / SCORED_EXAMPLES, 1)
+        timed = int(seconds / 60 / minutes) if minutes else 0
+        notes.saves = max(validations, -(-total // self._checkpoint_interval), timed)
+        notes.total_steps, notes.seconds = total, seconds
+
+
+def _checksums(items: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, item in capture(items).items():
+        for key, tensor in item.tensors.items():
+            yield f"{name}.{key}", checksum([as_bytes(flattened(local_part(tensor)[0]).cpu())])
