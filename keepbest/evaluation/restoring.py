@@ -49,5 +49,5 @@ def restoring(
     restore(checkpoint, generators, peers)
     if loose := peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank)).get("entries"):
         LooseState(lambda: {"self": recipe}, lambda: items, functools.partial(search_in, recipe)).restore(
-            loose, place.device
+            loose, place.device, to_score=True
         )

@@ -14,7 +14,7 @@ from keepbest.recipes.hashing import example_hash
 from keepbest.recipes.inspection import items_so_far, search_in
 from keepbest.recipes.ordering import is_default
 from keepbest.recipes.randomness import OwnGenerators
-from keepbest.recipes.reach import names_used_by
+from keepbest.recipes.reach import names_used_by, note_dataset
 from keepbest.recipes.recipe import Recipe
 from keepbest.tensors.stateful import GENERATORS
 
@@ -49,18 +49,19 @@ def open_dataset(recipe: Recipe, split: str) -> Any:
         )
     if len(dataset) == 0:
         raise InputError(f"{what} is empty.")
+    note_dataset(dataset)
     return dataset
 
 
 def generators_of(recipe: Recipe, dataset: Any, split: str, *, saved_too: bool = True) -> OwnGenerators:
-    """Those that fetching could draw from. Without `saved_too`, the recipe's own are left to run on, and be saved."""
+    """Those that fetching could draw from. Without `saved_too`, those that the recipe saves or seeds run on."""
     in_collate = names_used_by(type(recipe).collate) if saved_too else set()
     roots = {"dataset": dataset} | {f"self.{name}": value for name, value in vars(recipe).items() if name in in_collate}
     saved = () if saved_too else items_so_far(recipe).values()
-    spots = search_in(recipe, saved=saved).of(roots).items()
-    return OwnGenerators(
-        {p: s.value for p, s in spots if s.kind == "stateful" and isinstance(s.value, GENERATORS)}, split
-    )
+    spots = (search := search_in(recipe, saved=saved)).of(roots).items()
+    found = {p: s.value for p, s in spots if s.kind == "stateful" and isinstance(s.value, GENERATORS)}
+    search.is_own(type(recipe).__module__)  # Its habits count, wherever the data set is defined.
+    return OwnGenerators({p: g for p, g in found.items() if saved_too or not search.habits.reseeds(p)}, split)
 
 
 class Request(NamedTuple):

@@ -1,6 +1,7 @@
 """Checking a recipe, building it, and finding its items."""
 
 import inspect
+import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from torch import nn
 from keepbest.config.params import Params
 from keepbest.errors import InputError
 from keepbest.recipes.importing import import_code, users_code
-from keepbest.recipes.reach import Search, is_metric
+from keepbest.recipes.reach import Search, are_plain, is_metric
 from keepbest.recipes.recipe import Recipe, Run
 from keepbest.recipes.source import Bundle
 from keepbest.tensors.items import is_item, parameter_names
@@ -118,8 +119,8 @@ def _hidden(value: Any, known: set[int], depth: int) -> object | None:
     ):
         return value  # type: ignore[no-any-return]
     if depth < 4 and isinstance(value, dict | list | tuple | set):
-        inner_values = value.values() if isinstance(value, dict) else value
-        for _, inner in zip(range(_LONGEST_SEARCH), inner_values, strict=False):
+        first = list(itertools.islice(value.values() if isinstance(value, dict) else value, _LONGEST_SEARCH))
+        for inner in () if are_plain(first) else first:
             if (found := _hidden(inner, known, depth + 1)) is not None:
                 return found
     return None

@@ -69,6 +69,10 @@ class OwnGenerators:
     def __bool__(self) -> bool:
         return bool(self._generators)
 
+    @property
+    def paths(self) -> set[str]:
+        return set(self._generators)
+
     def seed(self, seed: int) -> None:
         for path, generator in self._generators.items():
             own = derive_seed(seed, self._label, path)

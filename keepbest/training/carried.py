@@ -10,9 +10,10 @@ import torch
 from torch.optim import Optimizer
 
 from keepbest.errors import InputError, listing
+from keepbest.recipes.effects import process_settings
 from keepbest.recipes.first_state import FIRST_ITEM, FirstState
 from keepbest.recipes.inspection import find_items, search_in
-from keepbest.recipes.loose import LOOSE_ITEM, LooseState
+from keepbest.recipes.loose import LOOSE_ITEM, Changes, LooseState
 from keepbest.recipes.reach import is_keepbest_file, is_library_file
 from keepbest.recipes.recipe import Recipe
 from keepbest.tensors.items import LoopState, anchor
@@ -65,16 +66,23 @@ class Carried:
             return
         items, variables = find_items(self._recipe), _variables_of(caller)
         self._loose = LooseState(
-            lambda: {"self": self._recipe, "dataset": dataset} | variables(),
+            lambda: {"self": self._recipe, "dataset": dataset} | variables() | process_settings(),
             lambda: find_items(self._recipe),
             functools.partial(search_in, self._recipe),
         )
         self._loose.restore(self._waiting, self._device)
+        if self._recipe.run.rank == 0:
+            self._loose.tell_of_restore()
         for name, groups in self._groups.items():  # Building a scheduler resets the learning rate.
             for group, was in zip(items[name].param_groups, groups, strict=False):
                 group.update(was)
         self._gradients.watch(items)
         self._waiting, self._groups = {}, {}
+
+    def scored(self, changes: Changes) -> None:
+        """Given what a validation has changed and left so."""
+        if self._loose is not None:
+            self._loose.note_scoring(changes)
 
     def for_loop_item(self, items: Mapping[str, Any]) -> dict[str, Any]:
         replaced = {name: kind for name, kind in _kinds(items).items() if self._kinds.get(name) != kind}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keepbest.errors import InputError
+from keepbest.errors import InputError, listing
 from keepbest.recipes import randomness
 from keepbest.recipes.batches import Layout, copies_of, layout_of
 from keepbest.recipes.data import Fetcher, Request, Stream, fetch_all, generators_of, open_dataset
@@ -56,6 +56,7 @@ class IndexedFeed:
         self._recipe, self._place, self._batch_size, self._seed = recipe, place, batch_size, seed
         self.dataset = open_dataset(recipe, "train")
         self._loaders = place.loader_workers
+        self.validated = False  # Since the last batch.
         self._own_order = overrides(type(recipe), "sample_order")
         self._epoch_length = len(self._order(1))
         self._present: tuple[int, np.ndarray] | None = None  # An epoch and its order.
@@ -63,18 +64,20 @@ class IndexedFeed:
 
     def batches(self, done: int, total: int) -> Iterator[Any]:
         told, restarts = Told(self._recipe, self.dataset), 0
-        # A generator that the recipe saves runs on from step to step, which it cannot do in several processes.
-        generators = generators_of(self._recipe, self.dataset, "train", saved_too=self._loaders > 0)
-        fetcher = Fetcher(self.dataset, self._recipe.collate, generators=generators)
+        fetcher = self._fetcher(warn=self._place.peers.rank == 0)
         while done < total:
             # `sample_order` may tell the data set its epoch, so it is called neither early nor after the fork.
             stop = min(total, (done // self.steps_per_epoch + 1) * self.steps_per_epoch) if self._own_order else total
             self._order_of(done // self.steps_per_epoch + 1)
-            first, forked = done, told.now() if self._loaders else None
+            first = done
+            if self._loaders:
+                fetcher = self._fetcher()  # A generator may have been replaced.
+                told.note()
             for found in fetch_all(fetcher, self._requests(done, stop), self._loaders, self._place.device):
                 yield found.batch
                 done += 1
-                if self._loaders and told.now() != forked:
+                closely, self.validated = self.validated or done % self.steps_per_epoch == 0, False
+                if self._loaders and done < stop and told.has_changed(closely=closely):
                     break
             restarts = restarts + 1 if done == first + 1 < stop else 0
             if restarts == _MOST_RESTARTS:
@@ -83,6 +86,19 @@ class IndexedFeed:
                     "The recipe changes what its data set or collate reads at every step, which loader processes "
                     "would miss. So loader_workers has no effect; make that change in train_step to have them back."
                 )
+
+    def _fetcher(self, *, warn: bool = False) -> Fetcher:
+        """A generator that the recipe saves or seeds runs on from step to step, but cannot in several processes."""
+        generators = generators_of(self._recipe, self.dataset, "train", saved_too=False)
+        if self._place.loader_workers:
+            alone, generators = generators, generators_of(self._recipe, self.dataset, "train")
+            if warn and (shared := sorted(p for p in generators.paths - alone.paths if p.startswith("dataset"))):
+                log.warning(
+                    "Loader processes cannot share %s, which the recipe seeds or saves, so it is seeded for each "
+                    "example instead. To have it run on from its own seed, set loader_workers to 0.",
+                    listing(shared, 3),
+                )
+        return Fetcher(self.dataset, self._recipe.collate, generators=generators)
 
     def rest_of_epoch(self, done: int) -> np.ndarray | None:
         """For a checkpoint in mid-epoch: `sample_order` might not give the same order again."""
@@ -169,6 +185,7 @@ class StreamedFeed:
         self._mine = batch_size // place.peers.size
         self.steps_per_epoch = _steps_per_epoch(stream.total, batch_size)
         self.dataset = self._example = None
+        self.validated = False
 
     def batches(self, done: int, total: int) -> Iterator[Any]:
         while done < total:

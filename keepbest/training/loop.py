@@ -141,8 +141,9 @@ class TrainingRun(Run):
         self._flush()
         with self._timing("validation"):
             split = self.validation_split
-            with self.traces.of_validation():
+            with self.traces.of_validation(self.carried.scored):
                 scores = score(split)
+            self.feed.validated = True
         if self._validated_on not in (None, scores.data) and self.rank == 0 and not self._warned_of_data:
             self._warned_of_data = True
             log.warning(
