@@ -4,11 +4,14 @@ import os
 from pathlib import Path
 
 from keepbest.errors import InputError
+from keepbest.store.variables import expand_variables
 
 
 def home() -> Path:
     """The folder of the default store, the embedded databases and the logs."""
-    return Path(os.environ.get("KEEPBEST_HOME") or "~/.keepbest").expanduser().absolute()
+    text = os.environ.get("KEEPBEST_HOME") or "~/.keepbest"
+    filled = expand_variables(text, lambda start: os.path.lexists(os.path.expanduser(start)))
+    return Path(filled).expanduser().absolute()
 
 
 def home_folder(name: str) -> Path:

@@ -10,6 +10,7 @@ from keepbest.cli import terminal
 from keepbest.cli.options import Json, Ref, Storage
 from keepbest.cli.reading import chosen
 from keepbest.errors import InputError, listing
+from keepbest.store.location import expanded
 
 
 def import_(
@@ -56,12 +57,12 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a checkpoint's weights as plain safetensors; for a Transformers model, a folder for from_pretrained."""
-    if "://" in folder:
+    if "://" in (folder := expanded(folder)):
         raise InputError(f"export writes to a folder on this machine, not to {folder}. Upload it afterwards.")
+    target = Path(folder).expanduser().absolute()
     checkpoint, _ = chosen(ref, storage)
     from keepbest.interchange import exporting
 
-    target = Path(folder).expanduser().absolute()
     files = exporting.export(checkpoint, target, item)
     if json:
         terminal.show_json({"checkpoint": checkpoint.to_json(), "folder": str(target), "files": files})
