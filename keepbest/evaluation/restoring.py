@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from keepbest.store.runs import StoredCheckpoint
 from keepbest.tensors.items import kind_of
 from keepbest.tensors.loading import read_own_item, restore
 from keepbest.tensors.stateful import GENERATORS
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -47,7 +50,11 @@ def restoring(
     restore(checkpoint, weights | state, peers)
     yield recipe
     restore(checkpoint, generators, peers)
-    if loose := peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank)).get("entries"):
-        LooseState(lambda: {"self": recipe}, lambda: items, functools.partial(search_in, recipe)).restore(
-            loose, place.device, to_score=True
-        )
+    loose = peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank))
+    if entries := loose.get("entries"):
+        state_now = LooseState(lambda: {"self": recipe}, lambda: items, functools.partial(search_in, recipe))
+        state_now.restore(entries, place.device, to_score=True)
+        if peers.rank == 0:
+            state_now.tell_of_restore(flags=False)
+    if peers.rank == 0 and (lost := [path for path in loose.get("lost", ()) if "self." in path]):
+        log.warning("%s could not be saved, so results differ from training's if they depend on that.", listing(lost))

@@ -5,7 +5,7 @@ import itertools
 import marshal
 import math
 import types
-from collections.abc import Collection, Hashable, Mapping, Reversible
+from collections.abc import Collection, Hashable, Iterable, Mapping, Reversible
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ def signature(
         return _of_one(value, whole)
     most = entries or (_WHOLE_ENTRIES if whole else _HASHED_ENTRIES)
     parts: list[Hashable] = [len(value)] if skip else []
-    level = _spread(_values(value), most)[skip // (len(value) // most + 1) :] if skip else [value]
+    level = _spread(values_of(value), most)[skip // (len(value) // most + 1) :] if skip else [value]
     # A level at a time, and a type at a time, so that the loops over millions of entries are Python's built-in ones.
     for depth in range(_MAX_DEPTH):
         kinds, following = dict.fromkeys(map(type, level)), list[Any]()
@@ -78,8 +78,7 @@ def signature(
                 some = some[:: sum(lengths) // most + 1]
                 if issubclass(kind, Mapping):
                     following += _joined(some, most, max(lengths))
-                    some = [mapping.values() for mapping in some]
-                following += _joined(some, most, max(lengths))
+                following += _joined(map(kind.values, some) if issubclass(kind, Mapping) else some, most, max(lengths))
             elif (issubclass(kind, GENERATORS) or hasattr(kind, "state_dict")) and is_stateful(some[0]):
                 following += map(Search.state_of, _spread(some, MOST_ENTRIES)) if depth < 8 and not objects else ()
             elif objects and depth < 3 and not issubclass(kind, _OPAQUE) and not is_table(some[0]):
@@ -100,7 +99,7 @@ def size_of(value: Any, looks: int = 1000) -> int:
             else math.prod(value.shape) * int(value.itemsize)
         )
     if isinstance(value, (*CONTAINERS, Mapping)):
-        first = list(itertools.islice(_values(value), min(100, max(looks, 8))))
+        first = list(itertools.islice(values_of(value), min(100, max(looks, 8))))
         return sum(size_of(entry, looks // len(first)) for entry in first) * len(value) // max(len(first), 1)
     return len(value) if isinstance(value, str | bytes) else 8
 
@@ -108,7 +107,7 @@ def size_of(value: Any, looks: int = 1000) -> int:
 def is_bulky(value: Any) -> bool:
     """Whether it holds too many Python objects to visit each."""
     level, count = [value], 0
-    while inner := [_values(entry) for entry in level if isinstance(entry, CONTAINERS)]:
+    while inner := [values_of(entry) for entry in level if isinstance(entry, CONTAINERS)]:
         if (count := count + sum(map(len, inner))) > 20 * MOST_ENTRIES:
             return True
         level = [entry for some in inner if not are_plain(some) for entry in some]
@@ -117,7 +116,7 @@ def is_bulky(value: Any) -> bool:
 
 def anchors_of(value: Any) -> dict[str, int]:
     """`identities`, but of bulky data only its own."""
-    if isinstance(value, CONTAINERS) and (is_bulky(value) or are_plain(_values(value))):
+    if isinstance(value, CONTAINERS) and (is_bulky(value) or are_plain(values_of(value))):
         return {} if isinstance(value, tuple) else {"": id(value)}
     return identities(value)
 
@@ -130,7 +129,7 @@ def copied(value: Any) -> Any:
         return value.copy()
     if not isinstance(value, CONTAINERS):
         return value
-    if isinstance(value, set | frozenset) or are_plain(_values(value)):
+    if isinstance(value, set | frozenset) or are_plain(values_of(value)):
         return copy.copy(value)
     if isinstance(value, tuple):
         return tuple(map(copied, value))
@@ -141,7 +140,7 @@ def copied(value: Any) -> Any:
     return result
 
 
-def _values(container: Any) -> Any:
+def values_of(container: Any) -> Any:
     return container.values() if isinstance(container, Mapping) else container
 
 
@@ -155,7 +154,7 @@ def _spread(entries: Collection[Any], most: int) -> list[Any]:
     return [entry for end in ends for entry in itertools.islice(end, most // len(ends))]
 
 
-def _joined(containers: list[Any], most: int, longest: int) -> list[Any]:
+def _joined(containers: Iterable[Any], most: int, longest: int) -> list[Any]:
     short = containers if longest <= most else [_spread(container, most) for container in containers]
     return list(itertools.islice(itertools.chain.from_iterable(short), 2 * most))
 

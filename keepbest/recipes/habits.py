@@ -18,32 +18,45 @@ _SETTING_UP = {"__init__", "__post_init__", "__len__", "setup", "setup_training"
 class _Branch:
     tested: set[str]
     assigned: set[str]
-    acts: bool  # It calls something, or decides whether the rest of its function runs.
+    decides: set[str]  # What the code mentions that runs or not because of it.
 
 
 class Habits:
     def __init__(self, trees: Iterable[ast.AST]) -> None:
         nodes = [node for tree in trees for node in ast.walk(tree)]
-        self._branches = [_branch(node) for node in nodes if isinstance(node, ast.If | ast.While)]
         functions: dict[str, list[ast.AST]] = defaultdict(list)
         for node in nodes:
             if isinstance(node, ast.FunctionDef):
                 functions[node.name] += _within(node.body)
         mentions = {name: _mentioned(body) for name, body in functions.items()}
         later = set(functions) - _only_for(_SETTING_UP, mentions)
-        fetching = _only_for({"__getitem__"}, {name: mentions[name] for name in later})
         running = [node for name in later for node in functions[name]]
+        self._mentions = {name: mentions[name] for name in later}
+        self._branches = [branch for name in later for branch in _branches(functions[name])]
         self.assigned = _assigned(running)  # Once the recipe is set up.
         self._seeded = _seeded(running)
+        fetching = _only_for({"__getitem__"}, self._mentions)
         self.only_in_fetching = {found for name in fetching & later for found in mentions[name]}
         self.only_in_fetching -= {found for name in later - fetching for found in mentions[name]}
 
     def guards_of(self, paths: Iterable[str]) -> set[str]:
         """The names that could decide whether these are made, and whatever else is assigned along with them."""
-        made = set(map(name_of, paths))
-        branches = [branch for branch in self._branches if branch.acts or branch.assigned & made]
-        once = [branch for branch in branches if branch.tested & branch.assigned or branch.assigned & made]
-        return {name for branch in branches for name in branch.tested} | {n for b in once for n in b.assigned}
+        used = {name for found in self._mentions.values() for name in found}
+        hooking = {name for name in used if "hook" in name or name == "remove"}
+        ways = [hooking if path.startswith("hook ") else {name_of(path)} & used for path in paths]
+        made = {name for way in ways for name in way}
+        # What is made when it is found missing is its own guard, whoever calls that code.
+        making = made - {name for branch in self._branches for name in branch.tested & branch.assigned}
+        while more := {name for name, found in self._mentions.items() if found & making} - making:
+            making |= more
+        # Where the code does not show how something is made, any branch may have made it.
+        branches = [
+            branch for branch in self._branches if branch.decides & making or branch.assigned & made or not all(ways)
+        ]
+        tested = {name for branch in branches for name in branch.tested}
+        tested |= {found for name in tested for found in self._mentions.get(name, ())}
+        once = (branch for branch in branches if branch.assigned & (branch.tested | made))
+        return tested | {name for branch in once for name in branch.assigned}
 
     def reseeds(self, path: str) -> bool:
         """Whether the generator at this path is seeded again, or replaced, once the recipe is set up."""
@@ -110,10 +123,13 @@ def _seeded(nodes: Iterable[ast.AST]) -> set[str]:
     return names - {"self"}
 
 
-def _branch(node: ast.If | ast.While) -> _Branch:
-    body = list(_within(node.body + node.orelse))
-    acts = any(isinstance(inner, ast.Call | ast.Return | ast.Continue) for inner in body)
-    return _Branch(_mentioned(ast.walk(node.test)), _assigned(body), acts)
+def _branches(function: list[ast.AST]) -> Iterator[_Branch]:
+    for node in function:
+        if isinstance(node, ast.If | ast.While):
+            body = list(_within(node.body + node.orelse))
+            leaves = any(isinstance(inner, ast.Return | ast.Continue) for inner in body)
+            decided = function if leaves else body
+            yield _Branch(_mentioned(ast.walk(node.test)), _assigned(body), _mentioned(decided))
 
 
 def _only_for(roots: set[str], mentions: dict[str, set[str]]) -> set[str]:

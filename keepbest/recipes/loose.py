@@ -174,8 +174,8 @@ class LooseState:
                     scored.add(path)
                     self._scored[path] = signature_of(spot)
 
-    def tell_of_restore(self) -> None:
-        if self._flags:
+    def tell_of_restore(self, *, flags: bool = True) -> None:
+        if flags and self._flags:
             log.info(
                 "Restored %s. If such a flag stands for something that was done outside the recipe's own objects, "
                 "that is not done again: do it in setup.",
@@ -184,7 +184,7 @@ class LooseState:
         if self._passed:
             log.warning(
                 "%s stays as setup left it, because a file or folder that was made during training is gone. If "
-                "training depends on what was in it, this resume is not exact: keep that in a keepbest.State.",
+                "anything depends on what was in it, results will differ: keep that in a keepbest.State.",
                 listing(self._passed, 6),
             )
 

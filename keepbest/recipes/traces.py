@@ -10,11 +10,21 @@ import torch
 from torch import nn
 
 from keepbest.errors import listing
-from keepbest.recipes.changes import anchors_of, copied, is_bulky, signature_of, size_of
+from keepbest.recipes.changes import anchors_of, copied, is_bulky, signature_of, size_of, values_of
 from keepbest.recipes.guards import guards_among
 from keepbest.recipes.inspection import find_items, search_in
 from keepbest.recipes.loose import Changes
-from keepbest.recipes.reach import VALUES, Search, Spot, holds_arrays, is_dataset, is_removed, is_table, storage_of
+from keepbest.recipes.reach import (
+    VALUES,
+    Search,
+    Spot,
+    are_plain,
+    holds_arrays,
+    is_dataset,
+    is_removed,
+    is_table,
+    storage_of,
+)
 from keepbest.recipes.recipe import Recipe
 from keepbest.recipes.weights import Weights
 from keepbest.tensors.items import State
@@ -24,7 +34,7 @@ from keepbest.tensors.stateful import GENERATORS, get_state, set_state
 log = logging.getLogger(__name__)
 
 _MOST_COPIED = 256 * 2**20  # Of the values outside modules and States, in one pass.
-_MOST_BULK = 16 * 2**20  # Of those that are many small objects, which take long to copy.
+_MOST_BULK = 2 * 2**20  # Of those that are many small containers, which take long to copy.
 
 
 @dataclass(frozen=True)
@@ -230,7 +240,7 @@ def _copies_of(paths: list[str], spots: Mapping[str, Spot]) -> dict[str, _Copy]:
     for path in sorted(contents, key=sizes.__getitem__):
         spot, content = spots[path], contents[path]
         if not (spot.in_module or _in_state(spot, spots)):
-            if sizes[path] > room[bulky := is_bulky(content)]:
+            if sizes[path] > room[bulky := is_bulky(content) and not are_plain(values_of(content))]:
                 continue
             room[bulky] -= sizes[path]
         copies[path] = _Copy(spot, copied(content), anchors_of(content) if spot.kind == "data" else {})

@@ -1,6 +1,7 @@
 """Recipes that do something once, and note that they have. Done twice or not at all, it gives other weights."""
 
 import functools
+import io
 import os
 import tempfile
 from pathlib import Path
@@ -122,3 +123,17 @@ class HasAScratchFolder(Once):
     def train_step(self, batch):
         super().train_step(batch)
         (self.scratch / "step.txt").write_text(str(self.run.step))
+
+
+class CountsBesideALog(Base):
+    """The counter has nothing to do with the object that cannot be saved."""
+
+    def more(self):
+        self.count, self.journal = 0, None
+
+    def train_step(self, batch):
+        if self.journal is None:
+            self.journal = io.StringIO()
+        self.count += 1
+        if self.count % 2 == 0:
+            super().train_step(batch)

@@ -25,6 +25,7 @@ def train(project, recipe, steps, **options):
         ("GuardedByText", "self.phase"),
         ("GuardedByACount", "self.calls"),
         ("GuardedByASet", "hook 1 of self.model.0.bias"),
+        ("CountsBesideALog", "self.journal changed during training"),
     ],
 )
 def test_a_guard_does_not_come_back_without_what_it_stands_for(project, said, name, lost):
@@ -122,3 +123,8 @@ def test_an_iterator_in_fit_is_named_unless_it_is_the_loop(project, said, other,
 """)
     project.train(recipe=recipe, epochs=1, checkpoint=None)
     assert "other in fit changed during training" in said() if named else "cannot be saved" not in said()
+
+
+def test_an_evaluation_names_what_could_not_be_saved(project, said):
+    project.evaluate(train(project, "once.py:HooksWithAPartial", 2).latest.uri)
+    assert "hook 1 of self.model.0, self.done could not be saved, so results differ" in said().replace(" and ", ", ")
