@@ -1,5 +1,6 @@
 """The code in the README and in docs/ is run as it stands."""
 
+import shlex
 import os
 import re
 import subprocess
@@ -10,7 +11,7 @@ import torch
 import keepbest
 from keepbest.config.loading import load_config
 from tests.support import frameworks
-from tests.support.commands import BIN, REPOSITORY, command
+from tests.support.commands import BIN, REPOSITORY, cli, command
 from tests.support.views import artifact_rows, mlflow_client, mlflow_runs
 
 
@@ -36,6 +37,16 @@ def test_the_readme_and_the_page_on_loading(tmp_path):
         names = {}
         exec("\n".join(blocks(page, "python")), names)
         assert names["weights"]["3.weight"].shape == (10, 128)
+
+
+def test_the_pages_on_concepts_and_on_running_here(tmp_path, monkeypatch):
+    assert cli("init", tmp_path / "mine").status == 0
+    monkeypatch.chdir(tmp_path / "mine")
+    for line in "".join(blocks("docs/concepts.md", "sh")).splitlines():
+        assert cli(*shlex.split(line)[1:]).status == 0, line
+    assert keepbest.resolve("digits/first@step=92") == keepbest.resolve("digits/first@latest")
+    exec(*blocks("docs/running.md", "python"), names := {})
+    assert names["scores"]["checkpoint"]["run"] == "lr-0.01"
 
 
 def test_the_page_on_recipes(project):

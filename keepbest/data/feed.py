@@ -15,7 +15,7 @@ from keepbest.data.fetching import Fetcher, Request, fetch_all, generators_of, o
 from keepbest.data.hashing import example_hash, fingerprint_of
 from keepbest.data.shuffling import shuffled
 from keepbest.data.told import Told
-from keepbest.errors import InputError
+from keepbest.errors import InputError, listing
 from keepbest.recipes import randomness
 from keepbest.recipes.context import Stream, WorkerContext
 from keepbest.recipes.inspection import overrides
@@ -46,6 +46,7 @@ class Feed(abc.ABC):
 
     steps_per_epoch: int
     dataset: Any = None  # The recipe's own object, where it gave one.
+    validated = False  # Since the last batch.
 
     @abc.abstractmethod
     def batches(self, done: int, total: int) -> Generator[Any, None, None]:
@@ -90,18 +91,20 @@ class IndexedFeed(Feed):
 
     def batches(self, done: int, total: int) -> Generator[Any, None, None]:
         told, restarts = Told(self._recipe, self.dataset), 0
-        # A generator that the recipe saves runs on from step to step, which it cannot do in several processes.
-        generators = generators_of(self._recipe, self.dataset, "train", saved_too=self._loaders > 0)
-        fetcher = Fetcher(self.dataset, self._recipe.collate, generators=generators)
+        fetcher = self._fetcher(warn=self._context.peers.rank == 0)
         while done < total:
             # `sample_order` may tell the data set its epoch, so it is called neither early nor after the fork.
             stop = min(total, (done // self.steps_per_epoch + 1) * self.steps_per_epoch) if self._own_order else total
             self._order_of(done // self.steps_per_epoch + 1)
-            first, forked = done, told.now() if self._loaders else None
+            first = done
+            if self._loaders:
+                fetcher = self._fetcher()  # A generator may have been replaced.
+                told.note()
             for found in fetch_all(fetcher, self._requests(done, stop), self._loaders, self._context.device):
                 yield found.batch
                 done += 1
-                if self._loaders and told.now() != forked:
+                closely, self.validated = self.validated or done % self.steps_per_epoch == 0, False
+                if self._loaders and done < stop and told.has_changed(closely=closely):
                     break
             restarts = restarts + 1 if done == first + 1 < stop else 0
             if restarts == _MOST_RESTARTS:
@@ -110,6 +113,19 @@ class IndexedFeed(Feed):
                     "The recipe changes what its data set or collate reads at every step, which loader processes "
                     "would miss. So loader_workers has no effect; make that change in train_step to have them back."
                 )
+
+    def _fetcher(self, *, warn: bool = False) -> Fetcher:
+        """A generator that the recipe saves or seeds runs on from step to step, but cannot in several processes."""
+        generators = generators_of(self._recipe, self.dataset, "train", saved_too=False)
+        if self._context.loader_workers:
+            alone, generators = generators, generators_of(self._recipe, self.dataset, "train")
+            if warn and (shared := sorted(p for p in generators.paths - alone.paths if p.startswith("dataset"))):
+                log.warning(
+                    "Loader processes cannot share %s, which the recipe seeds or saves, so it is seeded for each "
+                    "example instead. To have it run on from its own seed, set loader_workers to 0.",
+                    listing(shared, 3),
+                )
+        return Fetcher(self.dataset, self._recipe.collate, generators=generators)
 
     def rest_of_epoch(self, done: int) -> np.ndarray | None:
         """For a checkpoint in mid-epoch: `sample_order` might not give the same order again."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from keepbest.recipes.inspection import build, find_items, search_in, weights_of
 from keepbest.recipes.loose import LOOSE_ITEM, LooseState
 from keepbest.recipes.recipe import Recipe, Run
 from keepbest.store.runs import StoredCheckpoint
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -52,7 +55,11 @@ def restoring(
     restore(checkpoint, weights | state, peers)
     yield recipe
     restore(checkpoint, generators, peers)
-    if loose := peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank)).get("entries"):
-        LooseState(lambda: {"self": recipe}, lambda: items, functools.partial(search_in, recipe)).restore(
-            loose, context.device
-        )
+    loose = peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank))
+    if entries := loose.get("entries"):
+        state_now = LooseState(lambda: {"self": recipe}, lambda: items, functools.partial(search_in, recipe))
+        state_now.restore(entries, context.device, to_score=True)
+        if peers.rank == 0:
+            state_now.tell_of_restore(flags=False)
+    if peers.rank == 0 and (lost := [path for path in loose.get("lost", ()) if "self." in path]):
+        log.warning("%s could not be saved, so results differ from training's if they depend on that.", listing(lost))

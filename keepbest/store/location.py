@@ -15,7 +15,7 @@ import fsspec
 from keepbest.errors import AccessDeniedError, InputError, MissingFileError, StoreError
 from keepbest.store.backends.base import Backend, Chunks
 from keepbest.store.backends.local import LocalBackend
-from keepbest.store.variables import expand_variables
+from keepbest.system.variables import expand_variables
 from keepbest.system.home import default_storage
 
 MAX_DOCUMENT_BYTES = 2**30

@@ -1,5 +1,6 @@
 """The whole product, as real commands with nothing configured."""
 
+from pathlib import Path
 import os
 import pty
 import shutil
@@ -46,7 +47,7 @@ def test_the_demo_runs_from_a_wheel_and_is_recorded_in_prefect_and_mlflow(tmp_pa
     assert evaluation["metrics"]["test_accuracy"] >= 0.95 and evaluation["examples"] == 359
     assert evaluation["checkpoint"] == run["best"] and run["status"] == "finished"
     assert "\x1b" not in demo.err and "pid=" not in demo.err and "step 460/460" in demo.err
-    assert "Started a local Ray instance" in open(demo.err.splitlines()[0].removeprefix("Log: ")).read()  # noqa: SIM115
+    assert Path(demo.err.splitlines()[0].removeprefix("Log: ")).read_text().count("Started a local Ray instance") == 1
     assert keepbest.resolve("digits")._stored.run.start.code.module == "keepbest.examples.digits"
     assert keepbest.resolve("digits")._stored.run.start.code.root == str(site)
 
