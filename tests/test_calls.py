@@ -151,7 +151,7 @@ def test_the_users_own_exception_is_the_cause_and_its_frames_come_first(project,
 def test_a_worker_that_dies_is_replaced_as_often_as_retries_allows(project, monkeypatch, tmp_path, said):
     project.train(run="unbroken", workers=2)
     monkeypatch.setenv("TOY_FAULT", "die:13:1")
-    with pytest.raises(WorkerLostError, match="Worker 1 died.*No retries are left"):
+    with pytest.raises(WorkerLostError, match=r"Worker 1 died.*No retries are left"):
         project.train(workers=2)
     monkeypatch.setenv("TOY_ONCE", str(tmp_path / "once"))
     project.train(workers=2, retries=1)

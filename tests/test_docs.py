@@ -1,8 +1,8 @@
 """The code in the README and in docs/ is run as it stands."""
 
-import shlex
 import os
 import re
+import shlex
 import subprocess
 
 import pytest

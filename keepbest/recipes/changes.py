@@ -12,6 +12,10 @@ import numpy as np
 import torch
 import xxhash
 
+from keepbest.checkpoint.layout import as_bytes, flattened
+from keepbest.checkpoint.merging import identities
+from keepbest.checkpoint.stateful import GENERATORS, is_stateful
+from keepbest.distributed.shards import local_part
 from keepbest.recipes.reach import (
     ATOMS,
     CONTAINERS,
@@ -24,10 +28,6 @@ from keepbest.recipes.reach import (
     are_plain,
     is_table,
 )
-from keepbest.checkpoint.layout import as_bytes, flattened
-from keepbest.distributed.shards import local_part
-from keepbest.checkpoint.merging import identities
-from keepbest.checkpoint.stateful import GENERATORS, is_stateful
 
 _HASHED_ELEMENTS = 2**20  # Of a larger array, about a sixteenth as many, evenly spread.
 _HASHED_ENTRIES = 2**17  # Of containers, at each level of nesting.

@@ -16,8 +16,8 @@ from torch import nn
 
 from keepbest.checkpoint.encoding import Encoder
 from keepbest.checkpoint.items import State
-from keepbest.checkpoint.merging import EVERYWHERE, identities, merge, rebound_places
-from keepbest.checkpoint.stateful import get_state, is_stateful, set_state
+from keepbest.checkpoint.merging import EVERYWHERE, merge, rebound_places
+from keepbest.checkpoint.stateful import get_state, set_state
 from keepbest.distributed.shards import is_sharded
 from keepbest.errors import InputError, listing
 from keepbest.recipes.changes import anchors_of, copied, is_bulky, signature_of, size_of
@@ -26,11 +26,6 @@ from keepbest.recipes.habits import name_of
 from keepbest.recipes.iterators import is_iterator, is_the_loop
 from keepbest.recipes.reach import Search, Spot, are_plain, holds_arrays, is_removed, is_table, setter, storage_of
 from keepbest.recipes.remaking import UnstorableError, described, rebuilt
-from keepbest.checkpoint.encoding import Encoder
-from keepbest.checkpoint.items import State
-from keepbest.distributed.shards import is_sharded
-from keepbest.checkpoint.merging import EVERYWHERE, merge, rebound_places
-from keepbest.checkpoint.stateful import get_state, set_state
 
 log = logging.getLogger(__name__)
 

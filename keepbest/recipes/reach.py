@@ -31,11 +31,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from keepbest.checkpoint.stateful import GENERATORS, get_state, is_stateful
+from keepbest.distributed.shards import local_part
+from keepbest.distributed.wrappers import unwrap
 from keepbest.recipes.effects import hooks_of
 from keepbest.recipes.habits import Habits, habits_of
-from keepbest.distributed.shards import local_part
-from keepbest.checkpoint.stateful import GENERATORS, get_state, is_stateful
-from keepbest.distributed.wrappers import unwrap
 
 MOST_ENTRIES = 1000  # A longer container is data, and only its start is searched.
 _MOST_SPOTS = 200_000

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from keepbest.recipes.reach import ATOMS, CONTAINERS, Spot
 from keepbest.checkpoint.stateful import is_stateful
+from keepbest.recipes.reach import ATOMS, CONTAINERS, Spot
 
 _FROM_TEXT: dict[type, Callable[[str], Any]] = {
     datetime.datetime: datetime.datetime.fromisoformat,

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from keepbest.checkpoint.items import State
+from keepbest.checkpoint.merging import EVERYWHERE, merge, rebound_places
+from keepbest.checkpoint.stateful import GENERATORS, get_state, set_state
 from keepbest.errors import listing
 from keepbest.recipes.changes import anchors_of, copied, is_bulky, signature_of, size_of, values_of
 from keepbest.recipes.guards import guards_among
@@ -27,9 +30,6 @@ from keepbest.recipes.reach import (
 )
 from keepbest.recipes.recipe import Recipe
 from keepbest.recipes.weights import Weights
-from keepbest.checkpoint.items import State
-from keepbest.checkpoint.merging import EVERYWHERE, merge, rebound_places
-from keepbest.checkpoint.stateful import GENERATORS, get_state, set_state
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from keepbest.distributed.shards import local_part
 from keepbest.recipes.changes import signature, size_of
 from keepbest.recipes.inspection import modules_of
 from keepbest.recipes.reach import PLAIN
-from keepbest.distributed.shards import local_part
 
 _MOST_WEIGHTS = 128 * 2**20  # Of a larger model, only the weights that torch's own layers are known to change.
 _SAMPLED = 64

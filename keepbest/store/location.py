@@ -15,8 +15,8 @@ import fsspec
 from keepbest.errors import AccessDeniedError, InputError, MissingFileError, StoreError
 from keepbest.store.backends.base import Backend, Chunks
 from keepbest.store.backends.local import LocalBackend
-from keepbest.system.variables import expand_variables
 from keepbest.system.home import default_storage
+from keepbest.system.variables import expand_variables
 
 MAX_DOCUMENT_BYTES = 2**30
 

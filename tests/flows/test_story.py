@@ -1,12 +1,12 @@
 """The whole product, as real commands with nothing configured."""
 
-from pathlib import Path
 import os
 import pty
 import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
