@@ -117,7 +117,7 @@ def test_twenty_calls_do_not_grow_memory(project):
         project.train(run=f"r{number}", recipe=recipe, epochs=None, steps=1)
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[3] < 100 * 2**20
-    assert not [found for found in gc.get_objects() if type(found).__name__ == "Variant"]
+    assert not [found for found in gc.get_objects() if type(found).__module__ == "variant0"]
 
 
 def test_a_mapping_serves_as_the_config_and_the_json_is_that_of_the_commands(project, monkeypatch, capsys):

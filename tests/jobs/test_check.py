@@ -19,11 +19,11 @@ FAULTS = {
     ),
     "a generator": (
         """
-    def setup(self, run): super().setup(run); self.tools = {"noise": np.random.default_rng(0)}
+    noise = np.random.default_rng(0)
     def train_step(self, batch):
-        return super().train_step(batch | {"x": batch["x"] + self.tools["noise"].normal()})
+        return super().train_step(batch | {"x": batch["x"] + self.noise.normal()})
 """,
-        "self.tools",
+        "noise changed during training",
     ),
     "the batch": (
         """
@@ -71,6 +71,7 @@ def test_each_fault_is_found_with_advice(project, monkeypatch, fault):
     source, expected = FAULTS[fault]
     outcome = check(project, source, "--json")
     outcome.status, status = 0, outcome.status
+    assert "error" not in outcome.json, outcome.err
     findings = outcome.json["findings"]
     assert (status, outcome.json["ok"]) == (1, False) and all(finding["advice"] for finding in findings)
     assert sum(expected in finding["what"] for finding in findings) == 1, findings
