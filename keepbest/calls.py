@@ -21,7 +21,10 @@ from keepbest.jobs.planning import (
     unique_run_name,
 )
 from keepbest.jobs.spec import Job
+from keepbest.store.evaluations import StoredEvaluation
+from keepbest.store.runs import run_folder
 from keepbest.system import logs
+from keepbest.system.backlog import note_run
 from keepbest.system.stopping import Stops
 
 log = logging.getLogger(__name__)
@@ -50,7 +53,10 @@ def evaluate(
 def train_here(config: Source, overrides: Overrides) -> dict[str, Any]:
     job = plan_training(config, overrides, unique_run_name())
     log.info("Training %s/%s in %s", job.config.experiment, job.config.run, job.config.storage)
-    return outcomes.trained(job, run_here).to_json() | _NO_LINKS
+    try:
+        return outcomes.trained(job, run_here).to_json() | _NO_LINKS
+    finally:
+        note_run(job.folder.uri)
 
 
 def evaluate_here(
@@ -59,7 +65,7 @@ def evaluate_here(
     checkpoint = find_checkpoint(ref, storage, config)
     job = plan_evaluation(checkpoint, config, overrides).but(force=force)
     evaluation, reused = outcomes.evaluated(checkpoint, job, run_here)
-    return outcomes.reported(evaluation) | _NO_LINKS | {"reused": reused}
+    return _reported(evaluation) | _NO_LINKS | {"reused": reused}
 
 
 def predict_here(
@@ -76,7 +82,7 @@ def compare_here(a: str, b: str, storage: str | None, overrides: Overrides, conf
     pair = [find_checkpoint(ref, storage, config) for ref in (a, b)]
     ours, theirs = score_side_by_side(pair, plan_comparison(pair, config, overrides), run_here)
     for evaluation in (*theirs.values(), *ours.values()):
-        outcomes.reported(evaluation)
+        _reported(evaluation)
     return at_their_best(ours, theirs).to_json()
 
 
@@ -101,8 +107,15 @@ def promote_here(
         if force:
             decision = promoting.force(checkpoint, alias)
         else:
-            decision = promoting.challenge(checkpoint, alias, config, overrides, run_here, outcomes.reported)
-    return promoting.decision_json(alias, decision) | {"links": {"mlflow": None}}
+            decision = promoting.challenge(checkpoint, alias, config, overrides, run_here, _reported)
+    result = promoting.decision_json(alias, decision)
+    note_run(run_folder(alias.storage, alias.experiment, result["checkpoint"]["run"]).uri)
+    return result | {"links": {"mlflow": None}}
+
+
+def _reported(evaluation: StoredEvaluation) -> dict[str, Any]:
+    note_run(evaluation.run.folder.uri)
+    return outcomes.reported(evaluation)
 
 
 def run_here(job: Job) -> dict[str, Any]:

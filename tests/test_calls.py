@@ -97,6 +97,28 @@ def test_a_caller_with_a_process_group_keeps_it(project):
         torch.distributed.destroy_process_group()
 
 
+def test_forked_workers_and_loaders_leave_the_callers_garbage_alone(project, tmp_path):
+    class Garbage:
+        def __del__(self):
+            (tmp_path / f"collected by {os.getpid()}").touch()
+
+    recipe = project.add("""
+    def collate(self, examples):
+        if self.run.rank or torch.utils.data.get_worker_info():
+            __import__("gc").collect()
+        return super().collate(examples)
+""")
+    gc.disable()
+    try:
+        garbage = Garbage()
+        garbage.itself = garbage
+        del garbage
+        project.train(recipe=recipe, workers=2, loader_workers=1, epochs=None, steps=1)
+    finally:
+        gc.enable()
+    assert [file.name for file in tmp_path.glob("collected*")] == [f"collected by {os.getpid()}"]
+
+
 def test_a_second_call_runs_the_edited_recipe_and_its_edited_helper(project):
     recipe = project.add(
         "    def setup(self, run): super().setup(run); import helper; self.n = keepbest.State(n=helper.N)"

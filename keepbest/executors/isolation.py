@@ -41,12 +41,41 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 ]
 
 
+class _Forks:
+    """A process that a job forks must not collect its parent's garbage.
+
+    An earlier job's process group may be among it, and would wait for ever for threads that the child does not have.
+    """
+
+    def __init__(self) -> None:
+        self.jobs, self._paused = 0, False
+        os.register_at_fork(before=self._pause, after_in_parent=self._go_on, after_in_child=self._disown)
+
+    def _pause(self) -> None:
+        self._paused = bool(self.jobs) and gc.isenabled()
+        if self._paused:
+            gc.disable()
+
+    def _go_on(self) -> None:
+        if self._paused:
+            gc.enable()
+
+    def _disown(self) -> None:
+        if self.jobs:
+            gc.freeze()
+        self._go_on()
+
+
+_forks = _Forks()
+
+
 @contextlib.contextmanager
 def left_as_it_was() -> Iterator[None]:
     """Within it, torch is as a new process has it, whatever the caller has switched off. Libraries stay imported."""
     settings, environment = [(get, put, get()) for get, put in _SETTINGS], dict(os.environ)
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     on_gpu = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    _forks.jobs += 1
     try:
         with randomness.preserved(), warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
             torch.set_default_dtype(torch.float32)
@@ -57,6 +86,7 @@ def left_as_it_was() -> Iterator[None]:
                     stack.enter_context(torch.autocast(device, enabled=False, cache_enabled=False))
                 yield
     finally:
+        _forks.jobs -= 1
         for get, put, value in settings:
             if get is os.getcwd or get() != value:
                 put(value)

@@ -141,8 +141,9 @@ class UsersCode:
         return importlib.machinery.FileFinder(path, extensions, (_FromSource, [".py"]))
 
     def _forget_finders(self) -> None:
-        for path in [path for path in sys.path_importer_cache if isinstance(path, str) and self._holds(path)]:
-            del sys.path_importer_cache[path]
+        for path in list(sys.path_importer_cache):  # A copy, since another thread may be importing.
+            if isinstance(path, str) and self._holds(path):
+                sys.path_importer_cache.pop(path, None)
 
 
 _ALIAS = "_keepbest_recipe"

@@ -5,7 +5,7 @@ import torch
 
 from keepbest.cli.moving import export
 from keepbest.errors import InputError
-from keepbest.home import home
+from keepbest.system.home import home
 from tests.support.stores import save_items
 
 

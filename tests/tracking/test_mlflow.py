@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from keepbest.errors import RecipeError
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
 from keepbest.system.processes import free_port
@@ -77,7 +78,7 @@ def test_sync_rebuilds_the_whole_lineage_and_a_second_sync_changes_nothing(proje
 
 def test_a_followed_run_has_each_step_once_through_a_failure_and_an_extension(project, client, monkeypatch):
     mirror = RunMirror(Mlflow(), project.plan().folder)
-    with monkeypatch.context() as broken, pytest.raises(ValueError, match="broke"):
+    with monkeypatch.context() as broken, pytest.raises(RecipeError, match="broke"):
         broken.setenv("TOY_FAULT", "raise:18")
         broken.setattr("keepbest.training.pacing._FLUSH_SECONDS", 0)  # So that steps past the checkpoint are logged.
         project.train()

@@ -15,7 +15,7 @@ from keepbest.tracking.mlflow.client import Mlflow, explain
 from keepbest.tracking.mlflow.evaluations import publish_evaluation
 from keepbest.tracking.mlflow.registry import publish_alias
 from keepbest.tracking.mlflow.runs import RunMirror
-from keepbest.tracking.mlflow.sync import mirror_of, notice_dead_runs
+from keepbest.tracking.mlflow.sync import catch_up, mirror_of, notice_dead_runs
 
 _RETRY_SECONDS = 30
 
@@ -50,6 +50,7 @@ class Session:
     def run(self, uri: str, *, final: bool = True) -> dict[str, Any]:
         if uri not in self._mirrors:
             notice_dead_runs(self.connect(), Location(uri).parent.parent.name)
+            catch_up(self.connect(), Location(uri).parent)
             self._mirrors[uri] = RunMirror(self.connect(), Location(uri))
         mirror = self._mirrors[uri]
         mirror.update(final=final)
