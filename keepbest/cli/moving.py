@@ -20,7 +20,7 @@ def import_(
     name: Annotated[str, Parameter(help="The new run: EXPERIMENT/RUN.")],
     /,
     *,
-    metric: Annotated[str | None, Parameter(help="The recorded score by which @best is to choose.")] = None,
+    metric: Annotated[str | None, Parameter(help="Any number that it holds, by which @best is to choose.")] = None,
     mode: Annotated[Literal["min", "max"] | None, Parameter(help="Whether lower or higher is better.")] = None,
     storage: Storage = None,
     json: Json = False,
@@ -53,6 +53,9 @@ def export(
     /,
     *,
     item: Annotated[str | None, Parameter(help="One module to export. Default: all.")] = None,
+    merge: Annotated[
+        bool, Parameter(help="Fold a peft adapter into its base, for a plain Transformers model.")
+    ] = False,
     storage: Storage = None,
     json: Json = False,
 ) -> None:
@@ -63,7 +66,8 @@ def export(
     checkpoint, _ = chosen(ref, storage)
     from keepbest.interchange import exporting
 
-    files = exporting.export(checkpoint, target, item)
+    with terminal.messages():
+        files = exporting.export(checkpoint, target, item, merge=merge)
     if json:
         terminal.show_json({"checkpoint": checkpoint.to_json(), "folder": str(target), "files": files})
     else:

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -84,11 +85,39 @@ def in_peft_layout(state: Weights, files: Mapping[str, bytes], folder: Path, wha
     return weights, written
 
 
+def merged(state: Weights, files: Mapping[str, bytes], what: str) -> Layout:
+    """A plain Transformers model, with the active adapters folded into its weights."""
+    record = json.loads(files[ADAPTERS])
+    files = {name: data for name, data in files.items() if name != ADAPTERS}
+    base = skeleton(files[CONFIG]) if CONFIG in files else None
+    if base is None or hasattr(base.config, "quantization_config"):
+        raise InputError(
+            f"{what} has a base that is quantized, or no model of the Transformers library, so it cannot be built "
+            "here. Build it as in training, fill it with keepbest.load_checkpoint, and call its merge_and_unload."
+        )
+    if importlib.util.find_spec("peft") is None:
+        raise InputError(f"{what} is a peft model. Install peft to export it.")
+    # Merging works in place, and must not reach a weight that is tied to the one it changes.
+    uses = Counter(tensor.data_ptr() for tensor in state.values())
+    state = {key: tensor.clone() if uses[tensor.data_ptr()] > 1 else tensor for key, tensor in state.items()}
+    model = _rebuilt(base, record, state if record["wrapped"] else {_PREFIX + k: v for k, v in state.items()}, what)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of the weights that were untied above.
+            plain = model.unload() if record["merged"] else model.merge_and_unload(adapter_names=record["active"])
+    except (AttributeError, ValueError, TypeError, RuntimeError) as error:
+        kind = record["configs"][record["active"][0]]["peft_type"]
+        raise InputError(f"peft cannot merge the {kind} adapter of {what}. Export it without --merge.") from error
+    ends = [plain.get_input_embeddings(), plain.get_output_embeddings()]
+    if None not in ends and not torch.equal(*(end.weight for end in ends)):
+        files[CONFIG] = json.dumps(json.loads(files[CONFIG]) | {"tie_word_embeddings": False}, indent=2).encode()
+    return {"model.safetensors": dict(plain.state_dict())}, files
+
+
 def _rebuilt(base: Any, record: Mapping[str, Any], state: Weights, what: str) -> Any:
     import peft
 
     configs = {name: peft.PeftConfig.from_peft_type(**_plainly_started(c)) for name, c in record["configs"].items()}
-    [active] = record["active"]
+    active = record["active"][0]
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         model: Any = peft.get_peft_model(base, configs.pop(active), active)
         for name, config in configs.items():

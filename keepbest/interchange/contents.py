@@ -1,7 +1,9 @@
 """Making sense of what a foreign checkpoint holds."""
 
 import argparse
+import contextlib
 import itertools
+import math
 import numbers
 import re
 from collections.abc import Container, Mapping
@@ -9,9 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from keepbest.checkpoint.items import Detached, State
+from keepbest.errors import InputError, listing
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "network", "module", "weights")
 _STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter", "iter_num", "num_updates")
@@ -28,6 +32,7 @@ class Contents:
     step: int | None = None
     epoch: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    numbers: dict[str, float] = field(default_factory=dict)  # All that it holds, which are scores only when named.
     params: dict[str, Any] | None = None
     left_out: list[Path] = field(default_factory=list)  # Files that may hold weights, and were not read.
 
@@ -44,6 +49,28 @@ class Contents:
         self.step = next((whole[key] for key in _STEP_KEYS if key in whole), self.step)
         self.epoch = whole.get("epoch", self.epoch)
         self.metrics |= {key: value for key, value in plain.items() if not _NOT_SCORES.search(key)}
+        self.numbers |= numbers_in(values)
+
+    def scores(self, metric: str | None) -> dict[str, float] | None:
+        """None if it lacks the metric. A number goes by its dotted path, or by its own name if no other has that."""
+        if metric is None or metric in self.metrics:
+            return self.metrics
+        paths = [metric] if metric in self.numbers else [path for path in self.numbers if path.endswith(f".{metric}")]
+        if len(paths) > 1:
+            raise InputError(f'Several numbers are called "{metric}": {listing(paths)}. Name one in full.')
+        return self.metrics | {metric: self.numbers[paths[0]]} if paths else None
+
+
+def numbers_in(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
+    found: dict[str, float] = {}
+    for key, value in values.items():
+        inner = vars(value) if isinstance(value, argparse.Namespace) else value
+        if isinstance(inner, Mapping) and prefix.count(".") < 4:
+            found |= numbers_in(inner, f"{prefix}{key}.")
+        elif _is_number(value) or (isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1):
+            with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+                found[f"{prefix}{key}"] = float(value.item() if hasattr(value, "item") else value)
+    return found
 
 
 def interpret(value: Any, name: str = "model", file_name: str = "") -> Contents:
@@ -59,6 +86,7 @@ def interpret(value: Any, name: str = "model", file_name: str = "") -> Contents:
         rest = _take_items(found, value, "")
         if "pytorch-lightning_version" in value:
             _take_lightning_facts(found, rest, file_name)
+            found.numbers = numbers_in(rest)
         else:
             found.take_facts({**(rest["metrics"] if isinstance(rest.get("metrics"), Mapping) else {}), **rest})
         modules = [key for key, item in found.items.items() if item.kind == "module"]

@@ -1,5 +1,6 @@
 """A checkpoint's weights as files that need no keepbest."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -12,14 +13,16 @@ import torch
 
 from keepbest.checkpoint.loading import read_state
 from keepbest.errors import InputError, listing
-from keepbest.interchange.adapters import in_peft_layout
+from keepbest.interchange.adapters import in_peft_layout, merged
 from keepbest.interchange.files import write_files
 from keepbest.interchange.pretrained import UNUSED_SUFFIX, check_fit
 from keepbest.recipes.side_files import ADAPTER_CONFIG, ADAPTERS, CONFIG, FILES_SUFFIX
 from keepbest.store.runs import StoredCheckpoint
 
+log = logging.getLogger(__name__)
 
-def export(checkpoint: StoredCheckpoint, folder: Path, item: str | None) -> list[str]:
+
+def export(checkpoint: StoredCheckpoint, folder: Path, item: str | None, *, merge: bool = False) -> list[str]:
     """One item as model.safetensors, or else every module under its name. Returns the files' names."""
     kinds = {name: found.kind for name, found in checkpoint.manifest.items.items()}
     modules = [name for name, kind in kinds.items() if kind == "module" and len(checkpoint.item(name).files) > 1]
@@ -29,6 +32,7 @@ def export(checkpoint: StoredCheckpoint, folder: Path, item: str | None) -> list
         raise InputError(f"{checkpoint} holds no module with weights, only {listing(checkpoint.item_names)}.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not empty. Choose a new folder.")
+    item = _to_merge(checkpoint, modules, item) if merge else item
     names = {name: name.replace("/", "_") for name in modules} if item is None else {item: "model"}
     if len(names) == 1:
         names = dict.fromkeys(names, "model")
@@ -37,13 +41,41 @@ def export(checkpoint: StoredCheckpoint, folder: Path, item: str | None) -> list
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".keepbest-") as partial:  # Whole, or not there.
             _write_tokenizers(checkpoint, modules, Path(partial))
             for name, stem in names.items():
-                _write_module(checkpoint, name, stem, Path(partial), folder)
+                _write_module(checkpoint, name, stem, Path(partial), folder, merge)
             folder.mkdir(exist_ok=True)
             for file in os.listdir(partial):
                 shutil.move(Path(partial, file), folder)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror or error}.") from None
+    if len(modules) > 1:
+        _say_which(names, modules)
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _to_merge(checkpoint: StoredCheckpoint, modules: list[str], item: str | None) -> str:
+    found = [name for name in modules if any(file.endswith(ADAPTERS) for file in _files_of(checkpoint, name))]
+    chosen = item or ("model" if "model" in found else found[0] if len(found) == 1 else None)
+    if chosen is None or chosen not in found:
+        lacking = f'"{item}" of {checkpoint}' if item else checkpoint
+        advice = f"Choose with --item, from {listing(found)}" if found else "Export it without --merge"
+        problem = "has several peft models" if found and not item else "has no peft adapter together with its base"
+        raise InputError(f"{lacking} {problem}. {advice}.")
+    return chosen
+
+
+def _say_which(names: Mapping[str, str], modules: list[str]) -> None:
+    main = next((name for name, stem in names.items() if stem == "model"), None)
+    others = [name for name in modules if name != main]
+    parts = [f'The folder\'s model is "{main}".'] if main else []
+    parts += [
+        f'"{name}" is in {names[name]}.safetensors.' if name in names else f'"{name}" is left out.' for name in others
+    ]
+    log.info(
+        "%s For a folder whose model is %s, export with --item %s.",
+        " ".join(parts),
+        "that one" if len(others) == 1 else "another",
+        " or --item ".join(others),
+    )
 
 
 def _write_tokenizers(checkpoint: StoredCheckpoint, modules: list[str], folder: Path) -> None:
@@ -61,7 +93,7 @@ def _write_tokenizers(checkpoint: StoredCheckpoint, modules: list[str], folder: 
     write_files(written, folder)
 
 
-def _write_module(checkpoint: StoredCheckpoint, name: str, stem: str, folder: Path, final: Path) -> None:
+def _write_module(checkpoint: StoredCheckpoint, name: str, stem: str, folder: Path, final: Path, merge: bool) -> None:
     """`final` is where the folder will be."""
     state, files = read_state(checkpoint, name), _files_of(checkpoint, name)
     if name + UNUSED_SUFFIX in checkpoint.manifest.items:
@@ -73,19 +105,29 @@ def _write_module(checkpoint: StoredCheckpoint, name: str, stem: str, folder: Pa
         write_weights(state, folder / f"{stem}.safetensors", checkpoint.saved.id)
         return
     what = f'"{name}" of {checkpoint}'
-    _write_model(state, {k: v for k, v in files.items() if "/" not in k}, folder, final, what, checkpoint.saved.id)
+    _write_model(
+        state, {k: v for k, v in files.items() if "/" not in k}, folder, final, what, checkpoint.saved.id, merge
+    )
     for path in sorted({file.partition("/")[0] for file in files if "/" in file}):  # Models inside a wrapper.
         inner, place = _under(state, f"{path}."), _folder_name(path)
         if inner:
             files_of_inner, name_of_inner = _under(files, f"{path}/"), f"{path} in {what}"
-            _write_model(inner, files_of_inner, folder / place, final / place, name_of_inner, checkpoint.saved.id)
+            _write_model(
+                inner, files_of_inner, folder / place, final / place, name_of_inner, checkpoint.saved.id, merge
+            )
 
 
 def _write_model(
-    state: dict[str, Any], files: dict[str, bytes], folder: Path, final: Path, what: str, checkpoint_id: str
+    state: dict[str, Any],
+    files: dict[str, bytes],
+    folder: Path,
+    final: Path,
+    what: str,
+    checkpoint_id: str,
+    merge: bool,
 ) -> None:
     if ADAPTERS in files:
-        weights, files = in_peft_layout(state, files, final, what)
+        weights, files = merged(state, files, what) if merge else in_peft_layout(state, files, final, what)
     else:
         weights = {"model.safetensors": state}
         if CONFIG in files:

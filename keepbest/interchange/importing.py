@@ -31,8 +31,7 @@ def import_run(path: str, name: str, storage: str | None, metric: str | None, mo
         with open_run(name, storage=storage, metric=metric, mode=mode, params=params, **keep_all) as run:  # type: ignore[arg-type]
             for step, read in zip(steps, readers, strict=True):
                 found = read()
-                scores = found.metrics if metric is None or metric in found.metrics else None
-                run.save_items(step, found.items, scores, found.epoch)
+                run.save_items(step, found.items, found.scores(metric), found.epoch)
     imported = read_run(folder)
     assert imported is not None
     return imported
@@ -51,7 +50,7 @@ def _survey(
             names = listing(sorted(file.relative_to(source) for file in found.left_out))
             log.warning("Left out, as no part of this checkpoint that keepbest can read: %s.", names)
         steps.append(found.step)
-        params, recorded = found.params or params, recorded | set(found.metrics)
+        params, recorded = found.params or params, recorded | {*found.numbers, *(found.scores(metric) or found.metrics)}
     if metric is not None and metric not in recorded:
         raise InputError(
             f'{path} records no "{metric}".{did_you_mean(metric, recorded)} It records: {listing(sorted(recorded))}.'

@@ -102,6 +102,7 @@ def _read_files(folder: Path, files: list[Path]) -> Contents:
             found.items[free_name(f"{_stem(file)}_extra", found.items) if key in found.items else key] = item
         found.step, found.epoch = part.step or found.step, part.epoch or found.epoch
         found.metrics, found.params = found.metrics | part.metrics, part.params or found.params
+        found.numbers |= part.numbers
     return found
 
 

@@ -284,3 +284,50 @@ def test_no_tensor_of_a_file_is_dropped(contents):
     kept = tensors_in([checkpoint.state_dict(name) for name in checkpoint.items])
     assert all(any(tensor.equal(other) for other in kept) for tensor in tensors_in(contents))
     assert checkpoint.state_dict()["weight"].equal(A["weight"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_dora": True}, {"target_modules": ["c_attn", "lm_head"]}, {"modules_to_save": ["wte"]}],
+    ids=["lora", "dora", "on a tied head", "with a trained copy"],
+)
+def test_a_merged_export_is_the_trained_model_without_peft(options):
+    model = trained(peft.get_peft_model(named_base(), lora(**options)))
+    exported(model)
+    shutil.rmtree("base")
+    files = cli("export", "toy@latest", "merged", "--merge", "--json").json["files"]
+    assert not any("adapter" in name for name in files)
+    assert_alike(model, AutoModelForCausalLM.from_pretrained("merged"))
+
+
+def test_export_says_which_of_several_modules_it_wrote_and_how_to_get_the_other():
+    model, ema = (trained(peft.get_peft_model(named_base(), lora())) for _ in range(2))
+    exported(model, ema=ema)
+    for folder, words, told in (("a", [], '"ema" is in ema.safetensors'), ("b", ["--merge"], '"ema" is left out')):
+        said = " ".join(cli("export", "toy@latest", folder, *words).err.split())
+        assert 'model is "model"' in said and told in said and "--item ema" in said
+    assert cli("export", "toy@latest", "c", "--merge", "--item", "ema").status == 0
+    assert_alike(ema, AutoModelForCausalLM.from_pretrained("c"))
+
+
+@pytest.mark.parametrize("prompt", [False, True])
+def test_what_cannot_be_merged_is_refused_and_leaves_no_folder(prompt):
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    exported(peft.get_peft_model(named_base(), tuning) if prompt else gpt())
+    outcome = cli("export", "toy@latest", "merged", "--merge")
+    assert outcome.status == 2 and "without --merge" in outcome.err and not Path("merged").exists()
+
+
+@pytest.mark.parametrize(
+    ("metric", "value"), [("best_val_loss", 1.5), ("top1", 0.75), ("stats.val.loss", 2), ("lr", 0.5)]
+)
+def test_any_number_in_a_file_is_the_metric_when_it_is_named(metric, value):
+    stats = {"val": {"top1": torch.tensor([0.75]), "loss": 2}, "train": {"loss": 1}}
+    file = {"model": nn.Linear(2, 2).state_dict(), "best_val_loss": torch.tensor(1.5), "lr": 0.5, "stats": stats}
+    torch.save(file, "ckpt.pt")
+    assert (
+        "stats.val.loss, stats.train.loss" in cli("import", "ckpt.pt", "a/b", "--metric", "loss", "--mode", "min").err
+    )
+    assert cli("import", "ckpt.pt", "a/b", "--metric", metric, "--mode", "min", "--json").json["best"]["metrics"] == {
+        metric: value
+    }
