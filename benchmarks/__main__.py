@@ -23,6 +23,7 @@ BENCHMARKS = {
     "resolve-folder": ("resolving.resolve_many", ["folder", "store"]),
     "resolve-s3": ("resolving.resolve_many", ["folder", "bucket"]),
     "streaming": ("streaming.stream", ["folder"]),
+    "resume-stream": ("streaming.resume", ["folder"]),
     "inline": ("commands.inline", ["folder"]),
     "commands": ("commands.whole_commands", ["folder"]),
 }

@@ -1,6 +1,9 @@
-"""Time and memory of evaluation and prediction as the data grows tenfold."""
+"""Time and memory of evaluation and prediction as the data grows tenfold, and of resuming a stream."""
 
 import importlib
+import itertools
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.measuring import extra_memory, timed
+from benchmarks.measuring import extra_memory, medians, report, timed
 from keepbest import calls
 from keepbest.store.location import Location
 from tests.support.projects import Project
@@ -63,3 +66,46 @@ def _measure(context: Any, what: str, storage: str, overrides: Any, source: str,
 
     extra = extra_memory(lambda: seconds.append(timed(work)))
     return seconds[0], extra
+
+
+STREAM = """
+    class Lines(torch.utils.data.IterableDataset):
+        def __init__(self): self.offset = 0
+        def __iter__(self):
+            with open(os.environ["LINES"], "rb") as file:
+                file.seek(self.offset)
+                for line in file:
+                    self.offset += len(line)
+                    yield np.array(line.split(), np.float32)
+        def state_dict(self): return {"offset": self.offset}
+        def load_state_dict(self, state): self.offset = state["offset"]
+    class Replayed(torch.utils.data.IterableDataset):
+        def __iter__(self): return iter(Variant.Lines())
+    def dataset(self, split): return self.KIND()
+    def train_step(self, batch): self.model(batch)
+"""
+
+
+def resume(folder: Path) -> None:
+    """A whole call that resumes a run on a text file, takes one step and saves it."""
+    np.savetxt(file := folder / "lines.txt", np.random.default_rng(0).random((1_020_000, 8)), "%.3f")
+    os.environ["LINES"] = str(file)
+    project = Project(folder / "project", folder / "store")
+
+    def resumer(kind: str, examples: int) -> Callable[[], float]:
+        given = {"run": f"{kind}-{examples}", "recipe": project.add(STREAM.replace("KIND", kind)), "epochs": None}
+        given |= {"batch_size": 1000, "checkpoint__metric": None, "checkpoint__mode": None}
+        steps = itertools.count(examples // 1000)
+        project.train(steps=next(steps), **given)
+        return lambda: timed(lambda: project.train(steps=next(steps), **given))
+
+    cases = [(kind, examples) for kind in ("Lines", "Replayed") for examples in (1000, 1_000_000)]
+    found = medians({f"{kind} {examples}": resumer(kind, examples) for kind, examples in cases})
+    for kind, what, target in (("Lines", "with a state", 1.2), ("Replayed", "without one", None)):
+        report(
+            f"resuming a stream {what} after 1,000,000",
+            found[f"{kind} 1000000"],
+            found[f"{kind} 1000"],
+            "after 1,000",
+            target,
+        )

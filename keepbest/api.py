@@ -24,7 +24,7 @@ class Checkpoint:
         self.step: int = stored.saved.step
         self.epoch: int | None = stored.saved.epoch
         self.metrics: dict[str, float] = dict(stored.saved.metrics)
-        self.params: dict[str, Any] | None = stored.run.state.params
+        self.params: dict[str, Any] | None = stored.params
 
     @property
     def items(self) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ class Model:
 
     def __init__(self, link: Link) -> None:
         checkpoint = resolution.follow(link)
-        run, code = checkpoint.run, checkpoint.run.start.recipe
+        run, code = checkpoint.run, checkpoint.start.recipe
         if code is None:
             raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
         bundle = stored_copy(run.folder, code, checkpoint.manifest.opened) if code.files else Bundle(code=code)
@@ -41,7 +41,7 @@ class Model:
         with _one_at_a_time, self._code.entered(), left_as_it_was():
             recipe_type = load_recipe(self._code, ["predict_step"])
             with restoring(
-                recipe_type, run.state.params or {}, run.start.snapshot, checkpoint, self._context
+                recipe_type, checkpoint.params or {}, checkpoint.start.snapshot, checkpoint, self._context
             ) as recipe:
                 self.recipe = recipe
 

@@ -1,5 +1,6 @@
 """The code in the README and in docs/ is run as it stands."""
 
+import json
 import os
 import re
 import shlex
@@ -47,6 +48,25 @@ def test_the_pages_on_concepts_and_on_running_here(tmp_path, monkeypatch):
     assert keepbest.resolve("digits/first@step=92") == keepbest.resolve("digits/first@latest")
     exec(*blocks("docs/running.md", "python"), names := {})
     assert names["scores"]["checkpoint"]["run"] == "lr-0.01"
+
+
+def test_the_page_on_going_on(tmp_path, monkeypatch):
+    assert cli("init", tmp_path / "mine").status == 0
+    monkeypatch.chdir(tmp_path / "mine")
+    for line in "".join(blocks("docs/continuing.md", "sh")).splitlines():
+        assert cli(*shlex.split(line)[1:]).status == 0, line
+    assert keepbest.resolve("digits/slower@latest").state_dict("optimizer")["param_groups"][0]["lr"] <= 1e-5
+
+
+def test_the_page_on_data(project):
+    lines, budget = (re.sub(r"(?m)^", "    ", block) for block in blocks("docs/data.md", "python"))
+    for split in ("train", "val"):
+        rows = ({"x": [index / 9] * 8, "y": index % 3, "index": index, "name": ""} for index in range(20))
+        (project.folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    collate = "    def collate(self, rows): return super().collate([r | {'x': torch.tensor(r['x'])} for r in rows])"
+    lines = lines.replace("json.loads", "__import__('json').loads").replace('f"{', f'f"{project.folder}/{{')
+    assert project.train(recipe=project.add(lines + collate)).state.step == 6
+    assert project.train(run="b", recipe=project.add(f"{budget}\n    lengths = [200] * 62")).state.step == 8
 
 
 def test_the_page_on_recipes(project):

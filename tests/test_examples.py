@@ -4,6 +4,7 @@ import gzip
 
 import numpy as np
 import pytest
+import torch
 
 import keepbest
 from keepbest.config.loading import load_config
@@ -11,7 +12,8 @@ from keepbest.config.params import settle_params
 from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.inspection import load_recipe
 from keepbest.recipes.source import find_code
-from tests.support.commands import REPOSITORY
+from tests.support.commands import REPOSITORY, cli
+from tests.support.language import write_corpus
 
 CONFIGS = REPOSITORY / "configs"
 
@@ -49,3 +51,43 @@ def test_the_gan_keeps_both_networks_and_is_chosen_by_sample_quality(project):
     assert best.metrics["val_frechet"] == min(scores) < scores[0]
     record = project.evaluate("gan@best", split="val", workers=3).record
     assert record.metrics == pytest.approx(best.metrics, rel=1e-4) and record.intervals == {"val_frechet": None}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_lora_run_resumes_forks_and_exports_both_ways(project, tmp_path):
+    import peft
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(write_corpus(tmp_path))
+    sizes = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=2)
+    for part in (transformers.GPT2LMHeadModel(sizes), tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    project.config = CONFIGS / "lora.yaml"
+    given = {"params__data": tmp_path, "params__base": str(tmp_path / "base"), "params__length": 16, "steps": 60}
+    first = project.train(run="first", **given)
+    for name, rate in (("same", 1e-3), ("slower", 1e-4)):
+        project.train(run=name, fork_from="lora/first@step=30", params__lr=rate, **given)
+    same, slower = (keepbest.resolve(f"lora/{name}@latest", project.storage) for name in ("same", "slower"))
+    assert same.metrics == first.latest.saved.metrics and same.metrics["val_loss"] < slower.metrics["val_loss"]
+
+    tokens = torch.tensor(tokenizer((tmp_path / "valid.txt").read_text(), add_special_tokens=False).input_ids)
+    blocks, load = tokens[: len(tokens) // 16 * 16].view(-1, 16), transformers.AutoModelForCausalLM.from_pretrained
+    assert cli("export", slower.uri, tmp_path / "adapter").status == 0
+    assert cli("export", slower.uri, tmp_path / "merged", "--merge").status == 0
+    for model in (
+        peft.PeftModel.from_pretrained(load(tmp_path / "base"), tmp_path / "adapter"),
+        load(tmp_path / "merged"),
+    ):
+        assert model(blocks, labels=blocks).loss.item() == pytest.approx(slower.metrics["val_loss"], abs=1e-5)
+
+
+def test_the_regressor_learns_from_a_table_with_categories_and_gaps(project, tmp_path):
+    from sklearn.datasets import load_diabetes
+
+    table = load_diabetes(as_frame=True, scaled=False).frame
+    table["sex"] = table["sex"].map({1: "one", 2: "other"})
+    table.loc[::9, ["sex", "bp"]] = None
+    table.to_csv(tmp_path / "table.csv", index=False, encoding="utf-8-sig")
+    project.config = CONFIGS / "diamonds.yaml"
+    project.train(params__data=tmp_path / "table.csv", params__target="target", batch_size=32, epochs=8)
+    assert project.evaluate("diamonds@best").record.metrics["test_r2"] > 0.25

@@ -38,6 +38,11 @@ class Encoder:
         self._keys: dict[Hashable, str] = {}
 
     def encode(self, value: Any, path: tuple[object, ...] = ()) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout == torch.sparse_coo:
+            # As it stands: summing its repeated entries would change the bits of what follows.
+            parts = {"indices": value._indices(), "values": value._values()}
+            facts = {TAG: "sparse", "shape": [*value.shape], "coalesced": value.is_coalesced()}
+            return facts | {name: self._collect(part, (*path, name)) for name, part in parts.items()}
         if isinstance(value, torch.Tensor):
             return {TAG: "tensor", "key": self._collect(value, path)}
         if isinstance(value, np.ndarray | np.generic):
@@ -134,7 +139,7 @@ class Encoder:
     def _refusal(self, path: tuple[object, ...], why: str) -> InputError:
         where = self._item + "".join(f"[{part!r}]" for part in path)
         return InputError(
-            f"Cannot save {where}: it {why}. State may hold dense tensors, NumPy arrays, numbers, text, bytes, "
+            f"Cannot save {where}: it {why}. State may hold dense and COO tensors, NumPy arrays, numbers, text, bytes, "
             "and lists, tuples, sets and dicts of these."
         )
 
@@ -164,6 +169,9 @@ def decode(node: Any, tensors: Mapping[str, torch.Tensor], inner: Callable[[Any]
         return inner(decode(node["state"], tensors, inner))
     if tag == "tensor":
         return tensors[node["key"]]
+    if tag == "sparse":
+        parts = (tensors[node["indices"]], tensors[node["values"]], node["shape"])
+        return torch.sparse_coo_tensor(*parts, is_coalesced=node["coalesced"], check_invariants=True)
     if tag == "numpy":
         data = tensors[node["key"]].numpy() if "key" in node else bytearray(base64.b64decode(node["bytes"]))
         array = np.frombuffer(data, np.dtype(node["dtype"]))

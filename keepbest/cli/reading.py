@@ -58,7 +58,7 @@ def show(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:
             terminal.show_json(run.to_json()) if json else summaries.show_training(run.to_json(), next_step=False)
             return
     checkpoint, _ = chosen(ref, storage)
-    run, manifest, start = checkpoint.run, checkpoint.manifest, checkpoint.run.start
+    run, manifest, start = checkpoint.run, checkpoint.manifest, checkpoint.start
     items = {
         name: {"kind": item.kind, "bytes": sum(file.size for file in item.files.values())}
         for name, item in manifest.items.items()
@@ -68,6 +68,7 @@ def show(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:
     origin = start.model_dump(mode="json", include={"git", "packages", "parent", "flow_run"})
     if json:
         facts = {"items": items, "seed": manifest.seed, "recipe": manifest.recipe, "status": run.status}
+        facts |= {key: value for key, value in run.to_json().items() if key in ("fork", "changes")}
         terminal.show_json(checkpoint.to_json() | facts | origin | {"evaluations": evaluations})
         return
     git = start.git and start.git["commit"][:12] + (" with uncommitted changes" if start.git["dirty"] else "")
@@ -83,6 +84,7 @@ def show(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:
         ("seed", manifest.seed),
         ("commit", git),
         ("parent", start.parent and start.parent.uri),
+        *summaries.history_rows(run.to_json()),
         *(
             ("evaluated", f"{format_metrics(found['metrics'])}  ({found['examples']:,} examples)")
             for found in evaluations
@@ -139,11 +141,12 @@ def _list_runs(runs: Sequence[StoredRun], json: bool) -> None:
             best[run.name].saved.step if run.name in best else "",
             _when(run.state.created),
             _params({name: value for name, value in own.items() if name in varying}),
+            "; ".join(f"{label} {text}" for label, text in summaries.history_rows(run.to_json())),
         )
         for run, own in zip(ordered, params, strict=True)
     ]
     score = f"best {ranking.metric}" if ranking else "best"
-    terminal.show_table(rows, ("run", "status", "step", score, "at step", "started", "params" if varying else ""))
+    terminal.show_table(rows, ("run", "status", "step", score, "at step", "started", "params" if varying else "", ""))
     with terminal.messages():
         for note in ranking.notes if ranking else ():
             log.info("%s", note)
@@ -169,6 +172,8 @@ def _list_checkpoints(run: StoredRun, json: bool) -> None:
     ]
     print(f"{run} ({run.status}) in {run.folder}")
     terminal.show_table(rows, ("step", "epoch", *names, "size", ""))
+    for label, text in summaries.history_rows(run.to_json()):
+        print(terminal.printable(f"{label} {text}"))
     for damaged in run.state.damaged:
         print(terminal.printable(damaged.reason))
 

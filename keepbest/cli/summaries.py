@@ -7,7 +7,9 @@ from typing import Any
 
 from keepbest.cli.terminal import printable, show_table
 from keepbest.results.wording import duration, score_rows, size
+from keepbest.store.differences import in_brief
 from keepbest.store.location import Location, absolute_uri
+from keepbest.store.records import Difference
 from keepbest.system.home import default_storage
 from keepbest.system.logs import format_metrics
 
@@ -43,6 +45,14 @@ def time_rows(seconds: Mapping[str, float]) -> list[tuple[str, str]]:
     return [("time", f"{total:.1f} s: {spent}"), *advice]
 
 
+def history_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
+    rows = [("forked", f"from {fork['run']}@step={fork['step']}")] if (fork := run["fork"]) else []
+    for change in run["changes"]:
+        what = {key: Difference(**found) for key, found in change["what"].items()}
+        rows.append(("changed", f"after step {change['step']}: {in_brief(what)}"))
+    return rows
+
+
 def run_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = [("", run["message"])] if run["message"] else []
     for which in ("best", "latest"):
@@ -50,7 +60,7 @@ def run_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
             rows += [(which, describe_checkpoint(checkpoint)), ("", checkpoint["uri"])]
     if run["metric"] and run["latest"] and not run["best"]:
         rows.append(("best", f"none: no checkpoint has a finite {run['metric']}"))
-    return rows + time_rows(run["seconds"])
+    return rows + history_rows(run) + time_rows(run["seconds"])
 
 
 def show_training(run: Mapping[str, Any], *, next_step: bool = True) -> None:
@@ -82,6 +92,9 @@ def show_check(result: Mapping[str, Any]) -> None:
     for number, finding in enumerate(found, 1):
         for lead, text in ((f"\n{number:3}. ", finding["what"]), ("     ", finding["advice"])):
             print(lead + textwrap.fill(printable(text), 100, subsequent_indent="     ", break_on_hyphens=False))
+    if estimate is None:
+        print("\nThe stream is too long to count, so the whole run's time and size are unknown.")
+        return
     time, kept = duration(estimate["seconds"]), estimate["checkpoints"]
     print(
         f"\nThe whole run: {estimate['steps']:,} steps in about {time} on this machine, "

@@ -48,6 +48,8 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> L
     if config.init_from and isinstance(parse_reference(config.init_from.ref, _base(origins, "init_from.ref")), Address):
         ref = absolute_uri(config.init_from.ref, _base(origins, "init_from.ref"))
         changes["init_from"] = config.init_from.model_copy(update={"ref": ref})
+    if config.fork_from and isinstance(parse_reference(config.fork_from, _base(origins, "fork_from")), Address):
+        changes["fork_from"] = absolute_uri(config.fork_from, _base(origins, "fork_from"))
     for key in ("recipe", "function"):
         path, colon, name = (getattr(config, key) or "").rpartition(":")
         if "$" in path:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from keepbest.errors import InputError
+from keepbest.errors import InputError, did_you_mean
 from keepbest.store.names import check_name
 
 
@@ -67,8 +67,9 @@ class Schedule(Block):
             raise ValueError("give every_steps or every_epochs, not both (an override of null removes one)")
         return self
 
-    def interval(self, steps_per_epoch: int) -> int | None:
-        return self.every_steps or (self.every_epochs and self.every_epochs * steps_per_epoch)
+    @property
+    def is_given(self) -> bool:
+        return bool(self.every_steps or self.every_epochs)
 
 
 class Checkpointing(Schedule):
@@ -95,6 +96,22 @@ class InitFrom(Block):
     ref: Text
     items: tuple[str, ...] | None = None
     optional: bool = False
+
+
+def _keys(value: Any) -> Any:
+    return tuple(key.strip() for key in value.split(",")) if isinstance(value, str) else value or ()
+
+
+def _acceptable(key: str) -> str:
+    if key not in _ACCEPTABLE and not key.startswith("params."):
+        raise ValueError(
+            f'"{key}" is nothing that a resume accepts.{did_you_mean(key, _ACCEPTABLE)} '
+            f"Name {', '.join(_ACCEPTABLE)}, or one parameter, as in params.{key}"
+        )
+    return key
+
+
+_ACCEPTABLE = ("code", "data", "batch_size", "seed", "params")
 
 
 class Timeouts(Block):
@@ -196,6 +213,8 @@ class Config(Resources):
     steps: Count | None = None
     batch_size: Natural = 0  # 0 is "not given", which only a function may leave it.
     init_from: Annotated[InitFrom | None, BeforeValidator(lambda v: {"ref": v} if isinstance(v, str) else v)] = None
+    fork_from: Text | None = None
+    accept: Annotated[tuple[Annotated[Text, AfterValidator(_acceptable)], ...], BeforeValidator(_keys)] = ()
     checkpoint: Checkpointing = Checkpointing()
     validation: Schedule | None = None
     early_stopping: EarlyStopping | None = None
@@ -207,6 +226,9 @@ class Config(Resources):
     @property
     def validates(self) -> bool:
         return bool(self.checkpoint.metric or self.validation)
+
+    def accepts(self, key: str) -> bool:
+        return any(key == given or key.startswith(f"{given}.") for given in self.accept)
 
     def as_given(self) -> dict[str, Any]:
         """As JSON. The blocks of later jobs hold only what was given, so that one can be laid over another."""
@@ -235,7 +257,8 @@ class Config(Resources):
 
     def _check_function(self) -> Self:
         timing = [f"checkpoint.{key}" for key, value in self.checkpoint if key.startswith("every_") and value]
-        unused = [key for key in ("init_from", "validation", "early_stopping", "loader_workers") if getattr(self, key)]
+        steering = ("init_from", "fork_from", "validation", "early_stopping", "loader_workers")
+        unused = [key for key in steering if getattr(self, key)]
         if found := [*timing, *unused, *(["strategy"] if self.strategy != "ddp" else [])]:
             raise ValueError(f"{found[0]} steers a recipe's loop, and a function has its own. Remove it")
         return self

@@ -15,7 +15,7 @@ from keepbest.errors import InputError
 from keepbest.recipes import opened, randomness
 from keepbest.recipes.inspection import items_so_far, search_in
 from keepbest.recipes.randomness import OwnGenerators
-from keepbest.recipes.reach import names_used_by, note_dataset
+from keepbest.recipes.reach import names_used_by, note_dataset, note_stream
 from keepbest.recipes.recipe import Recipe
 
 
@@ -33,15 +33,23 @@ def open_dataset(recipe: Recipe, split: str) -> Any:
     what = f'{type(recipe).__name__}.dataset("{split}")'
     if dataset is None:
         raise InputError(f'{what} has no such split. Name one that it has, or add "{split}" to the recipe.')
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    batched = isinstance(dataset, DataLoader) and dataset.batch_sampler is not None
+    if batched or not (is_stream(dataset) or (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))):
         raise InputError(
-            f"{what} returned a {type(dataset).__name__}. Return a map-style data set, with __len__ and "
-            "__getitem__; keepbest makes the loader. For a stream, define ray_dataset."
+            f"{what} returned a {type(dataset).__name__}. Return a map-style data set, with __len__ and __getitem__, "
+            "or an iterable of single examples; keepbest makes the loader and the batches."
         )
-    if len(dataset) == 0:
+    if is_stream(dataset):
+        note_stream(dataset)
+    elif len(dataset) == 0:
         raise InputError(f"{what} is empty.")
     note_dataset(dataset)
     return dataset
+
+
+def is_stream(dataset: Any) -> bool:
+    indexed = hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")
+    return isinstance(dataset, IterableDataset) or (isinstance(dataset, Iterable) and not indexed)
 
 
 def opens_validation_first(items: Mapping[str, Any]) -> bool:

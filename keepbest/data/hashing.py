@@ -20,6 +20,31 @@ def example_hash(example: Any) -> int:
     return digest.intdigest()
 
 
+def rough_hash(example: Any, depth: int = 6) -> int:
+    """Of any example. An object counts by its attributes, or else by how it prints."""
+    try:
+        return example_hash(example)
+    except InputError:
+        parts = _parts_of(example) if depth else []
+        name = "" if parts else repr(example).partition(" at 0x")[0]
+        return example_hash([type(example).__name__, name, *(rough_hash(part, depth - 1) for part in parts)])
+
+
+def _parts_of(value: Any) -> list[Any]:
+    if isinstance(value, Mapping | list | tuple | set):
+        return [
+            *(
+                value.values()
+                if isinstance(value, Mapping)
+                else sorted(value, key=repr)
+                if isinstance(value, set)
+                else value
+            )
+        ]
+    slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
+    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
+
+
 def fingerprint_of(hashes: np.ndarray) -> str:
     """A sum, so that neither order nor the split over workers matters."""
     return f"{len(hashes)}-{int(hashes.sum(dtype=np.uint64)):016x}"

@@ -13,9 +13,10 @@ import numpy as np
 from torch import nn
 
 from keepbest.data.batches import to_device
-from keepbest.data.fetching import Fetcher, Request, fetch_all, generators_of, open_dataset
+from keepbest.data.fetching import Fetched, Fetcher, Request, fetch_all, generators_of, is_stream, open_dataset
 from keepbest.data.hashing import example_hash, fingerprint_of
 from keepbest.data.ordering import collate_in_order, is_default
+from keepbest.data.streams.scored import ScoredStream, for_scoring
 from keepbest.distributed.parallel import scoring_mode, sharded_modules
 from keepbest.errors import InputError
 from keepbest.recipes import randomness
@@ -52,17 +53,21 @@ class Split:
         purpose: Literal["validation", "evaluation", "prediction"] = "evaluation",
         limit: int | None = None,
     ) -> None:
-        """With `limit`, only that many examples from the start of a data set are used. A stream has no start."""
+        """With `limit`, only that many examples from the start of a data set are used. Ray Data has no start."""
         stream, self._limit = context.streams.get(name), limit
         self.recipe, self.name, self.context = recipe, name, context
         self.batch_size, self._stream, self._purpose = batch_size, stream, purpose
         self._keyed = purpose != "prediction"
         self._fingerprint = recipe.fingerprint(name) if self._keyed else None
         self._warned: set[str] = set()
-        self._ids, self._repeatable = None, True
+        self._ids: Sequence[Any] | None = None
+        self._repeatable = True
         self.total = stream.total if stream else None
-        if stream is None:
-            self.dataset = open_dataset(recipe, name)
+        self.dataset: Any = () if stream else for_scoring(open_dataset(recipe, name))
+        self._iterable: ScoredStream | None = None
+        if is_stream(self.dataset):
+            self._open_iterable()
+        elif stream is None:
             self._generators = generators_of(recipe, self.dataset, name)
             self.total = len(self.dataset)
             self._ids = recipe.example_ids(name)
@@ -70,6 +75,17 @@ class Split:
                 raise InputError(f'example_ids("{name}") must give {self.total} different ids, one per example.')
             if self._keyed and self._ids is None and self._fingerprint is None:
                 self._check_repeatable(self.total)
+
+    def _open_iterable(self) -> None:
+        self._generators = generators_of(self.recipe, None, self.name)
+        self._ids = self.recipe.example_ids(self.name)
+        in_order = self._ids is not None or self._fingerprint is not None or not self._keyed
+        self._iterable = ScoredStream(self.recipe, self.name, self.dataset, self.context, in_order=in_order)
+        if self._iterable.division.workers > 1 and self._ids is not None:
+            raise InputError(
+                f'example_ids("{self.name}") goes by position, and the stream divides itself among the workers. '
+                "Remove one of the two; keepbest divides a stream that does not."
+            )
 
     def run(
         self,
@@ -98,9 +114,12 @@ class Split:
                     done += len(block.ids)
                 if progress:
                     progress(done)
+        if self._iterable is not None and not (first or self._limit):
+            self._iterable.check_pass()
 
     @property
-    def is_stream(self) -> bool:
+    def has_rows(self) -> bool:
+        """Whether its examples arrive from elsewhere, in no fixed order."""
         return self._stream is not None
 
     def fingerprint(self, keys: np.ndarray) -> str:
@@ -154,14 +173,14 @@ class Split:
                 yield Block(batch, block.ids[at : at + 1], block.keys[at : at + 1], contents)
 
     def _of_dataset(self, collate: Callable[[list[Any]], Any], first: int | None) -> Iterator[Block]:
-        peers, total = self.context.peers, min(len(self.dataset), self._limit or len(self.dataset))
-        start, stop = (0, min(total, first)) if first else share_of(total, peers.rank, peers.size)
-        size = first or self.batch_size
-        requests = (Request(range(at, min(at + size, stop)), "") for at in range(start, stop, size))
-        by_content = self._keyed and self._ids is None and self._fingerprint is None and self._repeatable
-        hashed: Any = by_content or (self._purpose == "evaluation" and "if possible")
-        fetcher = Fetcher(self.dataset, collate, hashed=hashed, generators=self._generators)
-        for fetched in fetch_all(fetcher, requests, 0 if first else self.context.loader_workers, self.context.device):
+        # Positions in a stream that divides itself depend on the number of workers.
+        named = (self._ids is not None or self._fingerprint is not None) and not self._is_divided
+        by_content = self._keyed and not named and self._repeatable
+        hashed: Any = (by_content and self._fingerprint is None) or (
+            (by_content or self._purpose == "evaluation") and "if possible"
+        )
+        fetcher = functools.partial(Fetcher, collate=collate, hashed=hashed, generators=self._generators)
+        for fetched in self._fetch(fetcher, first):
             if fetched.random_collate:
                 self._warn_of_randomness("collate")
             ids = fetched.indices if self._ids is None else [_plain(self._ids[index]) for index in fetched.indices]
@@ -169,6 +188,27 @@ class Split:
             yield Block(
                 fetched.batch, ids, contents if by_content and contents is not None else self._keys(ids), contents
             )
+
+    @property
+    def _is_divided(self) -> bool:
+        return self._iterable is not None and self._iterable.division.shares > 1
+
+    def _fetch(self, fetcher: Callable[[Any], Fetcher], first: int | None) -> Iterator[Fetched]:
+        peers, size = self.context.peers, first or self.batch_size
+        if self._iterable is not None:
+            for fetched in self._iterable.fetch(fetcher, size, first or self._limit, alike=bool(first)):
+                if self._ids is not None and fetched.indices[-1] >= len(self._ids):
+                    raise InputError(
+                        f'example_ids("{self.name}") gives {len(self._ids)} ids, and there are more examples.'
+                    )
+                yield fetched
+            return
+        total = min(len(self.dataset), self._limit or len(self.dataset))
+        start, stop = (0, min(total, first)) if first else share_of(total, peers.rank, peers.size)
+        requests = (Request(range(at, min(at + size, stop)), "") for at in range(start, stop, size))
+        yield from fetch_all(
+            fetcher(self.dataset), requests, 0 if first else self.context.loader_workers, self.context.device
+        )
 
     def _of_rows(self, collate: Callable[[list[Any]], Any], first: int | None) -> Iterator[Block]:
         assert self._stream is not None

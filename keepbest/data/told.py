@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,20 +27,21 @@ class Told:
     A glance is quick enough for every step. A close look reads arrays, tables and containers throughout.
     """
 
-    def __init__(self, recipe: Recipe, dataset: Any) -> None:
+    def __init__(self, recipe: Recipe, dataset: Any, attributes: Iterable[str] = ()) -> None:
+        """`attributes` are further ones of the recipe's that the data set reads."""
         methods = [method for _, method in inspect.getmembers(type(dataset), inspect.isfunction)]
         functions: list[Any] = [type(recipe).collate, *methods]
         self._names = frozenset(names_used_by(*functions))
-        self._in_collate = names_used_by(type(recipe).collate)
+        self._in_collate = names_used_by(type(recipe).collate) | set(attributes)
         self._recipe, self._dataset = recipe, dataset
         tables = {id(function.__globals__): function.__globals__ for function in functions}.values()
         self._globals = [(table, name) for table in tables for name in self._names if name in table]
         self._cells = [cell for function in functions for cell in function.__closure__ or ()]
         self._noted: dict[bool, Hashable] = {}
 
-    def note(self) -> None:
+    def note(self, *, closely: bool = True) -> None:
         """As the loader processes are started."""
-        self._noted = {closely: self._now(closely) for closely in (False, True)}
+        self._noted = {how: self._now(how) for how in {False, closely}}
 
     def has_changed(self, *, closely: bool) -> bool:
         return self._now(False) != self._noted[False] or (closely and self._now(True) != self._noted[True])

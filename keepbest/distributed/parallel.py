@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo  # Unlike `torch.compiler.disable`, it does not import the compiler.
 from torch.nn.parallel import DistributedDataParallel
 
 from keepbest.distributed.peers import Peers
@@ -24,10 +25,33 @@ class Replicated(DistributedDataParallel):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._all = list(self.module.parameters())
+        self._averaged = [parameter.requires_grad for parameter in self._all]
         self._is_built = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs) if self.local else super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if self.local:
+            return self.module(*args, **kwargs)
+        if torch.is_grad_enabled():
+            self._follow_freezing()
+        return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    @_disable_dynamo
+    def _follow_freezing(self) -> None:
+        """DDP averages the parameters that were trained when it was built, and waits for each of them."""
+        trained = [parameter.requires_grad for parameter in self._all]
+        if trained == self._averaged or not any(trained):
+            return
+        thawed = any(now and not then for now, then in zip(trained, self._averaged, strict=True))
+        if thawed or not self.find_unused_parameters:
+            ddp: Any = self
+            ddp._remove_autograd_hooks()
+            parameters, are_sparse = ddp._build_params_for_reducer()
+            names = ddp._build_debug_param_to_name_mapping(parameters)
+            ddp._ddp_init_helper(parameters, are_sparse, names, self.static_graph)
+            hooks, self._comm_hooks, self._averaged = self._comm_hooks, [], trained
+            for hook, state in hooks:
+                self.register_comm_hook(state, hook)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -57,12 +81,26 @@ def prepare(
     if workers > 1 and strategy == "fsdp":
         return _shard(module, device, workers)
     module.to(device)
-    if workers == 1 or not trains or not any(parameter.requires_grad for parameter in module.parameters()):
+    if workers == 1 or not trains:
+        return module
+    if not any(parameter.requires_grad for parameter in module.parameters()):  # DDP would refuse it.
+        module.register_forward_pre_hook(_average_if_thawed)
         return module
     # DDP regroups its gradient buckets after the first step, which changes the order of a sum over three or
     # more workers. A resumed run would then drift from the unbroken one. This option keeps the buckets fixed.
     defaults: dict[str, Any] = {"find_unused_parameters": workers > 2 and device.type == "cpu"}
     return Replicated(module, device_ids=[device] if device.type == "cuda" else None, **(defaults | dict(options)))
+
+
+@_disable_dynamo
+def _average_if_thawed(module: nn.Module, arguments: Any) -> None:
+    for parameter in module.parameters() if torch.is_grad_enabled() else ():
+        if parameter.requires_grad and _average not in (parameter._post_accumulate_grad_hooks or {}).values():
+            parameter.register_post_accumulate_grad_hook(_average)
+
+
+def _average(parameter: Any) -> None:
+    torch.distributed.all_reduce(parameter.grad.div_(torch.distributed.get_world_size()))
 
 
 def _shard(module: nn.Module, device: torch.device, workers: int) -> nn.Module:
@@ -131,4 +169,6 @@ def scoring_mode(modules: Iterable[nn.Module], peers: Peers) -> Iterator[None]:
             for inner, training in modes.items():
                 inner.training = training
             for buffer, value in zip(buffers, own, strict=False):
+                if buffer.shape != value.shape:  # An observer takes its shape from the first batch.
+                    buffer.resize_(value.shape)
                 buffer.copy_(value)

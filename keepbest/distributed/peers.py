@@ -52,6 +52,15 @@ class Peers:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def flags(self, flag: bool) -> list[bool]:
+        """`gather`, cheap enough for every step."""
+        if self.size == 1:
+            return [flag]
+        found = torch.zeros(self.size, dtype=torch.int32, device="cpu")
+        found[self.rank] = flag
+        dist.all_reduce(found, group=self._group)
+        return [*map(bool, found.tolist())]
+
     def share(self, value: T) -> T:
         """Rank 0's value."""
         box = [value]

@@ -52,7 +52,7 @@ def restoring(
         name: item for name, item in items.items() if kind_of(name, item) == "state" and name in checkpoint.item_names
     }
     generators = {name: state.pop(name) for name in list(state) if isinstance(state[name], GENERATORS)}
-    restore(checkpoint, weights | state, peers)
+    restore(checkpoint, weights | state, peers, grown=params == checkpoint.params)
     yield recipe
     restore(checkpoint, generators, peers)
     loose = peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank))

@@ -99,7 +99,7 @@ def probe(split: Split) -> dict[str, float]:
     """Sums of what `eval_step` makes of the first few examples. They show a change that no record of inputs does."""
     objects, sums = _metric_objects(split), defaultdict[str, float](float)
     first = min(_PROBED, split.batch_size)
-    for block, output in () if split.is_stream else split.run(split.recipe.eval_step, first=first):
+    for block, output in () if split.has_rows else split.run(split.recipe.eval_step, first=first):
         for (key, role), values in to_columns(output, len(block.ids), objects).items():
             if values.dtype.kind in "biuf":
                 sums[f"{key}:{role}"] += float(np.nan_to_num(np.abs(values.astype(np.float64))).sum())

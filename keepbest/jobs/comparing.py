@@ -47,7 +47,7 @@ def score_side_by_side(checkpoints: Sequence[StoredCheckpoint], job: CompareJob,
 
 
 def _side(checkpoint: StoredCheckpoint, config: str | None, changes: dict[str, object]) -> Side:
-    own, current, stored, troubles = checkpoint.run.start.recipe, None, None, []
+    own, current, stored, troubles = checkpoint.start.recipe, None, None, []
     has_copy = own is not None and bool(own.files)
     if changes.get("recipe") != "stored" or not has_copy:
         try:

@@ -15,6 +15,7 @@ from keepbest.recipes.inspection import load_recipe, take_snapshot, uses_ray_dat
 from keepbest.recipes.recipe import Recipe
 from keepbest.store import resolution
 from keepbest.store.evaluations import find_evaluations, keep_evaluation
+from keepbest.system.provenance import warn_of_other_versions
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def evaluate(job: EvaluateJob, executor: Executor) -> Result:
     with code.entered():
         recipe = load_recipe(code, job.needs)
         task, checkpoint = task_of(job, recipe), resolution.follow(job.checkpoint)
+        warn_of_other_versions(checkpoint.start.packages, str(checkpoint))
         found = [] if job.force else find_evaluations(checkpoint, task.split, task.params, job.bundle.code.digest)
         task = dataclasses.replace(task, known=tuple(stored.record for stored in found))
         executor.check(job.resources)
@@ -86,7 +88,7 @@ def _with_own_copy(job: EvaluateJob, executor: Executor, failures: list[Keepbest
         except (InputError, RecipeError) as error:
             failures.append(error)
     checkpoint = resolution.follow(job.checkpoint)
-    for known in find_evaluations(checkpoint, job.resources.split, checkpoint.run.state.params, job.bundle.code.digest):
+    for known in find_evaluations(checkpoint, job.resources.split, checkpoint.params, job.bundle.code.digest):
         if all(known.record.opened.get(path, was) == was for path, was in job.bundle.opened.items()):
             log.warning("The copy of its recipe cannot score %s now, so its earlier score counts.", checkpoint)
             yield {"folder": known.folder.uri, "reused": True, "snapshot": known.record.snapshot}

@@ -13,7 +13,15 @@ from keepbest.config.origins import Origin, origin_of, validate
 from keepbest.config.schema import Block, Cluster, Promotion, Scoring
 from keepbest.errors import InputError, listing
 from keepbest.jobs.spec import EvaluateJob, PredictJob, TrainJob
-from keepbest.recipes.source import Bundle, as_they_are_now, find_again, find_code, including, stored_copy
+from keepbest.recipes.source import (
+    Bundle,
+    as_they_are_now,
+    find_again,
+    find_code,
+    including,
+    means_the_same,
+    stored_copy,
+)
 from keepbest.store import resolution
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.ownership import check_writable
@@ -120,7 +128,7 @@ def _request(
         loaded = load_config(config)
         source, origins = loaded.config.as_given(), {"": loaded.origins[""]}
     values = {key: value for block in blocks for key, value in (source.get(block) or {}).items()}
-    values |= {"cluster": source.get("cluster"), "params": checkpoint.run.state.params or {}}
+    values |= {"cluster": source.get("cluster"), "params": checkpoint.params or {}}
     changed, origins = with_overrides(values, origins, overrides or {})
     if doubt := stale_direction(values, changed, origins, ""):
         raise InputError(doubt)
@@ -130,10 +138,10 @@ def _request(
 def _job_fields(checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, Origin]) -> dict[str, Any]:
     resources = Scoring(**{name: getattr(request, name) for name in Scoring.model_fields})
     if resources.batch_size is None:  # What one training worker took is known to fit.
-        trained = checkpoint.run.start.config
+        trained = checkpoint.start.config
         each = trained["batch_size"] // trained.get("workers", 1) if trained.get("batch_size") else 32
         resources = resources.model_copy(update={"batch_size": each * resources.workers})
-    bundle, own = _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe")), checkpoint.run.start.recipe
+    bundle, own = _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe")), checkpoint.start.recipe
     overridden = {key.split(".")[1] for key in origins if key.startswith("params.")}
     inherited = set() if own and own.name == bundle.code.name else set(request.params) - overridden
     return {
@@ -150,13 +158,13 @@ def _job_fields(checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, 
 
 def is_own_code(checkpoint: StoredCheckpoint, bundle: Bundle) -> bool:
     """Whether this is the code that trained the checkpoint, with the files that it read as they were."""
-    recorded, opened = checkpoint.run.start.recipe, checkpoint.manifest.opened
+    recorded, opened = checkpoint.start.recipe, checkpoint.manifest.opened
     same_files = bundle.opened == {path: file.checksum for path, file in opened.items()}
-    return recorded is not None and recorded.digest == bundle.code.digest and same_files
+    return recorded is not None and same_files and means_the_same(checkpoint.run.folder, recorded, bundle)
 
 
 def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin) -> Bundle:
-    run, recorded = checkpoint.run, checkpoint.run.start.recipe
+    run, recorded = checkpoint.run, checkpoint.start.recipe
     if spec not in (None, "stored"):
         bundle = _find(str(spec), origin)
         if recorded and (recorded.file, recorded.name) == (bundle.code.file, bundle.code.name):
@@ -175,7 +183,11 @@ def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin) 
     bundle = as_they_are_now(bundle, checkpoint.manifest.opened)
     if recorded and recorded.name == bundle.code.name and not is_own_code(checkpoint, bundle):
         edited = [path for path, file in checkpoint.manifest.opened.items() if bundle.opened.get(path) != file.checksum]
-        what = bundle.code if recorded.digest != bundle.code.digest else f"{listing(edited)}, which the recipe reads,"
+        what = (
+            bundle.code
+            if not means_the_same(run.folder, recorded, bundle)
+            else f"{listing(edited)}, which the recipe reads,"
+        )
         advice = " Add recipe=stored to run the code as it was." if recorded.files else ""
         log.warning("%s has changed since %s was trained.%s", what, run, advice)
     return bundle

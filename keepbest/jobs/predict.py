@@ -14,7 +14,9 @@ from keepbest.jobs.evaluate import task_of
 from keepbest.jobs.executor import Executor, RayData
 from keepbest.jobs.spec import PredictJob
 from keepbest.recipes.inspection import load_recipe, uses_ray_data
+from keepbest.store import resolution
 from keepbest.store.location import Location
+from keepbest.system.provenance import warn_of_other_versions
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ def predict(job: PredictJob, executor: Executor) -> dict[str, Any]:
         job.refuse_used_folder()
         files = list_parquet(Location(job.input)) if job.input else None
         executor.check(job.resources)
+        warn_of_other_versions((checkpoint := resolution.follow(job.checkpoint)).start.packages, str(checkpoint))
         rows = RayData(task.params, [task.split], task.batch_size) if uses_ray_data(recipe) and not files else None
         new_folders = out.absent_folders()
         try:

@@ -1,28 +1,32 @@
 """From a training job to a claimed run. All of this happens before any worker starts."""
 
 import logging
+import math
 import secrets
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from keepbest.config.params import settle_params
 from keepbest.config.schema import Config
 from keepbest.errors import InputError
 from keepbest.jobs.executor import RayData
-from keepbest.jobs.resume_checks import check_training_data, has_nothing_to_do, refuse_changes
+from keepbest.jobs.resume_checks import accepted_changes, changes_since, check_training_data, has_nothing_to_do
 from keepbest.jobs.spec import TrainJob
 from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.inspection import check_function, load_recipe, take_snapshot, uses_ray_data
+from keepbest.recipes.packages import imported_by
 from keepbest.recipes.recipe import Recipe
 from keepbest.store import liveness, resolution
 from keepbest.store.absence import why_not_just_early
 from keepbest.store.location import open_storage
 from keepbest.store.ownership import Claim, wait_until_free
-from keepbest.store.records import Link, Start
+from keepbest.store.records import Change, Difference, Fork, Link, Start
 from keepbest.store.references import parse_reference
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
-from keepbest.system.provenance import package_versions
+from keepbest.system.provenance import package_versions, warn_of_other_versions
 from keepbest.training.assignment import Assignment
+from keepbest.training.going_on import change_after
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +40,8 @@ class Prepared:
     config: Config  # With its parameters settled.
     start: Start
     previous: StoredRun | None
-    parent: StoredCheckpoint | None  # Whose weights it has yet to read.
+    parent: StoredCheckpoint | None  # Which it has yet to read.
+    history: dict[str, Any]  # Fields of the run's state: where it comes from, and what has changed.
 
     @property
     def rows(self) -> RayData | None:
@@ -53,6 +58,7 @@ class Prepared:
             params=self.config.params,
             metric=self.config.checkpoint.metric,
             mode=self.config.checkpoint.mode,
+            **self.history,
         )
         return claim, Assignment(self.job.folder, claim.token, self.config, self.start)
 
@@ -78,10 +84,10 @@ def check_run(job: TrainJob, code: UsersCode) -> bool:
     previous = read_run(job.folder)
     if previous is None or liveness.is_here(previous.state.owner):
         previous = wait_until_free(job.folder)
-    if not (previous and (previous.state.checkpoints or previous.state.damaged)):
+    if not (previous and previous.last_saved):
         _find_parent(config)
         return True
-    refuse_changes(previous, config, job.bundle)
+    accepted_changes(previous.last_saved, config, job.bundle)
     is_done = has_nothing_to_do(previous, config)
     if recipe and (is_done or not job.ray_address):  # A cluster's nodes may see other files than this machine does.
         check_training_data(previous, recipe, config, whatever_it_takes=is_done)
@@ -92,38 +98,85 @@ def prepare_run(job: TrainJob, code: UsersCode) -> Prepared | None:
     """None if the run has already done what is asked."""
     recipe, config = checked_recipe(job, code)
     previous = wait_until_free(job.folder)
-    if previous and (previous.state.checkpoints or previous.state.damaged):
-        refuse_changes(previous, config, job.bundle)
+    last, parent = previous and previous.last_saved, None
+    if previous and last:
+        what = accepted_changes(last, config, job.bundle)
         if has_nothing_to_do(previous, config):
             if recipe is not None:
                 check_training_data(previous, recipe, config, whatever_it_takes=True)
             log.info("%s has already finished. Raise epochs or steps to extend it.", previous)
             return None
-        parent, link, snapshot = None, previous.start.parent, previous.start.snapshot
+        config = config.model_copy(update={"fork_from": last.start.config.get("fork_from")})
+        link, history = previous.start.parent, _going_on(last, what)
     else:
         parent = _find_parent(config)
         link = Link(uri=parent.uri, id=parent.saved.id) if parent else None
-        unchanged = previous and (previous.start.code, previous.state.params) == (job.bundle.code, config.params)
-        snapshot = (
-            previous.start.snapshot if previous and unchanged else recipe and take_snapshot(recipe, config.params)
-        )
-    seeds = (config.seed, previous.start.seed if previous else None, secrets.randbelow(2**31))
+        last = parent if config.fork_from else None
+        history = _forking(last, changes_since(last, config, job.bundle) if last else {})
+    if last and not config.accepts("data"):
+        snapshot = last.start.snapshot
+    elif previous and not last and (previous.start.code, previous.state.params) == (job.bundle.code, config.params):
+        snapshot = previous.start.snapshot
+    else:
+        snapshot = recipe and take_snapshot(recipe, config.params)
+    seeds = (config.seed, last and last.start.seed, previous and previous.start.seed, secrets.randbelow(2**31))
     start = Start(
         time=time.time(),
         config=config.as_given(),
-        seed=next(seed for seed in seeds if seed is not None),
+        seed=next(seed for seed in seeds if isinstance(seed, int)),
         code=job.bundle.code,
         snapshot=snapshot,
         parent=link,
         git=job.git,
-        packages=package_versions(),
+        packages=package_versions(imported_by(code)),
         user=job.user,
         flow_run=job.flow_run,
     )
-    return Prepared(job, recipe, config, start, previous, parent)
+    if last:
+        warn_of_other_versions(last.start.packages, str(last))
+    return Prepared(job, recipe, config, start, previous, parent, history)
+
+
+def _going_on(last: StoredCheckpoint, what: dict[str, Difference]) -> dict[str, Any]:
+    """A change under which nothing was saved has not happened."""
+    state, unsaved = last.run.state, last.later_changes
+    changes = [change for change in state.changes if change not in unsaved]
+    if what:
+        changes.append(change_after(last, state.attempt + 1, what))
+    return {"changes": tuple(changes), "training_data": last.training_data}
+
+
+def _forking(parent: StoredCheckpoint | None, what: dict[str, Difference]) -> dict[str, Any]:
+    if parent is None:
+        return {"fork": None, "changes": ()}
+    fork = Fork(uri=parent.uri, id=parent.saved.id, run=str(parent.run), step=parent.saved.step)
+    return {"fork": fork, "changes": (Change(step=fork.step, attempt=0, time=time.time(), what=what),) if what else ()}
+
+
+def _find_fork(config: Config) -> StoredCheckpoint:
+    try:
+        choice = resolution.resolve(str(config.fork_from), config.storage)
+    except InputError as error:
+        raise InputError(f"fork_from: {error}") from None
+    for note in choice.notes:
+        log.warning("fork_from: %s", note)
+    found = choice.checkpoint
+    if found.manifest.shuffle is None:
+        raise InputError(
+            f"fork_from: {found} was not saved by a recipe's loop, so it has no place to go on from. Use init_from."
+        )
+    if (config.steps or math.inf) < found.saved.step or (config.epochs or math.inf) < (found.saved.epoch or 0):
+        raise InputError(
+            f"fork_from: {found} is in epoch {found.saved.epoch}, past the end of this run. A fork keeps its parent's "
+            f"step, so raise {'steps' if config.steps else 'epochs'}."
+        )
+    return found
 
 
 def _find_parent(config: Config) -> StoredCheckpoint | None:
+    """A fork's `init_from` is how its parent began."""
+    if config.fork_from:
+        return _find_fork(config)
     if config.init_from is None:
         return None
     try:

@@ -46,9 +46,11 @@ def rehearse(job: TrainJob, executor: Executor) -> dict[str, Any]:
     settings = config.checkpoint
     limits = [settings.keep_last, *([settings.keep_best] if settings.metric else [])]
     kept = whole.saves if None in limits else min(whole.saves, sum(filter(None, limits)))
-    size = run.latest.saved.size
-    estimate = {"steps": whole.total_steps, "seconds": whole.seconds, "checkpoints": kept, "bytes": kept * size}
-    return {"ok": not found, "findings": [finding._asdict() for finding in found], "estimate": estimate}
+    files = run.latest.manifest.files.items()  # Weights that do not change are stored once.
+    size = sum(file.size * (1 if path.startswith("shared/") else kept) for path, file in files)
+    estimate = {"steps": whole.total_steps, "seconds": whole.seconds, "checkpoints": kept, "bytes": size}
+    known = estimate if whole.total_steps else None
+    return {"ok": not found, "findings": [finding._asdict() for finding in found], "estimate": known}
 
 
 def _score(run: StoredRun, job: Assignment, code: UsersCode, executor: Executor, by_ray: bool) -> AtTwoSizes | None:

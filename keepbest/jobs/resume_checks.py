@@ -3,54 +3,73 @@
 import difflib
 import logging
 import re
-from typing import Any
 
 from keepbest.config.schema import Config
-from keepbest.data.feed import open_feed, refuse_changed_data
+from keepbest.data.feeds import open_feed
 from keepbest.data.fetching import open_dataset, opens_validation_first
 from keepbest.errors import DamagedCheckpointError, InputError, KeepbestError
 from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.first_state import FirstState
 from keepbest.recipes.inspection import build, items_so_far, uses_ray_data
+from keepbest.recipes.meaning import essence
 from keepbest.recipes.randomness import seed_all
 from keepbest.recipes.recipe import Recipe, Run
-from keepbest.recipes.source import Bundle, as_they_are_now, stored_copy
-from keepbest.store.differences import differences, refuse_differences
-from keepbest.store.records import DataSample
-from keepbest.store.runs import StoredRun
+from keepbest.recipes.source import Bundle, as_they_are_now, means_the_same, opened_path, stored_copy
+from keepbest.store.differences import accepting, differences, in_lines, refuse_differences
+from keepbest.store.records import DataSample, Difference
+from keepbest.store.runs import StoredCheckpoint, StoredRun
+from keepbest.training.going_on import data_change
 
 log = logging.getLogger(__name__)
 
 _DIFF_LINES = 24
 
 
-def refuse_changes(run: StoredRun, config: Config, bundle: Bundle) -> None:
-    """A run that has saved anything stays the run that it was. `config` has its parameters settled."""
-    before, now = run.start.config, config.model_dump(mode="json")
-    if run.start.code is None:
-        raise InputError(f"{run} was not trained from a config. Choose another run name.")
-    then: dict[str, Any] = {"seed": run.start.seed, "params": run.state.params}
-    then |= {key: before.get(key) for key in ("batch_size", "init_from")}
+def changes_since(checkpoint: StoredCheckpoint, config: Config, bundle: Bundle) -> dict[str, Difference]:
+    """By the keys that `accept` has for them. `config` has its parameters settled. The workers compare the data."""
+    start = checkpoint.start
+    if start.code is None:
+        raise InputError(f"{checkpoint.run} was not trained from a config. Choose another run name.")
+    then = {"seed": start.seed, "params": checkpoint.params, "batch_size": start.config.get("batch_size")}
+    now = config.model_dump(mode="json", include=set(then)) | ({"seed": start.seed} if config.seed is None else {})
+    found = differences(then, now)
+    if not means_the_same(checkpoint.run.folder, start.code, bundle) or _edited_files(checkpoint, bundle):
+        found["code"] = Difference(then=start.code.digest[:16], now=bundle.code.digest[:16])
+    return found
+
+
+def accepted_changes(last: StoredCheckpoint, config: Config, bundle: Bundle) -> dict[str, Difference]:
+    """Since a run's last checkpoint. Any other change is refused, since the run would no longer be what it says."""
+    run, found = last.run, changes_since(last, config, bundle)
+    then = {key: last.start.config.get(key) for key in ("init_from", "fork_from")}
     then["checkpoint"] = {"metric": run.state.metric, "mode": run.state.mode}
-    now["checkpoint"] = {key: now["checkpoint"][key] for key in ("metric", "mode")}
-    now["seed"] = run.start.seed if config.seed is None else config.seed
-    lines = list(differences(then, {key: now[key] for key in then}, ""))
-    if run.start.code.digest != bundle.code.digest:
-        lines += _code_differences(run, bundle)
-    refuse_differences(
-        run, lines + [f"{path}, which the recipe reads, has changed" for path in _edited_files(run, bundle)]
-    )
+    now = config.model_dump(mode="json", include={"init_from": True, "checkpoint": {"metric", "mode"}})
+    now["fork_from"] = config.fork_from or then["fork_from"]
+    fixed = differences(then, now)
+    refused = {key: found[key] for key in found if not config.accepts(key)}
+    lines = in_lines({key: value for key, value in (refused | fixed).items() if key != "code"})
+    lines += _code_differences(last, bundle) if "code" in refused else []
+    advice = f"\nAdd {accepting([*config.accept, *refused])} to go on with the change, which is then recorded."
+    fork = f"\nUnder another name, fork_from={run}@latest goes on with all its state." if config.recipe else ""
+    refuse_differences(run, lines, fork if fixed else advice)
+    return found
 
 
-def _edited_files(run: StoredRun, bundle: Bundle) -> list[str]:
+def _edited_files(checkpoint: StoredCheckpoint, bundle: Bundle) -> list[str]:
     """One that is gone may be a cache. One with "experiment:" in it is the config, which is compared key by key."""
     try:
-        opened = run.latest.manifest.opened if run.latest else {}
+        opened = checkpoint.manifest.opened
     except DamagedCheckpointError:  # The workers will say so.
         return []
     now = as_they_are_now(bundle, [path for path, file in opened.items() if not file.is_data])
     edited = [path for path, checksum in now.opened.items() if checksum != opened[path].checksum]
-    return [path for path in edited if not re.search(rb"(?m)^\W*experiment\W*:", now.files[path])]
+    edited = [path for path in edited if not re.search(rb"(?m)^\W*experiment\W*:", now.files[path])]
+    return [path for path in edited if not _was_only_tidied(checkpoint, path, now.files[path])]
+
+
+def _was_only_tidied(checkpoint: StoredCheckpoint, path: str, data: bytes) -> bool:
+    copy = checkpoint.run.folder / opened_path(path, checkpoint.manifest.opened[path].checksum)
+    return path.endswith(".py") and essence(path, copy.read_if_present() or b"") == essence(path, data)
 
 
 def has_nothing_to_do(run: StoredRun, config: Config) -> bool:
@@ -66,9 +85,9 @@ def has_nothing_to_do(run: StoredRun, config: Config) -> bool:
 def check_training_data(run: StoredRun, recipe: type[Recipe], config: Config, *, whatever_it_takes: bool) -> None:
     """Compare the data here, with no worker. Unless `whatever_it_takes`, a `dataset` that needs the model is left
     for the workers to compare."""
-    before = run.state.training_data
-    if before is None or uses_ray_data(recipe):
-        return
+    before = run.last_saved.training_data if run.last_saved else None
+    if before is None or before.length is None or uses_ray_data(recipe) or config.accepts("data"):
+        return  # A stream's place is the workers' to find.
     try:
         try:
             if _sample(run, recipe, config, before, set_up=False) == before:
@@ -80,7 +99,7 @@ def check_training_data(run: StoredRun, recipe: type[Recipe], config: Config, *,
     except Exception as error:  # The data may be only where the workers are.
         log.warning("Could not check from here that the training data is unchanged: %s", error)
         return
-    refuse_changed_data(str(run), before, now)
+    data_change(str(run), before, now, config)
 
 
 def _sample(run: StoredRun, recipe_type: type[Recipe], config: Config, like: DataSample, *, set_up: bool) -> DataSample:
@@ -96,18 +115,21 @@ def _sample(run: StoredRun, recipe_type: type[Recipe], config: Config, like: Dat
         if config.validates and opens_validation_first(items_so_far(recipe)):
             open_dataset(recipe, "val")
     view.world_size = run.latest.manifest.workers if run.latest else 1
-    return open_feed(recipe, context, 1, 0).sample(like)
+    return open_feed(recipe, context, 1, 0).sample(like, {})
 
 
-def _code_differences(run: StoredRun, bundle: Bundle) -> list[str]:
-    code = run.start.code
+def _code_differences(checkpoint: StoredCheckpoint, bundle: Bundle) -> list[str]:
+    folder, code = checkpoint.run.folder, checkpoint.start.code
     assert code is not None
+    lines = [f"{path}, which the recipe reads, has changed" for path in _edited_files(checkpoint, bundle)]
+    if means_the_same(folder, code, bundle):
+        return lines
     same_name = (code.module, code.name) == (bundle.code.module, bundle.code.name)
-    lines = [
+    lines.append(
         f"recipe: the code of {bundle.code} has changed" if same_name else f"recipe: {code} then, {bundle.code} now"
-    ]
+    )
     try:
-        old, new = stored_copy(run.folder, code).files, bundle.files
+        old, new = stored_copy(folder, code).files, bundle.files
     except KeepbestError:
         return lines
     diff: list[str] = []

@@ -28,7 +28,7 @@ from keepbest.recipes.loose import LOOSE_ITEM, LooseState
 from keepbest.recipes.reach import Search
 from keepbest.recipes.side_files import side_files
 from keepbest.store.curves import Point
-from keepbest.store.differences import differences, refuse_differences
+from keepbest.store.differences import differences, in_lines, refuse_differences
 from keepbest.store.location import Location, open_storage
 from keepbest.store.names import check_metric_name
 from keepbest.store.ownership import Claim, check_writable, wait_until_free
@@ -256,9 +256,8 @@ def _refuse_other_settings(run: StoredRun, params: Mapping[str, Any] | None, set
     if run.start.code is not None:
         raise InputError(f"{run} belongs to the train flow. Resume it with keepbest train, or choose another run name.")
     then = {"params": run.state.params, "metric": run.state.metric, "mode": run.state.mode}
-    refuse_differences(
-        run, list(differences(then, {"params": params, "metric": settings.metric, "mode": settings.mode}, ""))
-    )
+    now = {"params": params, "metric": settings.metric, "mode": settings.mode}
+    refuse_differences(run, in_lines(differences(then, now)))
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:

@@ -15,7 +15,7 @@ def hooks_of(holder: Any, is_own: Callable[[str | None], bool]) -> Iterator[Any]
     """Libraries hook modules and optimizers for their own ends, so there only the user's hooks count."""
     if isinstance(holder, torch.Tensor):
         for table in (holder._backward_hooks, getattr(holder, "_post_accumulate_grad_hooks", None)):
-            yield from (table or {}).values()
+            yield from (hook for hook in (table or {}).values() if not _is_ours(hook))
         return
     attributes = vars(holder)
     names = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks") if isinstance(holder, Optimizer) else None
@@ -43,3 +43,7 @@ def _is_users(hook: Any, is_own: Callable[[str | None], bool]) -> bool:
         hook = hook.func
     namespace = getattr(hook, "__globals__", None)  # `functools.wraps` gives a function another's `__module__`.
     return is_own(getattr(hook, "__module__", None)) or (namespace is not None and is_own(namespace.get("__name__")))
+
+
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("keepbest.distributed.")

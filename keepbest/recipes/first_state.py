@@ -28,6 +28,7 @@ Lookup = Callable[[str, str], Mapping[str, Any]]  # From a moment and an item's 
 class FirstState:
     def __init__(self, lookup: Lookup = lambda moment, name: {}) -> None:
         self._lookup = lookup
+        self.overwritten: dict[str, Any] = {}  # By path: this process's values that gave way to the first's.
         self._noted: dict[tuple[str, str], dict[str, tuple[Hashable, list[Any]]]] = {}
 
     @classmethod
@@ -90,6 +91,7 @@ class FirstState:
         data = {key: value for key, value in state.items() if isinstance(key, str) and Search().is_data([value])}
         stored = self._lookup(moment, name) if data else {}
         if differing := [key for key in data if key in stored and signature(stored[key]) != signature(data[key])]:
+            self.overwritten |= {f"self.{name}.{key}": copied(data[key]) for key in differing}
             rebound = () if isinstance(item, State) and moment == "assigned" else EVERYWHERE
             data |= {key: merge(data[key], copied(stored[key]), rebound) for key in differing}
             set_state(item, {**state, **data})

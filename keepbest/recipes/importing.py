@@ -27,6 +27,7 @@ class UsersCode:
         self.bundle = bundle
         self.root: Path | None = None
         self.opened = OpenedFiles()
+        self.libraries: set[str] = set()  # Modules that importing it has brought in.
         self.has_run = False  # Its globals may then have changed.
         self._copy: tempfile.TemporaryDirectory[str] | None = None
         if bundle.code.file and not (root := own_folder(bundle)):
@@ -48,9 +49,11 @@ class UsersCode:
         """The named class or function. Ask within `entered`."""
         code = self.bundle.code
         if self._main is None:
+            before = set(sys.modules)
             try:
                 with contextlib.chdir(self._folder or Path.cwd()), self.opened.watching():
                     self._main = self._import()
+                self.libraries = {name for name in set(sys.modules) - before if "." not in name}
             except Exception as error:
                 raise InputError(f"{code} cannot be imported:\n{user_traceback(error)}") from from_users_frames(error)
         if not hasattr(self._main, code.name):

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from keepbest.checkpoint.items import is_item
 from keepbest.config.params import Params
 from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
 from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.reach import Search, are_plain, is_metric
+from keepbest.recipes.reach import Search, are_plain, is_metric, is_read_as_stream
 from keepbest.recipes.recipe import Recipe, Run
 from keepbest.recipes.tracebacks import users_code
 
@@ -98,7 +99,8 @@ def find_items(recipe: Recipe) -> dict[str, Any]:
 
 def items_so_far(recipe: Recipe) -> dict[str, Any]:
     """Unchecked, for a recipe that may still be setting itself up."""
-    return {name: value for name, value in vars(recipe).items() if is_item(value) and not is_metric(value)}
+    found = {name: value for name, value in vars(recipe).items() if is_item(value)}
+    return {name: value for name, value in found.items() if not (is_metric(value) or is_read_as_stream(value))}
 
 
 def search_in(recipe: Recipe, skip: Callable[[object], bool] = lambda value: False, **options: Any) -> Search:
@@ -117,7 +119,7 @@ def weights_of(items: Mapping[str, Any]) -> dict[str, nn.Module]:
 
 
 def _hidden(value: Any, known: set[int], depth: int) -> object | None:
-    if id(value) in known or is_metric(value):
+    if id(value) in known or is_metric(value) or isinstance(value, IterableDataset) or is_read_as_stream(value):
         return None
     if isinstance(value, nn.Parameter) or (
         is_item(value) and not (isinstance(value, nn.Module) and not value.state_dict())

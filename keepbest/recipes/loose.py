@@ -174,6 +174,10 @@ class LooseState:
                     scored.add(path)
                     self._scored[path] = signature_of(spot)
 
+    def values_at(self, paths: Iterable[str]) -> dict[str, Any]:
+        spots = self._search().spots
+        return {path: spots[path].value for path in paths if path in spots}
+
     def tell_of_restore(self, *, flags: bool = True) -> None:
         if flags and self._flags:
             log.info(

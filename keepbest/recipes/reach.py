@@ -54,6 +54,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 Put = Callable[[Any], None]
 
 _datasets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass(slots=True)
@@ -104,6 +105,16 @@ def note_dataset(dataset: Any) -> None:
     if isinstance(dataset, torch.utils.data.Subset | torch.utils.data.ConcatDataset):
         for inner in getattr(dataset, "datasets", None) or [dataset.dataset]:  # type: ignore[union-attr]
             note_dataset(inner)
+
+
+def note_stream(dataset: Any) -> None:
+    with contextlib.suppress(TypeError):
+        _streams[id(dataset)] = dataset
+
+
+def is_read_as_stream(value: object) -> bool:
+    """Its place in the data is then saved by whatever reads it, and is no item or loose state."""
+    return id(value) in _streams
 
 
 def is_dataset(value: object) -> bool:
@@ -243,6 +254,8 @@ class Search:
         if type(value) in PLAIN or isinstance(value, enum.Enum) or self.is_data(value):
             if foreign <= 1 or holds_arrays(value) or isinstance(value, np.generic):
                 spot.kind, self.spots[path] = "data", spot
+            return
+        if depth and is_read_as_stream(value):
             return
         if isinstance(value, nn.Module):
             spot.value = value = unwrap(value)

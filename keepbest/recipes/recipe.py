@@ -1,6 +1,6 @@
 """What a user writes, and what it is given."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -105,7 +105,7 @@ class Recipe:
         """Build what evaluation does not need, such as optimizers and schedulers."""
 
     def dataset(self, split: str) -> Any:
-        """A map-style data set for "train", "val", "test" or any other name."""
+        """A map-style data set or an iterable of examples, for "train", "val", "test" or any other name."""
         self._missing("dataset")
 
     def train_step(self, batch: Any) -> Mapping[str, Any] | None:
@@ -138,8 +138,8 @@ class Recipe:
     def collate(self, examples: list[Any]) -> Any:
         return torch.utils.data.default_collate(examples)
 
-    def sample_order(self, epoch: int, generator: torch.Generator) -> Sequence[int] | torch.Tensor | None:
-        """The indices of one epoch, for all workers together. None is a plain shuffle."""
+    def sample_order(self, epoch: int, generator: torch.Generator) -> Iterable[Any] | None:
+        """The indices of one epoch for all workers together, or a list of them for each batch. None is a shuffle."""
         return None
 
     def metrics(self, split: str) -> Mapping[str, Any]:

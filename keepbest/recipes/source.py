@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from keepbest.config.loading import IN_A_NOTEBOOK
-from keepbest.errors import InputError, did_you_mean
+from keepbest.errors import InputError, KeepbestError, did_you_mean
+from keepbest.recipes.meaning import essence
 from keepbest.store.documents import Record, checksum
 from keepbest.store.location import Location
 from keepbest.store.manifest import OpenedFile
@@ -114,7 +115,26 @@ def _matches(root: Path, pattern: str) -> Iterator[Path]:
 
 def _identity(name: str, files: Mapping[str, bytes]) -> dict[str, Any]:
     checksums = {path: source_checksum(data) for path, data in sorted(files.items())}
-    return {"files": checksums, "digest": checksum([repr((name, checksums)).encode()])}
+    return {
+        "files": checksums,
+        "digest": checksum([repr((name, checksums)).encode()]),
+        "meaning": _meaning(name, files),
+    }
+
+
+def _meaning(name: str, files: Mapping[str, bytes]) -> str:
+    essences = {path: source_checksum(essence(path, data)) for path, data in sorted(files.items())}
+    return checksum([repr((name, essences)).encode()])
+
+
+def means_the_same(run: Location, recorded: Code, bundle: Bundle) -> bool:
+    """The run's copy decides where no meaning was recorded, or another Python's."""
+    if recorded.digest == bundle.code.digest or (recorded.meaning and recorded.meaning == bundle.code.meaning):
+        return True
+    try:
+        return _meaning(recorded.name, stored_copy(run, recorded).files) == bundle.code.meaning
+    except KeepbestError:
+        return False
 
 
 def find_code(spec: str, base: Path) -> Bundle:
@@ -212,8 +232,10 @@ def _installed(module: str, name: str) -> Bundle:
         spec = importlib.machinery.PathFinder.find_spec(part, list(paths)) if paths else None
     if spec is None or not spec.has_location or spec.origin is None:
         raise InputError(f'There is no module "{module}". Install its package, or name a file: recipe.py:{name}.')
-    digest = checksum([name.encode(), source_checksum(Path(spec.origin).read_bytes()).encode()])
-    return Bundle(code=Code(name=name, module=module, digest=digest))
+    data = Path(spec.origin).read_bytes()
+    digest = checksum([name.encode(), source_checksum(data).encode()])
+    meaning = _meaning(name, {Path(spec.origin).name: data})
+    return Bundle(code=Code(name=name, module=module, digest=digest, meaning=meaning))
 
 
 def _module_file(root: Path, parts: Sequence[str]) -> Path | None:

@@ -129,7 +129,7 @@ def find_evaluations(
 
     With the digest of a `code`, only that code's. Whether one still holds for today's data, only a worker can tell.
     """
-    wanted = (checkpoint.run.state.params or {}) if params is None else params
+    wanted = (checkpoint.params or {}) if params is None else params
     return [
         stored
         for stored in reversed(evaluations_of(checkpoint.run, checkpoint.saved.id))

@@ -97,8 +97,12 @@ class Claim:
         params: dict[str, Any] | None = None,
         metric: str | None = None,
         mode: Mode | None = None,
+        **more: Any,
     ) -> None:
-        """`previous` comes from `wait_until_free`. The claim fails if anyone else has claimed since."""
+        """`previous` comes from `wait_until_free`. The claim fails if anyone else has claimed since.
+
+        `more` are further fields of the run's state.
+        """
         self.folder = folder
         self._journal = run_journal(folder)
         self._previous: RunState | None = None
@@ -106,6 +110,7 @@ class Claim:
         self.token = owner.token
         record = f"starts/{self.token}.json"
         facts: dict[str, Any] = {"owner": owner, "start": record, "params": params, "metric": metric, "mode": mode}
+        facts |= more
 
         def claim(state: RunState | None) -> RunState:
             self._previous = state

@@ -70,6 +70,35 @@ class DataSample(Record):
     digest: str
 
 
+class Link(Record):
+    """Another checkpoint, as lineage."""
+
+    uri: str
+    id: str
+
+
+class Fork(Link):
+    run: str  # As experiment/run.
+    step: int
+
+
+class Difference(Record):
+    then: Any = None
+    now: Any = None
+
+
+class Change(Record):
+    """A run went on after `step` with other settings. The last three fields are what held before."""
+
+    step: int
+    attempt: int  # The first that had the new settings.
+    time: float
+    what: dict[str, Difference]  # By the key that `accept` has for it.
+    start: RelativePath | None = None  # None where a fork differs from its parent.
+    params: dict[str, Any] | None = None
+    training_data: DataSample | None = None
+
+
 class RunState(Record):
     id: str
     experiment: str
@@ -85,6 +114,8 @@ class RunState(Record):
     mode: Mode | None = None
     total_steps: int | None = None
     training_data: DataSample | None = None
+    fork: Fork | None = None
+    changes: tuple[Change, ...] = ()
     attempts: tuple[Attempt, ...] = ()
     checkpoints: tuple[Saved, ...] = ()
     damaged: tuple[Damaged, ...] = ()
@@ -119,16 +150,10 @@ class Code(Record):
     files: dict[RelativePath, str] = {}  # With their checksums.
     include: tuple[str, ...] = ()  # The patterns, relative to `root`, that added to `files`.
     digest: str
+    meaning: str | None = None  # A digest that comments, docstrings and formatting do not change.
 
     def __str__(self) -> str:
         return f"{self.root}/{self.file}:{self.name}" if self.root else f"{self.module}:{self.name}"
-
-
-class Link(Record):
-    """Another checkpoint, as lineage."""
-
-    uri: str
-    id: str
 
 
 class FlowRun(Record):

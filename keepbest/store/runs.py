@@ -22,9 +22,9 @@ from keepbest.store.documents import checksum
 from keepbest.store.journal import Journal
 from keepbest.store.location import Location
 from keepbest.store.manifest import File, Index, Item, Manifest
-from keepbest.store.names import check_name, step_folder
+from keepbest.store.names import attempt_of, check_name, step_folder
 from keepbest.store.ranking import best_of_run
-from keepbest.store.records import RunState, Saved, Start
+from keepbest.store.records import Change, DataSample, RunState, Saved, Start
 
 CONCURRENT_REQUESTS = 32
 _ID_PREFIX = 8
@@ -84,8 +84,16 @@ class StoredRun:
 
     @functools.cached_property
     def start(self) -> Start:
-        file = self.folder / self.state.start
+        return self.start_at(self.state.start)
+
+    def start_at(self, path: str) -> Start:
+        file = self.folder / path
         return Start.parse(file.read(), file)
+
+    @property
+    def last_saved(self) -> "StoredCheckpoint | None":
+        """The latest, or else one that is marked as damaged."""
+        return self.latest or (StoredCheckpoint(self, self.state.kept[-1]) if self.state.kept else None)
 
     @property
     def checkpoints(self) -> list["StoredCheckpoint"]:
@@ -125,6 +133,10 @@ class StoredRun:
             "best": best.to_json() if best else None,
             "latest": latest.to_json() if latest else None,
             "seconds": self.state.seconds,
+            "fork": self.state.fork and self.state.fork.model_dump(mode="json"),
+            "changes": [
+                found.model_dump(mode="json", include={"step", "time", "what"}) for found in self.state.changes
+            ],
         }
 
 
@@ -144,6 +156,24 @@ class StoredCheckpoint:
     def __str__(self) -> str:
         newest = next((saved for saved in reversed(self.run.state.checkpoints) if saved.step == self.saved.step), None)
         return f"{self.run}@step={self.saved.step}" + ("" if self._is(newest) else self._suffix)
+
+    @property
+    def later_changes(self) -> list[Change]:
+        return [change for change in self.run.state.changes if change.attempt > attempt_of(self.saved.manifest)]
+
+    @property
+    def params(self) -> dict[str, Any] | None:
+        """This, `start` and `training_data` are what it was trained with, whatever its run has accepted since."""
+        return next(iter(self.later_changes), self.run.state).params
+
+    @functools.cached_property
+    def start(self) -> Start:
+        path = next((change.start for change in self.later_changes), None)
+        return self.run.start_at(path) if path else self.run.start
+
+    @property
+    def training_data(self) -> DataSample | None:
+        return next(iter(self.later_changes), self.run.state).training_data
 
     @functools.cached_property
     def manifest(self) -> Manifest:
@@ -234,7 +264,7 @@ class StoredCheckpoint:
             "step": self.saved.step,
             "epoch": self.saved.epoch,
             "metrics": json_numbers(self.saved.metrics),
-            "params": self.run.state.params,
+            "params": self.params,
         }
 
     @functools.cached_property

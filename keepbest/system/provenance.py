@@ -1,36 +1,98 @@
 """What a run records about the code and the machine that started it."""
 
-import contextlib
 import getpass
+import logging
 import platform
+import re
 import subprocess
+from collections.abc import Iterable, Mapping
 from importlib import metadata
 from typing import Any
 
 from keepbest import __version__
+from keepbest.errors import listing
 
+log = logging.getLogger(__name__)
+
+SECRET_NAME = re.compile(
+    r"(^|[^a-z])(secrets?|token|credentials?|creds|passwords?|keys?|apikey|auth|kaggle|service.account|env|pem)([^a-z]|$)"
+)
 _PACKAGES = ("torch", "numpy", "ray", "prefect", "mlflow", "fsspec", "s3fs", "transformers", "lightning", "keras")
+_LONGEST_DIFF = 2**20
 
 
 def git_state(folder: str) -> dict[str, Any] | None:
-    """The commit, and whether tracked files differ from it. Not the remote, whose URL may hold a token."""
+    """The commit, and how tracked files differ from it. Not the remote, whose URL may hold a token."""
 
     def git(*arguments: str) -> str:
         command = ["git", "--no-optional-locks", "-C", folder, *arguments]
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout.strip()
+        return subprocess.run(command, capture_output=True, check=True, timeout=20).stdout.decode(errors="replace")
 
     try:
-        return {"commit": git("rev-parse", "HEAD"), "dirty": bool(git("status", "--porcelain", "-uno"))}
+        state: dict[str, Any] = {"commit": git("rev-parse", "HEAD").strip()}
+        state["dirty"] = bool(git("status", "--porcelain", "-uno"))
     except (OSError, subprocess.SubprocessError):
         return None
+    plainly = ("--no-ext-diff", "--no-textconv", "--no-color", "--no-relative", "--src-prefix=a/", "--dst-prefix=b/")
+    try:
+        return state | _kept_of(git("diff", *plainly, "HEAD", "--")) if state["dirty"] else state
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("The uncommitted changes are not recorded, since git diff failed: %s", error)
+        return state
 
 
-def package_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "keepbest": __version__}
-    for name in _PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+def _kept_of(diff: str) -> dict[str, Any]:
+    """Without files whose names suggest a secret, binary ones, and the largest of those that would make it too long."""
+    kept, left_out, room = [], [], _LONGEST_DIFF
+    for part in sorted(filter(None, re.split(r"(?m)^(?=diff --git )", diff)), key=len):
+        path = part.partition("\n")[0].rpartition("b/" if '"b/' in part.partition("\n")[0] else " b/")[2].rstrip('"')
+        if SECRET_NAME.search(path.lower()) or "\nBinary files " in part or len(part) > room:
+            left_out.append(path)
+        else:
+            kept.append(part)
+            room -= len(part)
+    return {"diff": "".join(sorted(kept))} | ({"left_out": sorted(left_out)} if left_out else {})
+
+
+def package_versions(modules: Iterable[str] = ()) -> dict[str, str]:
+    """Of keepbest's own tools, of the distributions that hold these top-level modules, and of all that those need."""
+    versions = {name: version for name in _PACKAGES if (version := _version(name))}
+    waiting, seen = _distributions_of(set(modules)), {"keepbest"}
+    while waiting:
+        if (name := re.sub(r"[-_.]+", "-", waiting.pop()).lower()) not in seen and (version := _version(name)):
+            seen.add(name)
+            versions[name] = version
+            needs = (need for need in metadata.requires(name) or () if "extra" not in need.partition(";")[2])
+            waiting += [re.split(r"[^\w.-]", need)[0] for need in needs]
+    return {"python": platform.python_version(), "keepbest": __version__} | dict(sorted(versions.items()))
+
+
+def warn_of_other_versions(recorded: Mapping[str, str], what: str) -> None:
+    """A package that is absent here is evidently not needed, or else its import will say so."""
+    own = {"python": platform.python_version(), "keepbest": __version__}
+    now = {name: own.get(name) or _version(name) for name in recorded}
+    if other := [
+        f"{name} {then} (now {now[name]})" for name, then in recorded.items() if now[name] not in (None, then)
+    ]:
+        log.warning("%s was trained under other versions, so results may differ: %s.", what, listing(other, 12))
+
+
+def _distributions_of(modules: set[str]) -> list[str]:
+    """`metadata.packages_distributions` would take a second."""
+    if not modules:
+        return []
+    holds = re.compile(rf"\n(?:{'|'.join(map(re.escape, modules))})[/.\n]")
+    listings = (
+        (found, found.read_text("top_level.txt") or found.read_text("RECORD")) for found in metadata.distributions()
+    )
+    return [found.name for found, text in listings if holds.search(f"\n{text}\n") and found.name] + sorted(modules)
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except (metadata.PackageNotFoundError, ValueError):
+        return None
 
 
 def user_name() -> str | None:

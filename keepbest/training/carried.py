@@ -18,8 +18,18 @@ from keepbest.recipes.inspection import find_items, search_in
 from keepbest.recipes.loose import LOOSE_ITEM, Changes, LooseState
 from keepbest.recipes.reach import is_keepbest_file, is_library_file
 from keepbest.recipes.recipe import Recipe
+from keepbest.store.differences import differences
+from keepbest.store.records import Difference
 from keepbest.training.gradients import Gradients
-from keepbest.training.settings import Settings, check_extension, group_settings, settings_of
+from keepbest.training.overwriting import (
+    keep_new_buffers,
+    numbers_in_items,
+    numbers_of,
+    refuse_overwritten,
+    single_buffers,
+)
+from keepbest.training.retuning import Asked
+from keepbest.training.settings import Settings, check_extension, group_settings
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +43,11 @@ class Carried:
         for item in items.values():
             anchor(item)
         self._kinds = _kinds(items)
-        self._settings: Settings = settings_of(items)
+        self._asked = Asked(items, speaks=recipe.run.rank == 0)
+        self._settings: Settings = self._asked.settings
+        self._changed: dict[str, Difference] = {}
+        self._numbers: dict[str, float] = {}  # These two are as `setup` made them, where something has changed.
+        self._buffers: dict[str, float] = {}
         self._gradients = Gradients()
         self._loose: LooseState | None = None
         self._waiting: Mapping[str, Any] = {}  # Loose state that was read, until the loop starts.
@@ -48,9 +62,25 @@ class Carried:
                     "cannot take its state. Start a new run with init_from, and make each an attribute of its own."
                 )
 
-    def restored(self, loop: dict[str, Any], loose: Mapping[str, Any], step: int, total: int) -> None:
+    def expect(self, changed: Mapping[str, Difference]) -> None:
+        """Before a restore, given how the run differs from what the checkpoint was trained with."""
+        self._changed = {key: found for key, found in changed.items() if key not in ("data", "seed")}
+        if self._changed:
+            items = find_items(self._recipe)
+            self._numbers = numbers_in_items(items) | numbers_of(self._first.overwritten)
+            self._buffers = {path: buffer.item() for path, buffer in single_buffers(items).items()}
+
+    def restored(self, loop: dict[str, Any], loose: Mapping[str, Any], step: int, total: int | None) -> None:
         items, first = find_items(self._recipe), loop.get("settings", {})
-        check_extension(items, first, self._settings, step, total)
+        if self._changed:
+            settings = differences(first, self._asked.settings)  # A rate may also have changed in the code.
+            self._changed |= {
+                f"rate of self.{path}": found for path, found in settings.items() if path.endswith(".lr") and found.then
+            }
+            refuse_overwritten(self._numbers, numbers_in_items(items), self._changed)
+            keep_new_buffers(items, self._buffers, self._changed)
+            first = self._asked.take_effect(first, self._changed)
+        check_extension(items, first, self._asked.settings, step, total)
         self._settings = first or self._settings
         self._gradients.restore(items, loop.pop("gradients", {}))
         self._waiting = loose.get("entries", {})
@@ -70,7 +100,9 @@ class Carried:
             lambda: find_items(self._recipe),
             functools.partial(search_in, self._recipe),
         )
+        asked = numbers_of(self._loose.values_at(self._waiting)) if self._changed else {}
         self._loose.restore(self._waiting, self._device)
+        refuse_overwritten(asked, numbers_of(self._loose.values_at(self._waiting)) if asked else {}, self._changed)
         if self._recipe.run.rank == 0:
             self._loose.tell_of_restore()
         for name, groups in self._groups.items():  # Building a scheduler resets the learning rate.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
 import sys
@@ -12,14 +13,18 @@ from typing import Any
 
 from keepbest.checkpoint.items import LoopState
 from keepbest.checkpoint.writer import CheckpointWriter
+from keepbest.config.schema import Schedule
 from keepbest.data.batches import ExampleAxes, Layout, leaves, rows, to_device
-from keepbest.data.feed import Feed, open_feed
+from keepbest.data.feed import CountedFeed, Feed
+from keepbest.data.feeds import open_feed
 from keepbest.data.ordering import is_default
 from keepbest.data.shuffling import SHUFFLE_VERSION
 from keepbest.data.splits import Split
+from keepbest.data.streams.feed import IterableFeed
 from keepbest.distributed.agreement import refuse_drift
 from keepbest.distributed.parallel import no_gradient_sync
 from keepbest.distributed.shards import local_part
+from keepbest.distributed.weighing import Weighing
 from keepbest.errors import DivergedError, InputError
 from keepbest.evaluation.scoring import score
 from keepbest.recipes import randomness
@@ -31,6 +36,7 @@ from keepbest.recipes.recipe import Run
 from keepbest.recipes.side_files import side_files
 from keepbest.recipes.traces import Traces
 from keepbest.store.curves import Curves, Point
+from keepbest.store.manifest import Manifest
 from keepbest.store.ranking import cost
 from keepbest.training.assignment import Assignment, Ending
 from keepbest.training.carried import Carried
@@ -43,6 +49,7 @@ log = logging.getLogger(__name__)
 
 LOOP_ITEM = "keepbest-loop"  # No attribute can have this name.
 _HOPELESS_STEPS = 50
+_EVERY_EPOCH = Schedule(every_epochs=1)
 
 
 class TrainingRun(Run):
@@ -68,6 +75,7 @@ class TrainingRun(Run):
         self._stopped = self._warned_of_preemption = self._warned_of_data = self._unsaved = False
         self._validated_on: str | None = None
         self._bad_losses = 0
+        self._counted: dict[int, int] = {}  # The steps in so many epochs. Another count might come out otherwise.
         self._seconds = dict.fromkeys(("data", "compute", "validation", "saving"), 0.0)
 
     @functools.cached_property
@@ -82,49 +90,78 @@ class TrainingRun(Run):
 
     @property
     def total_steps(self) -> int:
-        return self._config.steps or (self._config.epochs or 0) * self.feed.steps_per_epoch
+        epochs = self._config.epochs or 0
+        if self._config.steps or (isinstance(self.feed, CountedFeed) and not self.feed.is_uneven):
+            return self._config.steps or self.feed.steps_in(epochs)
+        if epochs not in self._counted:
+            with self.traces.none_left(in_data=True):
+                self._counted = {epochs: self.feed.steps_in(epochs)}
+        return self._counted[epochs]
 
     @property
-    def _validation_interval(self) -> int:
-        own, per_epoch = self._config.validation, self.feed.steps_per_epoch
-        return (own and own.interval(per_epoch)) or self._config.checkpoint.interval(per_epoch) or per_epoch
+    def known_total(self) -> int | None:
+        """The last step, where that is known without counting."""
+        if self._config.steps or self._is_at_end:
+            return self._config.steps or self.step
+        left = self.feed.steps_left(self._config.epochs or 0, self.step)
+        return None if left is None else self.step + left
 
     @property
-    def _checkpoint_interval(self) -> int:
-        schedule, per_epoch = self._config.checkpoint, self.feed.steps_per_epoch
-        return schedule.interval(per_epoch) or (self.total_steps if schedule.every_minutes else per_epoch)
+    def _validation_schedule(self) -> Schedule:
+        schedules = (self._config.validation, self._config.checkpoint)
+        return next((schedule for schedule in schedules if schedule and schedule.is_given), _EVERY_EPOCH)
+
+    @property
+    def _checkpoint_schedule(self) -> Schedule:
+        schedule = self._config.checkpoint
+        return schedule if schedule.is_given or schedule.every_minutes else _EVERY_EPOCH
 
     @property
     def validation_due(self) -> bool:
-        return self._config.validates and self._is_due(self._validation_interval)
+        return self._config.validates and self._is_due(self._validation_schedule)
 
     @property
     def checkpoint_due(self) -> bool:
-        return bool(self._scores) or self._is_due(self._checkpoint_interval)
+        return bool(self._scores) or self._is_due(self._checkpoint_schedule)
+
+    def go_on_from(self, manifest: Manifest, *, unchanged: bool) -> None:
+        """Once its items are restored."""
+        counted = vars(self.loop_state).pop("counted", {})
+        self._counted = self._counted or (counted if unchanged else {})
+        self.feed.go_on_from(manifest.step, manifest.epoch or 0, vars(self.loop_state).pop("place", {}))
+        self._move_to(manifest.step)
 
     def fit(self, writer: CheckpointWriter) -> Ending:
         """Run the recipe's `fit` from the restored step, and return once all is committed."""
-        minutes, step = self._config.checkpoint.every_minutes, writer.resumed.saved.step if writer.resumed else 0
+        minutes, step = self._config.checkpoint.every_minutes, self.step
         self._writer, self._pacer = writer, Pacer(self._context.peers, writer.stop_requested, minutes and minutes * 60)
         self._item_names = set(find_items(self.recipe))
-        self._move_to(step)
         self._first_step = step + 1
+        self._weighing = Weighing(self._prepared if self.feed.is_uneven and self.world_size > 1 else ())
+        if (
+            isinstance(self.feed, IterableFeed)
+            and self._checkpoint_schedule is _EVERY_EPOCH
+            and not (self.rank or step)
+        ):
+            log.info("Saving at the end of each pass. For a long or endless stream, set checkpoint.every_steps.")
         started = time.perf_counter()
         randomness.seed_all(randomness.derive_seed(self.seed, self.rank, "fit"), self.device)
         with self._sources:
             self.recipe.fit(self)
         if self.step == step == 0 and not self._stopped:
             raise InputError("fit took no step. Loop over run.batches() in it.")
+        if self.step == step > 0 and writer.resumed is None:  # A fork that had no step left.
+            self.save()
         if self._unsaved:
             self._save()
         with self._timing("saving"):
             writer.wait()
         self._seconds["compute"] = time.perf_counter() - started - sum(self._seconds.values())
-        if self._out_of_patience and self.step < self.total_steps:
+        if self._out_of_patience and not self._is_at_end:
             metric, count = self._config.checkpoint.metric, self.loop_state.stale
             message = f"Stopped early: {metric} had not improved for {count} validations."
             return Ending("finished", message, self._seconds)
-        return Ending("stopped" if self._stopped and self.step < self.total_steps else "finished", "", self._seconds)
+        return Ending("stopped" if self._stopped and not self._is_at_end else "finished", "", self._seconds)
 
     def batches(self) -> Iterator[Any]:
         if self._writer is None:
@@ -133,28 +170,28 @@ class TrainingRun(Run):
         if self.loop_state.random is not None:  # Restored here, after whatever `fit` draws before its loop.
             randomness.set_states(self.loop_state.random, self.device)
             self.loop_state.random = None
-        source = self._sources.enter_context(contextlib.closing(self.feed.batches(self.step, self.total_steps)))
-        while self.step < self.total_steps and not (self._stopped or self._out_of_patience):
+        source = self._sources.enter_context(contextlib.closing(self.feed.batches()))
+        while not (self._is_at_end or self._stopped or self._out_of_patience):
             self.traces.before_step()
             began = time.perf_counter()
             self._batch = batch = to_device(next(source), self.device)
             self._seconds["data"] += time.perf_counter() - began
             self._move_to(self.step + 1)
-            self._unsaved = True
+            self._unsaved, self._weighing.weight = True, self.feed.weight
             yield batch
             self._end_step(self._writer)
 
     def accumulate(self, batch: Any, parts: int) -> Iterator[tuple[Any, float]]:
-        size = self._batch_size
-        most = math.ceil(size / max(parts, 1))
-        axes = self._example_axes() if most < size else None
-        for start in range(0, size, most):
-            stop = min(start + most, size)
+        size, fewest = self.feed.size, self.feed.fewest
+        # As many parts on every worker, since FSDP has them meet in each.
+        starts = range(0, fewest, math.ceil(fewest / max(parts, 1)))
+        axes = self._example_axes() if len(starts) > 1 else None
+        for start, stop in itertools.pairwise([*starts, size]):
             with no_gradient_sync(self._prepared) if stop < size else contextlib.nullcontext():
                 yield rows(batch, start, stop, size, axes), (stop - start) / size
 
     def log(self, values: Mapping[str, Any] | None) -> None:
-        self._pending.add(self.step, values)
+        self._pending.add(self.step, values, self.feed.weight if self._writer else 1)
 
     def validate(self) -> dict[str, float]:
         self._flush()
@@ -217,8 +254,8 @@ class TrainingRun(Run):
         state = vars(self.loop_state) | self.carried.for_loop_item(items)
         state["random"] = self.loop_state.random or randomness.get_states(self.device)
         if state.get("order") is None:
-            state["order"] = self.feed.rest_of_epoch(self.step)
-        return LoopState(**state)
+            state["order"] = self.feed.details()
+        return LoopState(**state, place=self.feed.place(), counted=self._counted)
 
     def _enter_loop(self, caller: FrameType) -> None:
         with randomness.preserved(self.device):
@@ -227,13 +264,13 @@ class TrainingRun(Run):
             rest = vars(self.loop_state).pop("order", None)
             if rest is not None:
                 with self.traces.none_left(in_data=True):
-                    self.feed.go_on_with(self.step, rest)
+                    self.feed.go_on_with(rest)
 
     def _example_axes(self) -> ExampleAxes:
         if is_default(self.recipe.collate):
             layout: Layout = {path: (0,) for path, leaf in leaves(self._batch).items() if hasattr(leaf, "shape")}
-            return ExampleAxes(self._batch, layout, self._batch_size)
-        return ExampleAxes(self._batch, self._layout, self._batch_size)
+            return ExampleAxes(self._batch, layout, self.feed.size)
+        return ExampleAxes(self._batch, self._layout, self.feed.size)
 
     @functools.cached_property
     def _layout(self) -> Layout:
@@ -249,11 +286,19 @@ class TrainingRun(Run):
         rule = self._config.early_stopping
         return rule is not None and self.loop_state.stale >= rule.patience
 
-    def _is_due(self, interval: int) -> bool:
-        return self.step % interval == 0 or self.step == self.total_steps
+    @property
+    def _is_at_end(self) -> bool:
+        if self._config.steps:
+            return self.step >= self._config.steps
+        return self.step > 0 and self.feed.epoch + self.feed.ends_epoch > (self._config.epochs or 0)
+
+    def _is_due(self, schedule: Schedule) -> bool:
+        by_steps = schedule.every_steps and self.step % schedule.every_steps == 0
+        by_epochs = schedule.every_epochs and self.feed.ends_epoch and self.feed.epoch % schedule.every_epochs == 0
+        return bool(by_steps or by_epochs) or self._is_at_end
 
     def _move_to(self, step: int) -> None:
-        self.step, self.epoch, self._scores = step, -(-step // self.feed.steps_per_epoch), {}
+        self.step, self.epoch, self._scores = step, self.feed.epoch, {}
 
     def _end_step(self, writer: CheckpointWriter) -> None:
         writer.raise_if_failed()
@@ -312,7 +357,7 @@ class TrainingRun(Run):
     def _report(self, *, scored: bool = False) -> None:
         if self.rank == 0:
             self._context.progress(
-                done=self.step, total=self.total_steps, unit="step", metrics=dict(self._latest), scored=scored
+                done=self.step, total=self.known_total, unit="step", metrics=dict(self._latest), scored=scored
             )
 
     @contextlib.contextmanager

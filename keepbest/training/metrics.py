@@ -20,8 +20,11 @@ class MetricBuffer:
 
     def __init__(self) -> None:
         self._values: dict[str, list[tuple[int, Any, float]]] = {}
+        self._weights: dict[int, float] = {}  # By step, where this worker's part of the batch was not the mean.
 
-    def add(self, step: int, values: Mapping[str, Any] | None) -> None:
+    def add(self, step: int, values: Mapping[str, Any] | None, weight: float = 1) -> None:
+        if weight != 1:
+            self._weights[step] = weight
         if values is None:
             return
         if not isinstance(values, Mapping):
@@ -37,18 +40,19 @@ class MetricBuffer:
         mine = {f"train_{key}": _as_floats(entries) for key, entries in self._values.items() if entries}
         for entries in self._values.values():
             entries.clear()
-        by_step: dict[str, dict[int, list[Point]]] = defaultdict(lambda: defaultdict(list))
-        for curves in peers.gather(mine):
+        by_step: dict[str, dict[int, list[tuple[Point, float]]]] = defaultdict(lambda: defaultdict(list))
+        for curves, weights in peers.gather((mine, self._weights)):
             for name, points in curves.items():
                 for point in points:
-                    by_step[name][point.step].append(point)
-        return {
-            name: [
-                Point(step, sum(p.value for p in same) / len(same), same[0].time)
-                for step, same in sorted(steps.items())
-            ]
-            for name, steps in by_step.items()
-        }
+                    by_step[name][point.step].append((point, weights.get(point.step, 1)))
+        self._weights = dict(list(self._weights.items())[-1:])  # More may be logged for the present step.
+        return {name: [_mean(same) for _, same in sorted(steps.items())] for name, steps in by_step.items()}
+
+
+def _mean(weighed: list[tuple[Point, float]]) -> Point:
+    counted = [(point, weight) for point, weight in weighed if weight] or [(weighed[0][0], 1)]
+    value = sum(point.value * weight for point, weight in counted) / sum(weight for _, weight in counted)
+    return Point(weighed[0][0].step, value, weighed[0][0].time)
 
 
 def _scalar(key: str, value: Any) -> Any:

@@ -3,6 +3,7 @@
 The rehearsal saves only its middle step. A second one resumes from there, and must come to the same last step.
 """
 
+import contextlib
 import itertools
 import statistics
 import time
@@ -16,10 +17,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from keepbest.checkpoint.items import capture
 from keepbest.checkpoint.layout import as_bytes, flattened
 from keepbest.checkpoint.writer import CheckpointWriter
-from keepbest.data.feed import IndexedFeed
+from keepbest.config.schema import Schedule
+from keepbest.data.feed import CountedFeed
+from keepbest.data.fetching import is_stream
 from keepbest.data.overlap import Overlap, overlap
 from keepbest.distributed.shards import local_part
 from keepbest.distributed.wrappers import parameter_names
+from keepbest.errors import InputError
 from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.inspection import find_items
@@ -45,7 +49,7 @@ class Notes:
     without_gradient: list[str] = field(default_factory=list)
     overlap: Overlap | None = None
     warnings: list[str] = field(default_factory=list)
-    total_steps: int = 0
+    total_steps: int | None = None  # Unknown for a stream that is too long to count.
     saves: int = 0
     seconds: float = 0  # Expected of the whole run.
 
@@ -79,7 +83,9 @@ class _Rehearsal(TrainingRun):
 
     def fit(self, writer: CheckpointWriter) -> Ending:
         notes, peers = self._notes, self._context.peers
-        notes.last = min(STEPS, self.total_steps)
+        with contextlib.suppress(InputError):
+            notes.total_steps = self.total_steps
+        notes.last = min(STEPS, notes.total_steps or STEPS)
         notes.middle = max(notes.last // 2, 1)
         with register_optimizer_step_pre_hook(self._note_gradients):
             ending = super().fit(writer)
@@ -92,13 +98,11 @@ class _Rehearsal(TrainingRun):
             never = {names[key] for key, had in self._has_gradient.items() if not had and key in names}
             notes.without_gradient = sorted(set.intersection(*peers.gather(never)))
             self._estimate()
-            if (
-                self.rank == 0
-                and self._config.validates
-                and isinstance(self.feed, IndexedFeed)
-                and not self.validation_split.is_stream
+            both = [self.feed.dataset, self.validation_split.dataset if self._config.validates else ()]
+            if self.rank == 0 and all(
+                dataset is not None and not is_stream(dataset) and len(dataset) for dataset in both
             ):
-                notes.overlap = overlap(self.feed.dataset, self.validation_split.dataset)
+                notes.overlap = overlap(*both)
             peers.gather(None)
         return ending
 
@@ -131,15 +135,23 @@ class _Rehearsal(TrainingRun):
                 self._has_gradient[id(parameter)] = had or parameter.grad is not None
 
     def _estimate(self) -> None:
-        notes, total, minutes = self._notes, self.total_steps, self._config.checkpoint.every_minutes
+        notes, total, minutes = self._notes, self._notes.total_steps or 0, self._config.checkpoint.every_minutes
         step = statistics.median([b - a for a, b in itertools.pairwise(self._clock)] or [self._seconds["compute"]])
         seconds, validations = step * total, 0
         if self._config.validates and self._validations:
-            validations, size = -(-total // self._validation_interval), self.validation_split.total or 0
+            validations, size = self._times_due(self._validation_schedule, total), self.validation_split.total or 0
             seconds += validations * self._seconds["validation"] / self._validations * max(size / SCORED_EXAMPLES, 1)
         timed = int(seconds / 60 / minutes) if minutes else 0
-        notes.saves = max(validations, -(-total // self._checkpoint_interval), timed)
-        notes.total_steps, notes.seconds = total, seconds
+        notes.saves = max(validations, self._times_due(self._checkpoint_schedule, total), timed)
+        notes.seconds = seconds
+
+    def _times_due(self, schedule: Schedule, total: int) -> int:
+        epochs = self._config.epochs or 1
+        if isinstance(self.feed, CountedFeed) and not self._config.epochs:
+            epochs = -(-total // self.feed.steps_in(1))
+        if schedule.every_steps:
+            return -(-total // schedule.every_steps)
+        return -(-epochs // schedule.every_epochs) if schedule.every_epochs else 1
 
 
 def _checksums(items: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

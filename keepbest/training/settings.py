@@ -17,8 +17,10 @@ Settings = dict[str, dict[str, Any]]  # By item, then by a path such as "0.lr".
 
 def settings_of(items: Mapping[str, Any]) -> Settings:
     """The plain values of each optimizer's groups, and of each scheduler."""
-    found = {name: _flat(item.param_groups) for name, item in items.items() if isinstance(item, Optimizer)}
-    return found | {name: _flat(item.state_dict()) for name, item in items.items() if isinstance(item, LRScheduler)}
+    found = {name: flat_values(item.param_groups) for name, item in items.items() if isinstance(item, Optimizer)}
+    return found | {
+        name: flat_values(item.state_dict()) for name, item in items.items() if isinstance(item, LRScheduler)
+    }
 
 
 def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -57,20 +59,20 @@ def keep_new_settings(
             raise _overwritten(name, f"settings ({listing(differing, 4)})")
 
 
-def check_extension(items: Mapping[str, Any], first: Settings, asked: Settings, step: int, total: int) -> None:
+def check_extension(items: Mapping[str, Any], first: Settings, asked: Settings, step: int, total: int | None) -> None:
     """After a restore. A scheduler keeps the length that it was saved with, which may not reach the new end."""
     for name, item in items.items():
         if not isinstance(item, LRScheduler):
             continue
-        state = _flat(item.state_dict())
+        state = flat_values(item.state_dict())
         length = state.get("total_steps") if isinstance(item, torch.optim.lr_scheduler.OneCycleLR) else None
-        if length and step and state["last_epoch"] * total // step > length:
+        if length and step and total and state["last_epoch"] * total // step > length:
             raise InputError(
                 f"self.{name} is a one-cycle schedule of {length} steps, which cannot be stretched to step {total}. "
                 "Train a new run, with init_from to start from this one's weights."
             )
         if name in first and first[name] != asked.get(name):
-            log.warning("self.%s keeps the schedule that it was saved with, which was made for another length.", name)
+            log.warning("self.%s keeps the schedule that it was saved with, although setup now makes another.", name)
 
 
 def _overwritten(scheduler: str, what: str) -> InputError:
@@ -80,11 +82,13 @@ def _overwritten(scheduler: str, what: str) -> InputError:
     )
 
 
-def _flat(value: Any, path: str = "") -> dict[str, Any]:
+def flat_values(value: Any, path: str = "") -> dict[str, Any]:
     if isinstance(value, torch.Tensor):
         return {path: value.item()} if value.numel() == 1 else {}
     if not isinstance(value, Mapping | list | tuple):
         return {path: value} if type(value) in (bool, int, float, str) else {}
     pairs = value.items() if isinstance(value, Mapping) else enumerate(value) if len(value) <= 100 else ()
-    parts = (_flat(inner, f"{path}.{key}".lstrip(".")) for key, inner in pairs if key not in ("params", "param_names"))
+    parts = (
+        flat_values(inner, f"{path}.{key}".lstrip(".")) for key, inner in pairs if key not in ("params", "param_names")
+    )
     return {name: inner for part in parts for name, inner in part.items()}

@@ -9,8 +9,9 @@ from typing import Any
 from mlflow.entities import Metric
 
 from keepbest.store import curves
+from keepbest.store.differences import in_brief
 from keepbest.store.location import Location
-from keepbest.store.records import Saved
+from keepbest.store.records import Saved, Start
 from keepbest.store.runs import StoredCheckpoint, StoredRun, run_journal
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import models as mlflow_models
@@ -86,6 +87,7 @@ class RunMirror:
             "keepbest.best": run.best and run.best.uri,
             "keepbest.latest": run.latest and run.latest.uri,
             "keepbest.parent": start.parent and start.parent.uri,
+            "keepbest.changes": "; ".join(_changes(run))[:4900] or None,
             "prefect.flow_run": start.flow_run and start.flow_run.id,
             "mlflow.user": start.user,
             "mlflow.source.name": start.code and str(start.code),
@@ -120,7 +122,9 @@ class RunMirror:
             model = self.models.get(saved.id) or mlflow_models.find_models(self._mlflow, self.mlflow_run, saved.id).get(
                 saved.id
             )
-            model = model or mlflow_models.create_model(self._mlflow, self.mlflow_run, checkpoint, params_of(run))
+            model = model or mlflow_models.create_model(
+                self._mlflow, self.mlflow_run, checkpoint, _params(checkpoint.start, checkpoint.params)
+            )
             if str(model.status) != "READY":
                 self._log_scores(saved, model.model_id)
                 model = mlflow_models.complete_model(self._mlflow, self.mlflow_run, checkpoint, model)
@@ -157,8 +161,22 @@ class RunMirror:
 
 
 def params_of(run: StoredRun) -> dict[str, str]:
-    """What cannot change under one run's name. The recipe's own parameters keep their plain names."""
-    start, params = run.start, mlflow_names.flat(run.state.params or {})
+    """What the run began with, since MLflow's cannot change. Each logged model has those of its own checkpoint."""
+    first = next((change for change in run.state.changes if change.start), None)
+    return (
+        _params(run.start_at(first.start), first.params)
+        if first and first.start
+        else _params(run.start, run.state.params)
+    )
+
+
+def _changes(run: StoredRun) -> list[str]:
+    return [f"after step {change.step}: {in_brief(change.what)}" for change in run.state.changes]
+
+
+def _params(start: Start, given: dict[str, Any] | None) -> dict[str, str]:
+    """The recipe's own parameters keep their plain names."""
+    params = mlflow_names.flat(given or {})
     fixed = {"batch_size": start.config.get("batch_size"), "seed": start.seed, "recipe": start.code and start.code.name}
     return params | {
         f"config.{name}" if name in params else name: str(value) for name, value in fixed.items() if value is not None
@@ -170,8 +188,9 @@ def _note(run: StoredRun) -> str:
     lines = (
         [markdown.link(f"Prefect flow run {start.flow_run.name}", start.flow_run.url or "")] if start.flow_run else []
     )
-    places = {"Best": run.best, "Latest": run.latest, "Started from": start.parent}
+    places = {"Best": run.best, "Latest": run.latest, "Forked from" if run.state.fork else "Started from": start.parent}
     lines += [f"{label}: {markdown.code(place.uri)}" for label, place in places.items() if place]
+    lines += [markdown.text(f"Changed {change}") for change in _changes(run)]
     if run.state.message:
         lines.append(markdown.text(run.state.message.splitlines()[-1][:300]))
     return "\n\n".join(lines)[:7900]

@@ -109,7 +109,8 @@ class LiveArtifacts(logging.Handler):
                 self._recorded[key] = checkpoint.saved.id
 
     def _record_progress(self, done: int, total: int | None) -> None:
-        percent, description = min(100.0, 100 * done / (total or 1)), f"Step {done} of {total}"
+        percent = min(100.0, 100 * done / total) if total else 0.0
+        description = f"Step {done} of {total}" if total else f"Step {done}"
         if self._bar is None:
             self._bar = artifacts.create_progress_artifact(percent, description=description)  # type: ignore[assignment]
         else:

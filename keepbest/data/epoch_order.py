@@ -1,0 +1,54 @@
+"""The order of one epoch of a map-style data set: a shuffle, or what `sample_order` gives."""
+
+from collections.abc import Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from keepbest.data.shuffling import shuffled
+from keepbest.errors import InputError
+from keepbest.recipes import randomness
+from keepbest.recipes.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Order:
+    indices: np.ndarray
+    ends: np.ndarray | None = None  # Of the batches, where the recipe has made them.
+
+    def end_of_batch(self, start: int, batch_size: int) -> int | None:
+        """None if there is no further batch."""
+        if self.ends is None:
+            return start + batch_size if start + batch_size <= len(self.indices) else None
+        at = int(np.searchsorted(self.ends, start, "right"))
+        return int(self.ends[at]) if at < len(self.ends) else None
+
+
+def order_of(recipe: Recipe, length: int, run_seed: int, epoch: int) -> Order:
+    seed = randomness.derive_seed(run_seed, "order", epoch)
+    with randomness.preserved():
+        randomness.seed_all(seed)
+        given: Any = recipe.sample_order(epoch, torch.Generator().manual_seed(seed))
+        if given is None:
+            return Order(shuffled(length, run_seed, epoch))
+        if not isinstance(given, torch.Tensor | np.ndarray):  # A generator may fill one list again and again.
+            given = [list(entry) if isinstance(entry, list) else entry for entry in given]
+    advice = f"sample_order must return whole numbers from 0 to {length - 1}, or a list of them for each batch."
+    try:
+        if len(given) and _is_batch(given[0]):
+            batches = [np.asarray(batch) for batch in given if len(batch)]
+            order = Order(np.concatenate(batches), np.cumsum([*map(len, batches)]))
+        else:
+            order = Order(np.asarray(given))
+    except (TypeError, ValueError):
+        raise InputError(advice) from None
+    found = order.indices
+    if found.ndim != 1 or found.dtype.kind not in "iu" or not found.size or found.min() < 0 or found.max() >= length:
+        raise InputError(advice)
+    return order
+
+
+def _is_batch(entry: Any) -> bool:
+    return isinstance(entry, Sized) and getattr(entry, "ndim", 1) > 0

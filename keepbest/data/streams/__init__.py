@@ -1,0 +1,1 @@
+"""Data sets that can only be iterated: reading them, dividing them, and finding a place in them again."""
