@@ -1,5 +1,6 @@
 """Every test gets a home folder of its own, and nothing that it starts may leave this machine."""
 
+import gc
 import os
 import shutil
 import uuid
@@ -15,6 +16,10 @@ S3_SERVERS = ["moto", *(["minio"] if shutil.which("minio") else [])]
 
 def pytest_report_header():
     return f"S3 servers: {', '.join(S3_SERVERS)}"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each inline job collects garbage, which need not go through every imported library.
 
 
 def pytest_runtest_setup(item):

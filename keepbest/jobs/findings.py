@@ -59,9 +59,13 @@ def of_scoring(whole: Notes, scored: AtTwoSizes) -> Iterator[Finding]:
             "Make each example's value depend on that example alone. Look for a mean or a normalisation over the "
             "batch, padding that is not masked, or a module that eval_step puts in training mode.",
         )
-    for name, value in whole.scores.items():
-        if name in first and name not in scored.differing and not is_near(value, first[name], scored.tolerance):
-            yield Finding(
-                f"{name} was {value:.6g} in validation, and is {first[name]:.6g} when that checkpoint is evaluated.",
-                "An evaluation runs setup and not setup_training. Make all that eval_step reads in setup, as items.",
-            )
+    moved = [
+        f"{name} was {value:.6g} in validation, and is {first[name]:.6g}"
+        for name, value in whole.scores.items()
+        if name in first and name not in scored.differing and not is_near(value, first[name], scored.tolerance)
+    ]
+    if moved:
+        yield Finding(
+            f"{'; '.join(moved)} when that checkpoint is evaluated.",
+            "An evaluation runs setup and not setup_training. Make all that eval_step reads in setup, as items.",
+        )
