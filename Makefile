@@ -11,6 +11,7 @@ demo: .venv/installed
 	$(BIN)/keepbest demo
 
 test: .venv/dev-installed
+	$(BIN)/python -m compileall -q keepbest flows tasks  # The tests start hundreds of processes.
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev-installed

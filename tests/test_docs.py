@@ -65,7 +65,7 @@ def test_the_page_on_data(project):
         (project.folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     collate = "    def collate(self, rows): return super().collate([r | {'x': torch.tensor(r['x'])} for r in rows])"
     lines = lines.replace("json.loads", "__import__('json').loads").replace('f"{', f'f"{project.folder}/{{')
-    assert project.train(recipe=project.add(lines + collate)).state.step == 6
+    assert project.train(recipe=project.add(f"{lines}\n{collate}")).state.step == 6
     assert project.train(run="b", recipe=project.add(f"{budget}\n    lengths = [200] * 62")).state.step == 8
 
 

@@ -107,7 +107,7 @@ def test_a_changed_recipe_warns_and_the_stored_copy_needs_no_project(project, sa
     project.train(recipe=project.add("    pass"))  # It imports toy.py, which must be stored with it.
     expected = project.evaluate().record.metrics
     with (project.folder / "toy.py").open("a") as file:
-        file.write("# Edited.\n")
+        file.write("EDITED = True\n")
     project.evaluate()
     assert "has changed since toy/first was trained" in said()
 
