@@ -22,6 +22,7 @@ from keepbest.jobs.planning import (
 )
 from keepbest.jobs.spec import Job
 from keepbest.store.evaluations import StoredEvaluation
+from keepbest.store.location import survives_forks
 from keepbest.store.runs import run_folder
 from keepbest.system import logs
 from keepbest.system.backlog import note_run
@@ -142,7 +143,7 @@ def _run_here(job: Job) -> dict[str, Any]:
     if job.cluster:
         log.info("Running on this machine, not on the cluster that the config names.")
     stops = Stops()
-    with left_as_it_was(), InlineExecutor(stops) as executor:
+    with left_as_it_was(), InlineExecutor(stops, may_fork=survives_forks(job.model_dump_json())) as executor:
         if needs_ray_data(job, executor):
             from keepbest.launch.running import run_job
 

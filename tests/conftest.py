@@ -12,10 +12,11 @@ from tests.support.isolation import isolate
 isolate()
 
 S3_SERVERS = ["moto", *(["minio"] if shutil.which("minio") else [])]
+AZURE_SERVERS = ["azurite"] if shutil.which("azurite-blob") else []
 
 
 def pytest_report_header():
-    return f"S3 servers: {', '.join(S3_SERVERS)}"
+    return f"Object stores: {', '.join(S3_SERVERS + AZURE_SERVERS)}"
 
 
 def pytest_collection_finish():
@@ -37,19 +38,22 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def s3_servers(tmp_path_factory):
-    from tests.support.s3 import Servers
+def servers(tmp_path_factory):
+    from tests.support.buckets import Servers
 
     with Servers(tmp_path_factory.mktemp("s3")) as servers:
         yield servers
 
 
 def _bucket(kind, request, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", request.getfixturevalue("s3_servers").url(kind))
-    return f"s3://keepbest/{uuid.uuid4().hex[:8]}"
+    from tests.support.buckets import point_at
+
+    scheme = "az" if kind == "azurite" else "s3"
+    point_at(request.getfixturevalue("servers").url(kind), scheme, monkeypatch)
+    return f"{scheme}://keepbest/{uuid.uuid4().hex[:8]}"
 
 
-@pytest.fixture(params=["folder", *S3_SERVERS])
+@pytest.fixture(params=["folder", *S3_SERVERS, *AZURE_SERVERS])
 def storage(request, tmp_path, monkeypatch):
     """An empty store of each kind."""
     return str(tmp_path / "store") if request.param == "folder" else _bucket(request.param, request, monkeypatch)
@@ -57,17 +61,25 @@ def storage(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def bucket(request, monkeypatch):
-    """An empty store on one S3 server: MinIO where it is installed."""
-    return _bucket(S3_SERVERS[-1], request, monkeypatch)
+    """An empty store on one server of each protocol, or of the one that the mark `on` names."""
+    return _bucket(request.param, request, monkeypatch)
+
+
+def pytest_generate_tests(metafunc):
+    if "bucket" in metafunc.fixturenames:
+        kinds, only = {"s3": S3_SERVERS[-1:], "azure": AZURE_SERVERS}, metafunc.definition.get_closest_marker("on")
+        metafunc.parametrize("bucket", kinds[only.args[0]] if only else kinds["s3"] + kinds["azure"], indirect=True)
 
 
 @pytest.fixture
 def proxy(bucket, monkeypatch):
     """Stands between keepbest and `bucket`, to record requests and to fail them."""
-    from tests.support.s3 import Proxy
+    from tests.support.buckets import Proxy, point_at
 
-    with Proxy(os.environ["AWS_ENDPOINT_URL"]) as running:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", running.url)
+    scheme = bucket.partition(":")[0]
+    endpoint = os.environ["AZURE_STORAGE_ENDPOINT" if scheme == "az" else "AWS_ENDPOINT_URL"]
+    with Proxy(endpoint.removesuffix("/keepbest")) as running:
+        point_at(running.url, scheme, monkeypatch)
         yield running
 
 

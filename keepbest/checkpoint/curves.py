@@ -56,6 +56,10 @@ class Watcher(threading.Thread):
         started = written = time.monotonic()
         while not self._done.wait(0.1 if self._marker.is_local else 1.0):
             try:
+                if (
+                    self._marker.is_local
+                ):  # NFS remembers for a minute that a name is absent, unless its folder is read.
+                    self._marker.parent.names()
                 if self._marker.read_if_present() is not None:
                     self.stop_requested.set()
                 # Often at first, for whoever is watching; once a minute in the end, to keep files few.

@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keepbest.data.splits import share_of
-from keepbest.errors import InputError
+from keepbest.errors import InputError, StoreError
 from keepbest.store.location import Location
 
 
@@ -22,9 +21,9 @@ def list_parquet(source: Location) -> dict[str, int]:
         try:
             with _open(uri) as file:
                 counts[uri] = file.metadata.num_rows
-        except (FileNotFoundError, IsADirectoryError):
-            raise InputError(f"There is no Parquet file at or below {source}.") from None
-        except (OSError, pa.ArrowException) as error:
+        except (StoreError, OSError, pa.ArrowException) as error:
+            if isinstance(error.__cause__ or error, FileNotFoundError | IsADirectoryError):
+                raise InputError(f"There is no Parquet file at or below {source}.") from None
             raise InputError(f"Cannot read {uri} as Parquet: {error}") from None
     if not sum(counts.values()):
         raise InputError(f"{source} has no rows.")
@@ -88,8 +87,7 @@ def _array(row: Any) -> Any:
 
 @contextlib.contextmanager
 def _open(uri: str) -> Iterator[Any]:
-    filesystem, path = fsspec.url_to_fs(uri, skip_instance_cache=True)
-    with filesystem.open(path, "rb") as file:
+    with Location(uri).open() as file:
         yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
 
 

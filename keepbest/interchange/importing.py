@@ -2,14 +2,13 @@
 
 import contextlib
 import logging
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import fsspec
-
 from keepbest.checkpoint.items import capture
-from keepbest.errors import InputError, did_you_mean, listing
+from keepbest.errors import InputError, MissingFileError, did_you_mean, listing
 from keepbest.interchange.sources import Reader, find_checkpoints
 from keepbest.own_loop.run_writer import folder_of, open_run
 from keepbest.store.location import Location, absolute_uri
@@ -70,11 +69,19 @@ def _on_this_machine(source: Location) -> Iterator[Path]:
             raise InputError(f"There is no file or folder {source}.")
         yield Path(source.uri)
         return
-    is_folder = bool(source.first_names())  # Also explains a wrong bucket or credentials.
+    paths = source.walk()  # Also explains a wrong bucket or credentials.
     with tempfile.TemporaryDirectory() as folder:
-        filesystem, remote = fsspec.url_to_fs(source.uri, skip_instance_cache=True)
-        try:
-            filesystem.get(remote, copy := f"{folder}/{source.name}", recursive=is_folder)
-        except FileNotFoundError:
-            raise InputError(f"There is no file or folder {source}.") from None
-        yield Path(copy)
+        copy = Path(folder, source.name)
+        files = {copy / path: source / path for path in paths if not {"..", ""} & set(path.split("/"))} or {
+            copy: source
+        }
+        folders = {parent for local in files for parent in local.parents}
+        for local, remote in files.items():
+            if local not in folders:  # Some tools mark a folder with an empty file.
+                local.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    with remote.open() as theirs, local.open("wb") as ours:
+                        shutil.copyfileobj(theirs, ours, 2**25)
+                except MissingFileError:
+                    raise InputError(f"There is no file or folder {remote}.") from None
+        yield copy

@@ -59,13 +59,13 @@ def is_here(owner: Owner) -> bool:
 
 
 def is_alive(run: Location, owner: Owner) -> bool:
-    if is_here(owner) and not _process_exists(owner):
+    if is_here(owner) and not process_exists(owner):
         return False
     heartbeat = last_beat(run, owner)
     return time.time() < heartbeat.time + heartbeat.lease
 
 
-def _process_exists(owner: Owner) -> bool:
+def process_exists(owner: Owner) -> bool:
     try:
         process = psutil.Process(owner.pid)
         same = abs(process.create_time() - owner.process_start) < 2  # Ids are reused.

@@ -3,22 +3,26 @@
 import contextlib
 import errno
 import functools
+import importlib.util
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 from urllib.parse import unquote
 
 import fsspec
 
 from keepbest.errors import AccessDeniedError, InputError, MissingFileError, StoreError
-from keepbest.store.backends.base import Backend, Chunks
+from keepbest.store.backends.base import WRITABLE, Backend, Chunks
 from keepbest.store.backends.local import LocalBackend
 from keepbest.system.home import default_storage
 from keepbest.system.variables import expand_variables
 
 MAX_DOCUMENT_BYTES = 2**30
+
+_EXTRAS = {"az": "azure", "abfs": "azure", "abfss": "azure", "gs": "gcs", "gcs": "gcs"}  # By scheme.
 
 
 def absolute_uri(given: str | os.PathLike[str], base: Path | None = None) -> str:
@@ -46,22 +50,27 @@ def _spelled_out(text: str, base: Path | None) -> str:
     scheme, separator, rest = text.partition("://")
     scheme = scheme.lower()
     if not separator:
-        if re.match(r"s3a?:", text, re.IGNORECASE):
-            raise InputError(f'"{text}" is not a complete address. Write it as s3://bucket/prefix.')
+        if meant := re.match(rf"(s3)a?:|({'|'.join(_EXTRAS)}):/", text, re.IGNORECASE):
+            raise InputError(f'"{text}" is not a complete address. Write it as {meant[1] or meant[2]}://bucket/prefix.')
         return os.path.abspath((base or Path.cwd()) / os.path.expanduser(text))
     if scheme == "file":
         return _spelled_out(unquote(rest.removeprefix("localhost")), base)
-    if re.match(r"[^/]*:[^/]*@", rest):
+    if re.match(r"[^/]*:[^/]*@", rest) or (scheme in _EXTRAS and re.search(r"[?&]sig=", rest)):
         raise InputError(
             f"The {scheme}:// address holds a password, which would be recorded with every run. "
             "Give credentials in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         )
-    if scheme in ("s3", "s3a"):
+    if (scheme := "s3" if scheme == "s3a" else scheme) in ("s3", *_EXTRAS):
         parts = [part for part in rest.split("/") if part]
         if not parts or {".", ".."} & set(parts):
-            raise InputError(f'"{text}" is not a usable S3 address. Write it as s3://bucket/prefix.')
-        return "s3://" + "/".join(parts)
+            raise InputError(f'"{text}" is not a usable address. Write it as {scheme}://bucket/prefix.')
+        return f"{scheme}://" + "/".join(parts)
     return f"{scheme}://{rest.rstrip('/')}"
+
+
+def survives_forks(text: str) -> bool:
+    """Whether a forked process could use every address in a text."""
+    return not re.search(rf"\b({'|'.join(_EXTRAS)})://", text, re.IGNORECASE)
 
 
 def open_storage(given: str | os.PathLike[str] | None = None) -> "Location":
@@ -121,6 +130,10 @@ class Location:
         with self._using("read") as backend:
             return backend.read_into(self.uri, buffers)
 
+    def open(self) -> IO[bytes]:
+        with self._using("read") as backend:
+            return backend.open(self.uri)
+
     def names(self) -> list[str]:
         with self._using("list") as backend:
             return backend.names(self.uri)
@@ -166,7 +179,7 @@ class Location:
     def _using(self, verb: str) -> Iterator[Backend]:
         scheme = "file" if self.is_local else self.uri.partition("://")[0]
         # s3fs is not fork-safe and reads its settings once, so each process and setting gets its own.
-        settings = tuple(map(os.environ.get, _S3_SETTINGS)) if scheme == "s3" else ()
+        settings = tuple(map(os.environ.get, _SETTINGS)) if scheme != "file" else ()
         try:
             yield _backend(scheme, os.getpid(), settings)
         except OSError as error:
@@ -176,7 +189,11 @@ class Location:
             raise kind(f"Cannot {verb} {self}: {error.strerror or error}.") from error
 
 
-_S3_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE")
+_SETTINGS = (
+    *("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"),
+    *(f"AZURE_STORAGE_{name}" for name in ("ENDPOINT", "ACCOUNT_NAME", "ACCOUNT_KEY", "CONNECTION_STRING")),
+    "GOOGLE_APPLICATION_CREDENTIALS",
+)
 
 
 @functools.cache
@@ -187,7 +204,13 @@ def _backend(scheme: str, pid: int, settings: tuple[str | None, ...]) -> Backend
         from keepbest.store.backends.s3 import S3Backend  # Half a second of imports that a folder does not need.
 
         return S3Backend()
+    if scheme in _EXTRAS and importlib.util.find_spec("obstore"):
+        from keepbest.store.backends.blobs import BlobBackend
+
+        return BlobBackend(is_google=_EXTRAS[scheme] == "gcs")
+    install = f'Run: pip install "keepbest[{_EXTRAS[scheme]}]".' if scheme in _EXTRAS else None
     try:
-        return Backend(fsspec.filesystem(scheme))
+        return Backend(fsspec.filesystem(scheme), install)
     except (ImportError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot open {scheme}:// addresses: {error}. Use a folder or s3://bucket/prefix.") from None
+        reason = f". {install}" if install else f": {error}. {WRITABLE}"
+        raise InputError(f"Cannot open {scheme}:// addresses{reason}") from None

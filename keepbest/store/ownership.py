@@ -47,7 +47,7 @@ def check_writable(folder: Location) -> None:
         made.remove_if_empty()
     if overwritten:
         raise InputError(
-            f"The server behind {folder} ignores If-None-Match, so two writers could overwrite each other. "
+            f"The server behind {folder} ignores If-None-Match or its like, so two writers could overwrite each other. "
             "Use AWS S3, a recent MinIO, or a folder."
         )
 
@@ -57,7 +57,7 @@ def check_reachable(folder: Location, token: str, rank: int) -> None:
     if not start_file(folder, token).exists():
         raise InputError(
             f"Worker {rank} on {socket.gethostname()} cannot see {folder}, which the driver has just written. "
-            "Use S3 as the storage, or a folder that every node mounts at the same path."
+            "Use a bucket as the storage, or a folder that every node mounts at the same path."
         )
     check_writable(folder)
 

@@ -175,6 +175,7 @@ class Start(Document):
     packages: dict[str, str] = {}
     user: str | None = None
     flow_run: FlowRun | None = None
+    heeds_quota: bool = False  # Whether its threads were counted from a container's CPU quota.
 
     @property
     def recipe(self) -> Code | None:

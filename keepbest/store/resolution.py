@@ -47,7 +47,7 @@ def follow(link: Link) -> StoredCheckpoint:
     if run is None:
         raise InputError(
             f"{socket.gethostname()} cannot see the run at {address.run}. "
-            "On a cluster, use S3 as the storage, or a folder that every node mounts at the same path."
+            "On a cluster, use a bucket as the storage, or a folder that every node mounts at the same path."
         )
     for saved in run.state.kept:  # Reading one that is marked as damaged shows whether it still is.
         if saved.id == link.id:

@@ -133,6 +133,7 @@ class StoredRun:
             "best": best.to_json() if best else None,
             "latest": latest.to_json() if latest else None,
             "seconds": self.state.seconds,
+            "attempts": [found.model_dump(include={"number", "from_step", "workers"}) for found in self.state.attempts],
             "fork": self.state.fork and self.state.fork.model_dump(mode="json"),
             "changes": [
                 found.model_dump(mode="json", include={"step", "time", "what"}) for found in self.state.changes

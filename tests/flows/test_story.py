@@ -76,6 +76,7 @@ def on_a_terminal(*arguments):
     return process.returncode, screen.decode()
 
 
+@pytest.mark.on("s3")
 def test_a_colleague_with_nothing_but_read_access_to_s3_evaluates_it(project, bucket, proxy, tmp_path):
     status, screen = on_a_terminal("train", project.config, "workers=2", f"storage={bucket}")
     assert status == 0 and "━" in screen and "toy/first finished at step 20" in screen, screen

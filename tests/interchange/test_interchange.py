@@ -72,7 +72,7 @@ def test_steps_scores_and_optimizers_come_along(tmp_path):
     assert "exists already" in cli("import", tmp_path / "all.tar", "toy/first").err
 
 
-def test_safetensors_from_s3(bucket):
+def test_safetensors_from_a_bucket(bucket):
     (Location(bucket) / "old/w.safetensors").write([safetensors.torch.save(state := nn.Linear(2, 1).state_dict())])
     for run, path in [("file", "old/w.safetensors"), ("folder", "old")]:
         assert cli("import", f"{bucket}/{path}", f"toy/{run}").status == 0

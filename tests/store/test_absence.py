@@ -79,6 +79,7 @@ def test_a_mistake_is_refused(store, ref, message):
         parent(store, ref)
 
 
+@pytest.mark.on("s3")
 def test_a_store_that_cannot_be_asked_is_not_an_empty_one(bucket, monkeypatch):
     with pytest.raises(InputError, match="does not exist"):
         parent("s3://no-such-bucket/prefix", "digits@best")

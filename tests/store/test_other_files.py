@@ -10,20 +10,23 @@ import pytest
 from torch import nn
 
 import keepbest
+from keepbest.checkpoint.curves import Watcher
 from keepbest.errors import AccessDeniedError, InputError, KeepbestError, StoreError, SupersededError
 from keepbest.jobs import predict
 from keepbest.launch.lease import Lease
 from keepbest.own_loop.run_writer import folder_of
 from keepbest.store import pins, resolution
 from keepbest.store.aliases import Alias, Verdict
+from keepbest.store.backends.local import LocalBackend
 from keepbest.store.curves import Point, write_segment
 from keepbest.store.evaluations import Evaluation, evaluations_of, keep_evaluation
+from keepbest.store.liveness import stop_file
 from keepbest.store.location import Location
 from keepbest.store.ownership import Claim, check_writable
 from keepbest.store.records import Code, Link, Start
 from keepbest.store.runs import read_run
 from tests.store.test_writers import intercepting
-from tests.support.commands import cli
+from tests.support.commands import cli, eventually
 from tests.support.stores import Writer, steps, tensor_file, unreferenced_files, write_run
 
 YES = Verdict(promoted=True, reason="Better.")
@@ -271,3 +274,22 @@ def test_an_extension_that_commits_nothing_leaves_the_run_finished_as_it_was(tmp
     writer.save(0.4)
     writer.claim.give_up(outcome, "")
     assert (read_run(writer.folder).status, writer.attempt.attempt) == (outcome, 3)
+
+
+def test_a_stop_is_seen_where_an_absent_name_is_remembered_until_its_folder_is_read(tmp_path, monkeypatch):
+    """As an NFS client does."""
+    absent, read, names = set(), LocalBackend.read, LocalBackend.names
+
+    def remembering(backend, uri, limit):
+        if uri in absent or not os.path.exists(uri):
+            absent.add(uri)
+            raise FileNotFoundError(uri)
+        return read(backend, uri, limit)
+
+    monkeypatch.setattr(LocalBackend, "read", remembering)
+    monkeypatch.setattr(LocalBackend, "names", lambda backend, uri: (names(backend, uri), absent.clear())[0])
+    (watcher := Watcher(Location(str(tmp_path)), "token", None)).start()
+    eventually(lambda: absent)
+    stop_file(Location(str(tmp_path)), "token").replace(b"stop")
+    assert watcher.stop_requested.wait(2)
+    watcher.close()

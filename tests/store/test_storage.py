@@ -142,11 +142,13 @@ def test_a_variable_in_an_address_is_expanded_unless_something_is_stored_under_t
     assert absolute_uri(storage + "/${WHO}/toy") == storage + "/${WHO}/toy"
 
 
+@pytest.mark.on("s3")
 def test_a_missing_bucket_is_named(bucket):
     with pytest.raises(InputError, match='bucket "no-such-bucket" does not exist'):
         check_writable(Location("s3://no-such-bucket/prefix"))
 
 
+@pytest.mark.on("s3")
 def test_missing_credentials_are_explained(bucket, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
@@ -160,10 +162,10 @@ def test_an_endpoint_that_never_answered_is_bad_input(monkeypatch):
         keepbest.resolve("toy", "s3://keepbest/prefix")
 
 
-def test_a_server_that_ignores_conditions_is_not_written_to(s3_servers, monkeypatch):
-    from tests.support.s3 import Proxy
+def test_a_server_that_ignores_conditions_is_not_written_to(servers, monkeypatch):
+    from tests.support.buckets import Proxy
 
-    with Proxy(s3_servers.url("moto")) as proxy:
+    with Proxy(servers.url("moto")) as proxy:
         proxy.rule = lambda method, path: "ignore conditions"
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         with pytest.raises(InputError, match="ignores If-None-Match"):

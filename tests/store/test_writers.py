@@ -184,7 +184,7 @@ def test_a_disk_that_fills_names_the_path_and_spares_the_first_checkpoint(projec
     assert (run.status, steps(run), run.latest.verify(), unreferenced_files(run)) == ("failed", [10], [], set())
 
 
-def test_s3_that_is_busy_twice_is_retried_and_one_that_stays_busy_fails_clearly(bucket, proxy, monkeypatch):
+def test_a_store_that_is_busy_twice_is_retried_and_one_that_stays_busy_fails_clearly(bucket, proxy, monkeypatch):
     writer = Writer(bucket)
     verdicts = iter([503, 503])
     proxy.rule = lambda method, path: next(verdicts, None) if "safetensors" in path else None
@@ -192,7 +192,7 @@ def test_s3_that_is_busy_twice_is_retried_and_one_that_stays_busy_fails_clearly(
 
     monkeypatch.setenv("KEEPBEST_STORE_RETRY_SECONDS", "0.3")
     proxy.rule = lambda method, path: 503 if "manifest" in path else None
-    with pytest.raises(StoreError, match=r"Cannot write s3://.*manifest.*503 SlowDown \(tried \d+ times\)"):
+    with pytest.raises(StoreError, match=rf"Cannot write {bucket}/.*manifest.*503 SlowDown \(tried \d+ times\)"):
         writer.save(0.4)
     proxy.rule = lambda method, path: None
     assert steps(writer.claim.finish("failed")) == [1]
@@ -200,7 +200,7 @@ def test_s3_that_is_busy_twice_is_retried_and_one_that_stays_busy_fails_clearly(
 
 def test_a_store_that_refuses_deletes_costs_one_warning(project, bucket, proxy, said):
     project.storage = bucket
-    proxy.rule = lambda method, path: 403 if method == "DELETE" else None
+    proxy.rule = lambda method, path: 403 if method in ("DELETE", "POST") else None  # On Azure, a delete is a batch.
     run = project.train(params__losses=[0.4, 0.3, 0.2], epochs=3, checkpoint__keep_best=1, checkpoint__keep_last=1)
     assert (run.status, steps(run)) == ("finished", [30])
     assert 1 <= said().count("could not be removed") <= 2  # Once while training, and once in the last sweep.
@@ -235,5 +235,5 @@ def test_a_reader_who_may_not_write_goes_on_without_a_pin_and_is_told_if_it_lose
 def test_a_worker_that_cannot_see_the_drivers_folder_is_refused(tmp_path):
     writer = Writer(tmp_path / "seen")
     check_reachable(writer.folder, writer.claim.token, 0)
-    with pytest.raises(InputError, match=r"Worker 1 on .* cannot see .*Use S3 .* every node mounts"):
+    with pytest.raises(InputError, match=r"Worker 1 on .* cannot see .*Use a bucket .* every node mounts"):
         check_reachable(Location(str(tmp_path / "its own disk")), writer.claim.token, 1)

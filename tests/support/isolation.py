@@ -1,12 +1,20 @@
 """An environment in which nothing reaches a user's own services, or anything off this machine."""
 
+import json
 import os
 
 from keepbest.services.addresses import keep_libraries_quiet
 
 
+def google_account(url):
+    """One that asks nobody for a token."""
+    blank = dict.fromkeys(("client_email", "private_key", "private_key_id"), "")
+    return json.dumps(blank | {"gcs_base_url": url, "disable_oauth": True})
+
+
 def isolate():
-    for name in [name for name in os.environ if name.startswith(("AWS_", "KEEPBEST_", "MLFLOW_", "PREFECT_", "RAY_"))]:
+    prefixes = ("AWS_", "AZURE_", "GOOGLE_", "KEEPBEST_", "MLFLOW_", "PREFECT_", "RAY_", "SLURM_")
+    for name in [name for name in os.environ if name.startswith(prefixes)]:
         del os.environ[name]
     os.environ.update(
         AWS_ACCESS_KEY_ID="keepbest-test",
@@ -16,6 +24,14 @@ def isolate():
         AWS_ENDPOINT_URL="http://127.0.0.1:1",
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        # Without a key, each of these clients would ask its cloud's metadata address for one.
+        AZURE_STORAGE_ACCOUNT_NAME="keepbest",
+        AZURE_STORAGE_ACCOUNT_KEY="a2VlcGJlc3QtdGVzdC1zZWNyZXQ=",
+        AZURE_STORAGE_ENDPOINT="http://127.0.0.1:1/keepbest",
+        AZURE_MSI_ENDPOINT="http://127.0.0.1:1",
+        GOOGLE_SERVICE_ACCOUNT_KEY=google_account("http://127.0.0.1:1"),
+        GCE_METADATA_HOST="127.0.0.1:1",
+        GCE_METADATA_IP="127.0.0.1:1",
         PREFECT_PROFILES_PATH="/nonexistent/profiles.toml",
         KERAS_BACKEND="torch",
     )

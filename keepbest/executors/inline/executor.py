@@ -2,7 +2,6 @@
 
 import bdb
 import contextlib
-import math
 import os
 import tempfile
 from typing import TypeVar
@@ -27,8 +26,9 @@ _LAST_WORDS_SECONDS = 2
 
 
 class InlineExecutor(Executor):
-    def __init__(self, stops: Stops | None = None) -> None:
+    def __init__(self, stops: Stops | None = None, *, may_fork: bool = True) -> None:
         super().__init__(stops)
+        self._may_fork = may_fork
         self._in_new_processes = False
 
     def renew(self) -> None:
@@ -50,7 +50,9 @@ class InlineExecutor(Executor):
             stack.enter_context(left_as_it_was())
             os.environ["KEEPBEST_SCRATCH"] = folder
             plan = Plan(work, code.bundle, settled, os.path.join(folder, "meeting"), _take_gpus(settled, stack))
-            others = Processes(plan, code, range(here, settled.workers), fresh=self._in_new_processes)
+            others = Processes(
+                plan, code, range(here, settled.size), fresh=self._in_new_processes or not self._may_fork
+            )
             stack.callback(others.end)
             others.start()
             if here and not others.failures:
@@ -87,5 +89,4 @@ def _take_gpus(resources: Resources, stack: contextlib.ExitStack) -> list[int]:
     names = gpus.visible()
     taken = gpus.take(names, gpus.needed(resources), resources.timeouts.startup_seconds)
     stack.callback(gpus.release, taken)
-    sharing = math.floor(1 / resources.gpus_per_worker + 1e-9)
-    return [names.index(taken[rank // sharing]) for rank in range(resources.workers)]
+    return [names.index(taken[rank // gpus.sharing(resources)]) for rank in range(resources.size)]

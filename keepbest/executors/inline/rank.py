@@ -34,7 +34,7 @@ class Plan:
 @contextlib.contextmanager
 def joined(plan: Plan, rank: int, progress: Callable[..., None]) -> Iterator[WorkerContext]:
     """Even a single worker has a process group, as it has on Ray, so that a recipe's `barrier` works."""
-    resources, size = plan.resources, plan.resources.workers
+    resources, size = plan.resources, plan.resources.size
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "NODE_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in ranks.items()})
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", NCCL_SOCKET_IFNAME="lo")

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any, cast
 
 from keepbest.errors import AccessDeniedError, InputError
 
 Chunks = Sequence[bytes | memoryview]
+
+WRITABLE = "Use a folder, or an s3://, az:// or gs:// address, as the storage."
 
 
 class ReadOnlyError(InputError, AccessDeniedError):
@@ -19,8 +21,9 @@ class Backend:
     Methods take full URIs and raise `OSError`; an absent file is `FileNotFoundError`.
     """
 
-    def __init__(self, filesystem: Any) -> None:
-        self.fs = filesystem
+    def __init__(self, filesystem: Any, advice: str | None = None) -> None:
+        """`advice` is for someone who tries to write."""
+        self.fs, self._advice = filesystem, advice or WRITABLE
 
     def read(self, uri: str, limit: int) -> bytes:
         """At most `limit` bytes from the start of the file."""
@@ -32,6 +35,10 @@ class Backend:
         with self.fs.open(uri, "rb") as file:
             filled = all(file.readinto(buffer) == len(buffer) for buffer in buffers)
             return filled and not file.read(1)
+
+    def open(self, uri: str) -> IO[bytes]:
+        """For reading parts of a file that is not the store's own, such as Parquet."""
+        return cast(IO[bytes], self.fs.open(uri, "rb"))
 
     def names(self, uri: str) -> list[str]:
         """What a folder holds, sorted. An absent folder holds nothing."""
@@ -58,30 +65,28 @@ class Backend:
 
     def write(self, uri: str, chunks: Chunks) -> None:
         """Store a file under a name that nobody else uses; durable on return."""
-        raise _read_only(uri)
+        raise self._read_only(uri)
 
     def replace(self, uri: str, data: bytes) -> None:
         """Overwrite a small file, so that readers see the old or the new one."""
-        raise _read_only(uri)
+        raise self._read_only(uri)
 
     def create(self, uri: str, data: bytes) -> bool:
         """Store a file, atomically and durably, unless it exists. Of racing callers one wins.
 
-        A request that arrived, and was sent again because its answer did not, has won. On S3 that shows by
+        A request that arrived, and was sent again because its answer did not, has won. In a bucket that shows by
         the content, so callers who race must differ in theirs.
         """
-        raise _read_only(uri)
+        raise self._read_only(uri)
 
     def delete(self, uri: str) -> None:
         """Remove a file if it exists."""
-        raise _read_only(uri)
+        raise self._read_only(uri)
 
     def remove_if_empty(self, uri: str) -> None:
         """Remove a folder that holds nothing. Object stores have no such thing."""
 
-
-def _read_only(uri: str) -> ReadOnlyError:
-    return ReadOnlyError(
-        f"keepbest can read {uri} but not write there: writing needs an atomic create-if-absent. "
-        "Use a folder or an s3:// address as the storage."
-    )
+    def _read_only(self, uri: str) -> ReadOnlyError:
+        return ReadOnlyError(
+            f"keepbest can read {uri} but not write there: writing needs an atomic create-if-absent. {self._advice}"
+        )

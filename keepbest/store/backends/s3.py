@@ -1,42 +1,39 @@
 """S3 as the store: uncached, one request per operation, and with one retry policy."""
 
 import itertools
-import random
 import re
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, cast
 
 import aiohttp
 import fsspec
+import urllib3
 from botocore import exceptions as boto
 from fsspec.asyn import sync
 
 from keepbest.errors import InputError
-from keepbest.store.backends.base import Backend, Chunks
+from keepbest.store.backends.base import Chunks
+from keepbest.store.backends.retrying import TRANSIENT_STATUSES, RetryingBackend
 from keepbest.store.backends.s3_bulk import BulkClient
-from keepbest.system.home import seconds_setting
 
-T = TypeVar("T")
-
-# A wrong address should fail fast, while an outage in mid-run deserves patience.
-_PATIENCE_BEFORE_FIRST_ANSWER = 3.0
-_PATIENCE = 60.0
-_TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}
 _TRANSIENT_ERRORS = (
     boto.ConnectionError,
     boto.HTTPClientError,
     boto.IncompleteReadError,
+    boto.CredentialRetrievalError,  # A container's credentials are fetched again from time to time.
+    urllib3.exceptions.HTTPError,  # botocore lets a TLS fault within a body through.
     aiohttp.ClientError,
     ConnectionError,
     TimeoutError,
 )
+# These may come with status 400.
+_TRANSIENT_CODES = re.compile(r"Throttl|SlowDown|RequestTimeout|TooManyRequests|(Request|Bandwidth)LimitExceeded")
 _CREDENTIAL_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _CREDENTIAL_ADVICE = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 
 
-class S3Backend(Backend):
+class S3Backend(RetryingBackend):
     def __init__(self) -> None:
         given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options = {"max_pool_connections": 32, **given, "retries": {"total_max_attempts": 1}}
@@ -45,7 +42,6 @@ class S3Backend(Backend):
         )
         self.fs.retries = 1
         self.fs.read_timeout = 60
-        self._answered = False
         self._bulk_client: BulkClient | None = None
         self._making_client = threading.Lock()
 
@@ -65,10 +61,16 @@ class S3Backend(Backend):
     def read_into(self, uri: str, buffers: Sequence[memoryview]) -> bool:
         return self._retrying(uri, lambda: self._bulk().get_into(self._object(uri), buffers))
 
+    def open(self, uri: str) -> IO[bytes]:
+        """With s3fs's own retries, which the requests of an open file go through."""
+        return cast(IO[bytes], fsspec.filesystem("s3", skip_instance_cache=True).open(uri, "rb"))
+
     def names(self, uri: str) -> list[str]:
         return _visible(itertools.chain.from_iterable(self._pages(uri, Delimiter="/")))
 
     def first_names(self, uri: str, pattern: str) -> list[str]:
+        if self._object(uri)["Bucket"].endswith("--x-s3"):  # A directory bucket lists in no order.
+            return super().first_names(uri, pattern)
         for page in self._pages(uri, Delimiter="/", MaxKeys=8):
             if found := [name for name in _visible(page) if re.fullmatch(pattern, name)]:
                 return found
@@ -120,29 +122,14 @@ class S3Backend(Backend):
                 return
             request.update(ContinuationToken=page["NextContinuationToken"], MaxKeys=1000)
 
-    def _retrying(self, uri: str, request: Callable[[], T]) -> T:
-        failing_since = None
-        for tries in itertools.count(1):
-            try:
-                result = request()
-            except Exception as error:
-                # s3fs wraps botocore's errors, and the wrapper's type differs between servers.
-                cause = error.__cause__ if isinstance(error.__cause__, boto.ClientError) else error
-                self._answered |= isinstance(cause, boto.ClientError)
-                failing_since = failing_since or time.monotonic()
-                if not _transient(cause) or time.monotonic() - failing_since >= self._patience():
-                    raise self._explain(uri, cause, tries) from error
-                time.sleep(min(0.1 * 2**tries, 5) * _jitter.uniform(0.5, 1))
-            else:
-                self._answered = True
-                return result
-        raise AssertionError("unreachable")
+    def _is_an_answer(self, error: Exception) -> bool:
+        return isinstance(_unwrapped(error), boto.ClientError)
 
-    def _patience(self) -> float:
-        patience = seconds_setting("KEEPBEST_STORE_RETRY_SECONDS", _PATIENCE)
-        return patience if self._answered else min(patience, _PATIENCE_BEFORE_FIRST_ANSWER)
+    def _may_pass(self, error: Exception) -> bool:
+        return _transient(_unwrapped(error))
 
-    def _explain(self, uri: str, error: BaseException, tries: int) -> BaseException:
+    def _explain(self, uri: str, error: Exception, tries: int) -> Exception:
+        error = _unwrapped(error)
         if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError | boto.ProfileNotFound):
             return InputError(f"No usable S3 credentials for {uri} ({error}). {_CREDENTIAL_ADVICE}")
         if isinstance(error, boto.ParamValidationError | ValueError):
@@ -162,8 +149,9 @@ class S3Backend(Backend):
         return kind(f"S3 answered {status} {code}" + (f" (tried {tries} times)" if tries > 1 else ""))
 
 
-# Its own generator: a retry in a background save must not move the training loop's random state.
-_jitter = random.Random()
+def _unwrapped(error: Exception) -> Exception:
+    """s3fs wraps botocore's errors, and the wrapper's type differs between servers."""
+    return error.__cause__ if isinstance(error.__cause__, boto.ClientError) else error
 
 
 def _status(error: boto.ClientError) -> int:
@@ -172,7 +160,9 @@ def _status(error: boto.ClientError) -> int:
 
 def _transient(error: BaseException) -> bool:
     if isinstance(error, boto.ClientError):
-        return _status(error) in _TRANSIENT_STATUSES or error.response["Error"].get("Code") == "RequestTimeout"
+        return _status(error) in TRANSIENT_STATUSES or bool(
+            _TRANSIENT_CODES.search(error.response["Error"].get("Code") or "")
+        )
     return isinstance(error, _TRANSIENT_ERRORS)
 
 

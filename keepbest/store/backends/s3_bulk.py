@@ -23,8 +23,12 @@ _READ_BYTES = 2**20  # Small enough to stay in the processor's cache on its way.
 class BulkClient:
     def __init__(self, fs: Any) -> None:
         options = fs._prepare_config_kwargs() | ({"signature_version": UNSIGNED} if fs.anon else {})
-        # An upload still carries a CRC32, which S3 checks. A download is checked against the manifest.
-        options["s3"] = {"payload_signing_enabled": False, **options.get("s3", {})}
+        session = botocore.session.Session(profile=fs.kwargs.get("profile"))
+        # S3 checks an upload by its CRC32, or by its signature where that is off. The manifest checks a download.
+        checksums = options.get("request_checksum_calculation") or session.get_config_variable(
+            "request_checksum_calculation"
+        )
+        options["s3"] = {"payload_signing_enabled": checksums == "when_required", **options.get("s3", {})}
         options["response_checksum_validation"] = "when_required"
         given = {
             "aws_access_key_id": fs.key,
@@ -34,7 +38,6 @@ class BulkClient:
             "use_ssl": fs.use_ssl,
         }
         config = Config(**{name: value for name, value in options.items() if name in Config.OPTION_DEFAULTS})
-        session = botocore.session.Session(profile=fs.kwargs.get("profile"))
         self._client = session.create_client("s3", config=config, **given | fs.client_kwargs)
         self._fs = fs
 

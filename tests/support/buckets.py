@@ -1,6 +1,9 @@
-"""Real S3 servers on loopback, and a proxy that makes one misbehave."""
+"""Real servers of S3 and of Azure Blob Storage on loopback, and a proxy that makes one misbehave."""
 
+import base64
 import contextlib
+import email.utils
+import hmac
 import http.client
 import http.server
 import os
@@ -11,8 +14,28 @@ import threading
 import time
 
 import botocore.session
+import httpx
 
 from keepbest.system.processes import Child, free_port
+
+AZURITE_OPTIONS = ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"]
+
+
+def point_at(url, scheme, monkeypatch):
+    if scheme == "az":
+        monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", f"{url}/keepbest")
+    else:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+
+
+def _create_container(url):
+    """obstore has no call for it."""
+    headers = {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
+    lines = ["PUT", *[""] * 11, *(f"{name}:{value}" for name, value in headers.items())]
+    signed = "\n".join([*lines, "/keepbest/keepbest/keepbest", "restype:container"]).encode()
+    signature = hmac.digest(base64.b64decode(os.environ["AZURE_STORAGE_ACCOUNT_KEY"]), signed, "sha256")
+    headers["Authorization"] = f"SharedKey keepbest:{base64.b64encode(signature).decode()}"
+    httpx.put(f"{url}/keepbest/keepbest?restype=container", headers=headers, timeout=60).raise_for_status()
 
 
 class Servers(contextlib.ExitStack):
@@ -31,11 +54,13 @@ class Servers(contextlib.ExitStack):
         commands = {
             "moto": [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)],
             "minio": ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", str(self._folder / "minio")],
+            "azurite": ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", str(port), *AZURITE_OPTIONS],
         }
         environment = os.environ | {
             "HOME": str(self._folder),
             "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
             "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
+            "AZURITE_ACCOUNTS": f"keepbest:{os.environ['AZURE_STORAGE_ACCOUNT_KEY']}",
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
             "MINIO_CALLHOME_ENABLE": "off",
@@ -48,14 +73,17 @@ class Servers(contextlib.ExitStack):
                     break
             time.sleep(0.1)
         url = f"http://127.0.0.1:{port}"
-        botocore.session.get_session().create_client("s3", endpoint_url=url).create_bucket(Bucket="keepbest")
+        if kind == "azurite":
+            _create_container(url)
+        else:
+            botocore.session.get_session().create_client("s3", endpoint_url=url).create_bucket(Bucket="keepbest")
         return url
 
 
 class Proxy(http.server.ThreadingHTTPServer):
     """`rule(method, path)` returns None to pass a request on, a status to answer with, or "lose the answer"."""
 
-    daemon_threads = True
+    daemon_threads = False  # So that closing the server waits for them.
     request_queue_size = 128
 
     def __init__(self, upstream):
@@ -63,12 +91,19 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.upstream = upstream.removeprefix("http://")
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.rule = lambda method, path: None
-        self.requests = []
+        self.requests, self._connections = [], []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
         self.shutdown()
+        for connection in self._connections:  # Clients keep them open, and each has a thread here.
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
         self.server_close()
+
+    def process_request(self, request, client_address):
+        self._connections.append(request)
+        super().process_request(request, client_address)
 
     def handle_error(self, request, client_address):
         """Clients are killed in mid-request on purpose."""
@@ -83,8 +118,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.server.requests.append((self.command, self.path))
         verdict = self.server.rule(self.command, self.path)
         if isinstance(verdict, int):
-            code = {403: "AccessDenied", 503: "SlowDown"}[verdict]
-            self._answer(verdict, [], f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode())
+            code = {200: "Taken", 403: "AccessDenied", 503: "SlowDown"}[verdict]
+            self._answer(
+                verdict, [("ETag", '"0"')], f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            )
             return
         with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
             headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}

@@ -1,0 +1,207 @@
+"""Azure Blob Storage and Google Cloud Storage as the store, through obstore."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import IO, Any, cast
+
+from fsspec.spec import AbstractBufferedFile
+from obstore import exceptions
+from obstore.store import AzureStore, GCSStore
+
+from keepbest.errors import InputError
+from keepbest.store.backends.base import Chunks
+from keepbest.store.backends.retrying import TRANSIENT_STATUSES, RetryingBackend
+
+_FIRST_PROCESS = os.getpid()
+_READ_BYTES = 2**20
+_CONNECTION_KEYS = {
+    "AccountName": "account_name",
+    "AccountKey": "account_key",
+    "SharedAccessSignature": "sas_key",
+    "BlobEndpoint": "endpoint",
+}
+_AZURE_ADVICE = (
+    "Set AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY, or AZURE_STORAGE_CONNECTION_STRING, "
+    "or give this machine an identity that may use the container."
+)
+_GOOGLE_ADVICE = 'Set GOOGLE_APPLICATION_CREDENTIALS, or run "gcloud auth application-default login".'
+
+
+class BlobBackend(RetryingBackend):
+    def __init__(self, *, is_google: bool) -> None:
+        if os.getpid() != _FIRST_PROCESS:  # obstore would wait for ever for threads that a fork does not have.
+            raise InputError(
+                "A process that was forked after its parent had used Azure or Google Cloud Storage cannot use them. "
+                'Start it with "spawn" or "forkserver".'
+            )
+        super().__init__(None)
+        self._is_google = is_google
+        self._service, self._advice = ("GCS", _GOOGLE_ADVICE) if is_google else ("Azure", _AZURE_ADVICE)
+        self._stores: dict[str, Any] = {}
+
+    def read(self, uri: str, limit: int) -> bytes:
+        def fetch() -> bytes:
+            data = bytearray()
+            for chunk in self._get(uri).stream(min(limit, _READ_BYTES)):
+                data += memoryview(chunk)[: limit - len(data)]
+                if len(data) == limit:
+                    break
+            return bytes(data)
+
+        return self._retrying(uri, fetch)
+
+    def read_into(self, uri: str, buffers: Sequence[memoryview]) -> bool:
+        def fetch() -> bool:
+            reply = self._get(uri)
+            if reply.meta["size"] != sum(map(len, buffers)):
+                return False
+            chunks, chunk = reply.stream(_READ_BYTES), memoryview(b"")
+            for buffer in buffers:
+                while buffer:
+                    chunk = chunk or memoryview(next(chunks))
+                    count = min(len(buffer), len(chunk))
+                    buffer[:count] = chunk[:count]
+                    buffer, chunk = buffer[count:], chunk[count:]
+            return True
+
+        return self._retrying(uri, fetch)
+
+    def open(self, uri: str) -> IO[bytes]:
+        store, key = self._place(uri)
+        size = self._retrying(uri, lambda: store.head(key))["size"]
+
+        def fetch(start: int, end: int) -> bytes:
+            return bytes(self._retrying(uri, lambda: store.get_range(key, start=start, end=end)))
+
+        return cast(IO[bytes], _Ranges(uri, size, fetch))
+
+    def names(self, uri: str) -> list[str]:
+        return self._listed(uri, files=True)
+
+    def folders(self, uri: str) -> list[str]:
+        return self._listed(uri, files=False)
+
+    def walk(self, uri: str) -> list[str]:
+        store, key = self._place(uri)
+        found = self._retrying(uri, lambda: store.list(key or None, chunk_size=5000).collect())
+        return [entry["path"][len(key) :].lstrip("/") for entry in found]
+
+    def write(self, uri: str, chunks: Chunks) -> None:
+        self._put(uri, b"".join(chunks), "overwrite")
+
+    def replace(self, uri: str, data: bytes) -> None:
+        self._put(uri, data, "overwrite")
+
+    def create(self, uri: str, data: bytes) -> bool:
+        try:
+            self._put(uri, data, "create")
+        except FileExistsError:  # Perhaps by this very request, whose first answer was lost.
+            return self.read(uri, len(data) + 1) == data
+        return True
+
+    def delete(self, uri: str) -> None:
+        store, key = self._place(uri)
+        with contextlib.suppress(FileNotFoundError):
+            self._retrying(uri, lambda: store.delete(key))
+
+    def _get(self, uri: str) -> Any:
+        store, key = self._place(uri)
+        return store.get(key)
+
+    def _put(self, uri: str, data: bytes, mode: str) -> None:
+        store, key = self._place(uri)
+        self._retrying(uri, lambda: store.put(key, data, mode=mode, use_multipart=False))
+
+    def _listed(self, uri: str, *, files: bool) -> list[str]:
+        store, key = self._place(uri)
+        found = self._retrying(uri, lambda: store.list_with_delimiter(key or None))
+        paths = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"] if files)]
+        names = {path[len(key) :].strip("/") for path in paths}
+        return sorted(name for name in names if name and not name.startswith("."))
+
+    def _place(self, uri: str) -> tuple[Any, str]:
+        bucket, _, key = uri.partition("://")[2].partition("/")
+        if bucket not in self._stores:
+            try:
+                self._stores[bucket] = _open_google(bucket) if self._is_google else _open_azure(bucket)
+            except (exceptions.BaseError, ValueError) as error:
+                raise InputError(f"Cannot open {uri}: {_first_line(error)}. {self._advice}") from None
+        return self._stores[bucket], key
+
+    def _is_an_answer(self, error: Exception) -> bool:
+        return _status(error) is not None
+
+    def _may_pass(self, error: Exception) -> bool:
+        if isinstance(error, exceptions.GenericError):
+            return _status(error) in (None, *TRANSIENT_STATUSES)
+        return isinstance(error, StopIteration)  # An answer that ended early.
+
+    def _explain(self, uri: str, error: Exception, tries: int) -> Exception:
+        status, code = _status(error), "".join(re.findall(r"<Code>(\w+)<", str(error))[:1])
+        if isinstance(error, InputError):
+            return error
+        if code in ("ContainerNotFound", "NoSuchBucket"):
+            kind, name = "bucket" if self._is_google else "container", re.split("[/@]", uri)[2]
+            return InputError(f'The {kind} "{name}" does not exist. Create it, or correct the storage address.')
+        if status == 401 or code in ("AuthenticationFailed", "InvalidAuthenticationInfo"):
+            return InputError(f"{self._service} refused the credentials for {uri} ({code or status}). {self._advice}")
+        if isinstance(error, exceptions.InvalidPathError | ValueError):
+            return InputError(f"Cannot use {uri}: {_first_line(error)}. Choose another name.")
+        if status is None and not self._answered:
+            return InputError(
+                f"Cannot reach {self._service} for {uri} ({_first_line(error)}). Check the network. {self._advice}"
+            )
+        said = f"{self._service} answered {status} {code}".strip() if status else _first_line(error)
+        exists = (
+            isinstance(error, exceptions.AlreadyExistsError) and code in ("", "BlobAlreadyExists")
+        ) or status == 412
+        failure = (
+            FileExistsError if exists else {403: PermissionError, 404: FileNotFoundError}.get(status or 0, OSError)
+        )
+        return failure(said + (f" (tried {tries} times)" if tries > 1 else ""))
+
+
+class _Ranges(AbstractBufferedFile):  # type: ignore[misc]
+    def __init__(self, uri: str, size: int, fetch: Callable[[int, int], bytes]) -> None:
+        self._fetch_range = fetch
+        super().__init__(None, uri, size=size)
+
+
+def _open_azure(place: str) -> AzureStore:
+    """`place` is a container, or container@account.dfs.core.windows.net."""
+    container, _, host = place.partition("@")
+    pairs = (part.partition("=") for part in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
+    config: Any = {
+        _CONNECTION_KEYS[name.strip()]: value.strip() for name, _, value in pairs if name.strip() in _CONNECTION_KEYS
+    }
+    if host:
+        config["account_name"] = host.partition(".")[0]
+    endpoint = config.get("endpoint") or os.environ.get("AZURE_STORAGE_ENDPOINT", "")
+    return AzureStore(container, config=config, **_options(allow_http=endpoint.startswith("http://")))
+
+
+def _open_google(bucket: str) -> GCSStore:
+    return GCSStore(bucket, **_options(allow_http=False))
+
+
+def _options(*, allow_http: bool) -> dict[str, Any]:
+    """By default a request may take 30 seconds in all, which a file of weights on a slow line does not meet."""
+    client = {"timeout": "1h", "read_timeout": "300s", "connect_timeout": "10s"} | (
+        {"allow_http": True} if allow_http else {}
+    )
+    return {"client_options": client, "retry_config": {"max_retries": 0}}
+
+
+def _status(error: Exception) -> int | None:
+    """obstore has it only in the message."""
+    if isinstance(error, FileNotFoundError):
+        return 404
+    found = re.search(r"(?:status |\()code: (\d{3})", str(error))
+    return int(found[1]) if found else None
+
+
+def _first_line(error: Exception) -> str:
+    """Without any URL's query, which may be a signature."""
+    return re.sub(r"\?\S+", "", str(error).partition("\n")[0])[:300].rstrip(".")
