@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from keepbest import __version__
-from keepbest.cli import deciding, jobs, moving, reading, terminal, up, upkeep
+from keepbest.cli import deciding, doctor, jobs, moving, reading, terminal, up, upkeep
 from keepbest.errors import InputError, KeepbestError
 from keepbest.system.startup import SAME_HASHES, collect_rarely
 
@@ -24,7 +24,7 @@ _GROUPS = {
     "Decide": (deciding.compare, deciding.promote),
     "Look": (reading.ls, reading.resolve, reading.show, reading.verify),
     "Move": (moving.import_, moving.export),
-    "Operate": (upkeep.init, up.up, upkeep.doctor, upkeep.sync),
+    "Operate": (upkeep.init, up.up, doctor.doctor, upkeep.sync),
 }
 for _title, _commands in _GROUPS.items():
     _group = Group.create_ordered(_title)

@@ -44,7 +44,10 @@ def as_flows(plan: "Callable[[], Job | None]") -> Iterator[Any]:
             log.info("Log: %s", log_file())
         if job is not None and not job.is_submitted:  # What a cluster's job imports may not be installed here.
             ask(Request(do="check", job=job), meanwhile=_import_flows)
-        yield _import_flows()
+        flows = _import_flows()
+        if job is not None and job.is_submitted:
+            terminal.send_rays_chatter_to_file()
+        yield flows
 
 
 @functools.cache

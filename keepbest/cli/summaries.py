@@ -1,5 +1,6 @@
 """The few lines that end a job."""
 
+import itertools
 import shlex
 import textwrap
 from collections.abc import Mapping
@@ -47,6 +48,10 @@ def time_rows(seconds: Mapping[str, float]) -> list[tuple[str, str]]:
 
 def history_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = [("forked", f"from {fork['run']}@step={fork['step']}")] if (fork := run["fork"]) else []
+    began = [attempt for attempt in run["attempts"] if attempt["from_step"] is not None]
+    sizes = [next(same) for _, same in itertools.groupby(began, lambda attempt: attempt["workers"])]
+    if len(sizes) > 1:
+        rows.append(("workers", ", ".join(f"{one['workers']} from step {one['from_step']}" for one in sizes)))
     for change in run["changes"]:
         what = {key: Difference(**found) for key, found in change["what"].items()}
         rows.append(("changed", f"after step {change['step']}: {in_brief(what)}"))

@@ -118,3 +118,10 @@ def send_chatter_to_file() -> None:
                 logger.addHandler(handler)
     if not logging.getLogger().handlers:
         logging.getLogger().addHandler(handler)
+
+
+def send_rays_chatter_to_file() -> None:
+    """Ray's client logs to the console too, from its import on."""
+    import ray.job_submission  # noqa: F401
+
+    send_chatter_to_file()

@@ -1,6 +1,7 @@
 """`keepbest up`: the servers and a worker, for as long as it runs."""
 
 import contextlib
+import functools
 import os
 import socket
 import time
@@ -17,6 +18,8 @@ from keepbest.errors import InputError, KeepbestError
 from keepbest.services import addresses, servers
 from keepbest.system.logs import log_file
 from keepbest.system.processes import Child
+
+_SECONDS_BETWEEN_LOOKS = 20  # For flows that were lost together with their guard.
 
 
 def up(
@@ -62,7 +65,7 @@ def up(
             _deploy(environment)
         _announce(prefect.url, bool(pools))
         stack.callback(print, "Stopping.", flush=True)
-        _wait(parts, lambda: False)
+        _watch(parts, prefect.url)
 
 
 def _work_pools(file: Path) -> list[str]:
@@ -97,6 +100,22 @@ def _wait(parts: dict[str, Child], until: Callable[[], bool]) -> None:
             if child.process.poll() is not None:
                 raise KeepbestError(f"The {name} has ended. Its output is in {log_file()}.")
         time.sleep(0.25)
+
+
+def _watch(parts: dict[str, Child], prefect_url: str) -> None:
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from keepbest.tracking.prefect.lost import report_lost_flows
+
+    terminal.send_chatter_to_file()
+    with temporary_settings({PREFECT_API_URL: f"{prefect_url}/api"}):
+        while True:
+            report_lost_flows()
+            _wait(parts, functools.partial(_has_come, time.monotonic() + _SECONDS_BETWEEN_LOOKS))
+
+
+def _has_come(moment: float) -> bool:
+    return time.monotonic() > moment
 
 
 def _deploy(environment: dict[str, str]) -> None:

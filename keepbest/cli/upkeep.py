@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shlex
-from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from typing import Annotated
@@ -15,9 +14,8 @@ from keepbest.cli.options import Json, Storage
 from keepbest.errors import InputError, KeepbestError
 from keepbest.services import addresses
 from keepbest.store.location import open_storage
-from keepbest.store.ownership import check_writable
 from keepbest.store.runs import experiments
-from keepbest.system.logs import log_file, log_stream
+from keepbest.system.logs import log_stream
 
 
 def init(folder: Annotated[Path, Parameter(help="Where to write it.")], /) -> None:
@@ -75,69 +73,3 @@ def sync(
         [(name, *found.values()) for name, found in counts.items()], ("experiment", "runs", "evaluations", "aliases")
     )
     print(f"{mlflow.changes} changes made in MLflow at {uri}" if mlflow.changes else f"MLflow at {uri} was up to date.")
-
-
-def doctor(
-    config: Annotated[str | None, Parameter(help="A config whose recipe, store and resources to check.")] = None,
-    /,
-    *,
-    storage: Storage = None,
-    json: Json = False,
-) -> int:
-    """Check the store, Ray's resources, MLflow and Prefect, and say how to fix what fails."""
-    from keepbest.config.loading import load_config
-
-    addresses.keep_libraries_quiet()
-    root = open_storage(storage or (load_config(config).config.storage if config else None))
-
-    def check_storage() -> str:
-        check_writable(root)
-        return f"{root} is writable, with atomic creation, and has {len(experiments(root))} experiments"
-
-    checks: dict[str, Callable[[], str]] = {
-        "storage": check_storage,
-        "ray": lambda: _check_ray(config),
-        "mlflow": _check_mlflow,
-        "prefect": _check_prefect,
-    }
-    results = []
-    for name, check in checks.items():
-        try:
-            ok, detail = True, check()
-        except KeepbestError as error:
-            ok, detail = False, str(error)
-        results.append({"check": name, "ok": ok, "detail": detail})
-        if not json:
-            print(f"{'ok  ' if ok else 'FAIL'}  {name:8} {terminal.printable(detail)}", flush=True)
-    terminal.show_json(results) if json else print(f"Log: {log_file()}")
-    return 0 if all(result["ok"] for result in results) else 1
-
-
-def _check_ray(config: str | None) -> str:
-    from keepbest.jobs.planning import plan_training
-    from keepbest.jobs.spec import Request
-    from keepbest.launch.running import ask
-    from keepbest.system.home import home_folder
-
-    overrides = {"storage": str(home_folder("."))} | ({} if config else {"workers": 1, "device": "auto"})
-    job = plan_training(config or str(resources.files("keepbest") / "configs/digits.yaml"), overrides, "doctor")
-    found = ask(Request(do="describe", job=job))["description"]
-    return f"{job.ray_address or 'the embedded Ray'} has room for {found}" + ("; the recipe imports" if config else "")
-
-
-def _check_mlflow() -> str:
-    from keepbest.tracking.mlflow.publisher import Publisher
-
-    uri = addresses.without_password(addresses.mlflow_uri())
-    with Publisher(warn=False) as mlflow:
-        if trouble := mlflow.check():
-            raise KeepbestError(f"{uri}: {trouble}. Start it, or unset MLFLOW_TRACKING_URI to use the embedded one.")
-    return f"{uri} answers"
-
-
-def _check_prefect() -> str:
-    from keepbest.tracking.prefect.runtime import check_server, connected
-
-    terminal.send_chatter_to_file()
-    with connected():
-        return f"{check_server()} answers"

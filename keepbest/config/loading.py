@@ -126,6 +126,8 @@ def with_overrides(
         for depth, parent in enumerate(parents):
             if parent == "init_from" and isinstance(block.get(parent), str):
                 block[parent] = {"ref": block[parent]}
+            if parent == "workers" and "params" not in parents and isinstance(block.get(parent), int):
+                block[parent] = dict.fromkeys(("min", "max"), block[parent])
             if block.get(parent) is None:
                 block[parent] = {}
             block = block[parent]

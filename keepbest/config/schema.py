@@ -1,9 +1,19 @@
 """Every key of a config. docs/configs.md describes them."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    WrapValidator,
+    model_validator,
+)
 
 from keepbest.errors import InputError, did_you_mean
 from keepbest.store.names import check_name
@@ -140,10 +150,27 @@ class Cluster(Block):
         return self
 
 
+class WorkerRange(Block):
+    min: Count
+    max: Annotated[int, Field(ge=1, le=100_000), _number]
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min is {self.min} and max is {self.max}. Give a max of at least {self.min}")
+        return self
+
+
+def _count_or_range(value: Any, _: Any) -> int | WorkerRange:
+    """As a union, each mistake would be reported twice."""
+    kind = WorkerRange if isinstance(value, Mapping | WorkerRange) else Count
+    return TypeAdapter[int | WorkerRange](kind).validate_python(value)
+
+
 class Resources(Block):
     """What a job asks of Ray."""
 
-    workers: Count = 1
+    workers: Annotated[int | WorkerRange, WrapValidator(_count_or_range)] = 1
     device: Annotated[Literal["auto", "cpu", "gpu"], _lower] = "auto"
     strategy: Annotated[Literal["ddp", "fsdp"], _lower] = "ddp"
     loader_workers: Natural = 0
@@ -157,6 +184,20 @@ class Resources(Block):
     timeouts: Timeouts = Timeouts()
 
     @property
+    def sizes(self) -> list[int]:
+        """The numbers of workers that would do, from the lowest."""
+        return [self.workers] if isinstance(self.workers, int) else [*range(self.workers.min, self.workers.max + 1)]
+
+    @property
+    def size(self) -> int:
+        """The number of workers, once an executor has chosen it."""
+        assert isinstance(self.workers, int)
+        return self.workers
+
+    def sized(self, workers: int) -> Self:
+        return self.model_copy(update={"workers": workers})
+
+    @property
     def request(self) -> str:
         """Equal for two jobs that the same started workers can serve."""
         return self.model_dump_json(include=set(Resources.model_fields) - {"strategy", "loader_workers", "retries"})
@@ -165,7 +206,7 @@ class Resources(Block):
     def _consistent(self) -> Self:
         if self.backend == "nccl" and self.device == "cpu":
             raise ValueError("backend: nccl needs GPUs; with device: cpu use gloo")
-        if self.backend == "nccl" and self.gpus_per_worker < 1 and self.workers > 1:
+        if self.backend == "nccl" and self.gpus_per_worker < 1 and max(self.sizes, default=1) > 1:
             raise ValueError("NCCL cannot put two workers on one GPU; with fractions of a GPU use backend: gloo")
         if {"CPU", "GPU"} & {name.upper() for name in self.resources_per_worker}:
             raise ValueError("resources_per_worker is for custom resources; use cpus_per_worker and gpus_per_worker")
@@ -227,6 +268,10 @@ class Config(Resources):
     def validates(self) -> bool:
         return bool(self.checkpoint.metric or self.validation)
 
+    @property
+    def sizes(self) -> list[int]:
+        return [size for size in super().sizes if self.batch_size % size == 0]
+
     def accepts(self, key: str) -> bool:
         return any(key == given or key.startswith(f"{given}.") for given in self.accept)
 
@@ -245,7 +290,12 @@ class Config(Resources):
             raise ValueError('"batch_size" is missing or 0. Give the batch of all workers together')
         if (self.epochs is None) == (self.steps is None):
             raise ValueError("give either epochs or steps (an override of null removes one)")
-        if extra := self.batch_size % self.workers:
+        if isinstance(self.workers, WorkerRange) and not self.sizes:
+            raise ValueError(
+                f"batch_size {self.batch_size} is the global batch, and splits evenly over no number of workers from "
+                f"{self.workers.min} to {self.workers.max}. Use a multiple of {self.workers.max}, or another range"
+            )
+        if isinstance(self.workers, int) and (extra := self.batch_size % self.workers):
             options = [size for size in (self.batch_size - extra, self.batch_size - extra + self.workers) if size]
             raise ValueError(
                 f"batch_size {self.batch_size} is the global batch, and does not split evenly over "

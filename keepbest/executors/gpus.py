@@ -1,9 +1,12 @@
 """This machine's GPUs. Each embedded Ray believes that it has them all, so runs divide them by file locks."""
 
 import contextlib
+import functools
 import logging
 import math
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -11,7 +14,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from keepbest.config.schema import Resources
-from keepbest.errors import KeepbestError
+from keepbest.errors import InputError, KeepbestError
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +23,55 @@ LOCKS = Path("/tmp/keepbest-gpu-locks")
 _held: dict[str, FileLock] = {}  # Until released, or until this process ends, however it ends.
 
 
-def visible() -> list[str]:
-    """The GPUs that torch can use, named as CUDA_VISIBLE_DEVICES names them. Does not initialise CUDA."""
-    count = torch.cuda.device_count()
-    given = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
-    return given[:count] or [str(index) for index in range(count)]
+# In a process of its own, since one that has started CUDA can neither fork loaders nor choose other GPUs.
+_ASK_CUDA = """
+import torch
+torch.cuda.init()
+print(*(torch.cuda.get_device_properties(index).uuid for index in range(torch._C._cuda_getDeviceCount())))
+"""
+
+
+def visible(*, must: bool = False) -> list[str]:
+    """The GPUs that torch can use, in its order. Named by UUID, which is the same for every job on the machine."""
+    if not (count := torch.cuda.device_count()):  # The driver's count, which may include GPUs that CUDA cannot start.
+        return []
+    given = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    uuids, trouble = _ask_cuda(given)
+    if trouble:
+        found = f"This machine has {count} GPU{'s' * (count > 1)}, but torch {torch.__version__} cannot start CUDA"
+        if must:
+            raise InputError(f"{found}: {trouble} Mend the driver, install a torch that suits it, or set device=cpu.")
+        log.warning("%s, so the job runs on the CPU: %s", found, trouble)
+    slices = [name.strip() for name in given.split(",") if name.strip().startswith("MIG-")]  # They share a UUID.
+    return slices[: len(uuids)] or [f"GPU-{uuid}" for uuid in uuids]
+
+
+@functools.cache
+def _ask_cuda(_visible_devices: str) -> tuple[list[str], str]:
+    answer = subprocess.run([sys.executable, "-P", "-c", _ASK_CUDA], capture_output=True, text=True, check=False)
+    if answer.returncode:
+        return [], (answer.stderr.strip().splitlines() or [f"It ended with status {answer.returncode}."])[-1][:400]
+    return answer.stdout.splitlines()[-1].split(), ""
+
+
+def trouble_here() -> str | None:
+    """For a process that was given a GPU, and may start CUDA: why it cannot, and what to do."""
+    if not torch.backends.cuda.is_built():
+        return "Install a CUDA build of torch on the cluster's nodes"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return f"{str(error).splitlines()[0][:300]} Give the nodes a driver and a torch that suit each other"
+    return None
+
+
+def sharing(resources: Resources) -> int:
+    """How many workers fit on one GPU."""
+    return math.floor(1 / resources.gpus_per_worker + 1e-9)
 
 
 def needed(resources: Resources) -> int:
-    return math.ceil(resources.workers / math.floor(1 / resources.gpus_per_worker + 1e-9))
+    return math.ceil(resources.size / sharing(resources))
 
 
 def reserve(resources: Resources) -> int:

@@ -53,7 +53,11 @@ def classify(error: BaseException, rank: int, lost: tuple[type[BaseException], .
     ):
         if re.search("timed out|timeout", str(error), re.IGNORECASE):
             return WorkerLostError(f"Worker {rank} waited for another for longer than timeouts.collective_seconds.")
-        return WorkerLostError(f"Worker {rank} lost contact with another process: {str(error).splitlines()[0][-200:]}")
+        first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+        cause = rest[-4:] if "NCCL" in first else []  # Its first line has only a general code.
+        return WorkerLostError(
+            f"Worker {rank} lost contact with another process: {' '.join([first[-200:], *cause])[:900]}"
+        )
     failure = RecipeError(f"The recipe failed on worker {rank}:\n{user_traceback(error)}")
     failure.__cause__ = from_users_frames(error)
     return failure

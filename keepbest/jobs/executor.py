@@ -34,6 +34,8 @@ class Executor(abc.ABC):
 
     def __init__(self, stops: Stops | None = None) -> None:
         self.stops = stops or Stops()
+        #: Whether the present work saves and returns on `WorkerContext.pause`, and whether it has been asked to.
+        self.may_grow = self.is_growing = False
         self._codes: list[UsersCode] = []
 
     def __enter__(self) -> Self:
@@ -59,18 +61,32 @@ class Executor(abc.ABC):
     def renew(self) -> None:
         """Have the next work done by new processes, which inherit nothing from any earlier work."""
 
-    def run(self, work: Work[T], code: UsersCode, resources: Resources, rows: RayData | None = None) -> T:
-        """Again after a lost worker, as often as `retries` allows. A mistake of the recipe is not repeated."""
-        for used in range(resources.retries + 1):
+    def run(
+        self,
+        work: Work[T],
+        code: UsersCode,
+        resources: Resources,
+        rows: RayData | None = None,
+        is_paused: Callable[[T], bool] | None = None,
+    ) -> T:
+        """Again after a lost worker, as often as `retries` allows. A mistake of the recipe is not repeated.
+
+        Work that has an `is_paused` for its result may be paused, and is then run again on more workers.
+        """
+        used, self.may_grow = 0, is_paused is not None
+        while True:
+            self.is_growing = False
             try:
-                return self._attempt(work, code, resources, rows)
+                result = self._attempt(work, code, resources, rows)
             except WorkerLostError as error:
                 if self.stops.since is not None:
                     raise StoppedError("Stopped.") from None
-                if used == resources.retries:
+                if (used := used + 1) > resources.retries:
                     raise WorkerLostError(f"{error} No retries are left (retries: {resources.retries}).") from None
-                log.warning("%s Starting the workers again: retry %d of %d.", error, used + 1, resources.retries)
-        raise AssertionError("unreachable")
+                log.warning("%s Starting the workers again: retry %d of %d.", error, used, resources.retries)
+            else:
+                if not (self.is_growing and is_paused and is_paused(result)) or self.stops.since is not None:
+                    return result
 
     @abc.abstractmethod
     def _attempt(self, work: Work[T], code: UsersCode, resources: Resources, rows: RayData | None) -> T: ...

@@ -26,7 +26,8 @@ from keepbest.store import resolution
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.ownership import check_writable
 from keepbest.store.records import Link
-from keepbest.store.runs import StoredCheckpoint
+from keepbest.store.runs import StoredCheckpoint, read_run
+from keepbest.system import cores
 from keepbest.system.provenance import git_state, user_name
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def plan_training(config: Source, overrides: Overrides, default_name: str) -> Tr
         with _blaming(named):
             bundle = including(bundle, settings.include, Path(named.folder))
     check_writable(Location(str(settings.storage)))
-    return TrainJob(
+    job = TrainJob(
         config=settings,
         bundle=bundle,
         origins=dict(loaded.origins),
@@ -56,6 +57,16 @@ def plan_training(config: Source, overrides: Overrides, default_name: str) -> Tr
         git=git_state(bundle.code.root or origin.folder),
         user=user_name(),
     )
+    return _with_threads_as_before(job) if cores.allowed() < cores.present() else job
+
+
+def _with_threads_as_before(job: TrainJob) -> TrainJob:
+    """A run that began with a thread for every core keeps them, since their number decides the last bits of a sum."""
+    config, run = job.config, None if job.ray_address else read_run(job.folder)
+    if not (run and run.last_saved) or run.last_saved.start.heeds_quota or config.cpus_per_worker:
+        return job
+    cpus = max(1, cores.present() // config.sizes[-1])
+    return job.but(config=config.model_copy(update={"cpus_per_worker": cpus}))
 
 
 def storage_of(storage: str | None, config: str | None) -> str | None:
@@ -138,9 +149,9 @@ def _request(
 def _job_fields(checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, Origin]) -> dict[str, Any]:
     resources = Scoring(**{name: getattr(request, name) for name in Scoring.model_fields})
     if resources.batch_size is None:  # What one training worker took is known to fit.
-        trained = checkpoint.start.config
-        each = trained["batch_size"] // trained.get("workers", 1) if trained.get("batch_size") else 32
-        resources = resources.model_copy(update={"batch_size": each * resources.workers})
+        batch, workers = checkpoint.start.config.get("batch_size"), checkpoint.start.config.get("workers", 1)
+        each = batch // (workers if isinstance(workers, int) else checkpoint.manifest.workers) if batch else 32
+        resources = resources.model_copy(update={"batch_size": each * resources.sizes[0]})
     bundle, own = _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe")), checkpoint.start.recipe
     overridden = {key.split(".")[1] for key in origins if key.startswith("params.")}
     inherited = set() if own and own.name == bundle.code.name else set(request.params) - overridden

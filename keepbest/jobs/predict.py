@@ -53,7 +53,7 @@ def _sum_up(job: PredictJob, workers: list[dict[str, Any]], prefix: str) -> dict
     out, parts = Location(job.out), [name for found in workers for name in found.pop("files")]
     _remove_parts(out, prefix, parts)
     if not set(parts) <= set(out.names()):
-        raise InputError(f"The workers wrote to another {out} than the driver sees. Use S3, or a shared mount.")
+        raise InputError(f"The workers wrote to another {out} than the driver sees. Use a bucket, or a shared mount.")
     result: dict[str, Any] = {"input": job.input} if job.input else {"split": job.resources.split}
     result |= {"out": job.out, "rows": sum(found["examples"] for found in workers), "files": parts, "workers": workers}
     if not (out / SUMMARY).create(json.dumps({"checkpoint": dict(job.checkpoint)} | result).encode()):

@@ -131,6 +131,7 @@ def prepare_run(job: TrainJob, code: UsersCode) -> Prepared | None:
         packages=package_versions(imported_by(code)),
         user=job.user,
         flow_run=job.flow_run,
+        heeds_quota=last.start.heeds_quota if previous and previous.last_saved and last else True,
     )
     if last:
         warn_of_other_versions(last.start.packages, str(last))

@@ -20,6 +20,7 @@ SHIPPED_JOB = "job.json"
 # What a cluster needs in order to find the same store. Credentials are never sent: its nodes have their own.
 _SHARED_SETTINGS = (
     *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    *("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ENDPOINT"),
     *("KEEPBEST_LEASE_SECONDS", "KEEPBEST_STORE_RETRY_SECONDS"),
 )
 
@@ -160,6 +161,7 @@ class Request(Record):
 
     do: Literal["run", "check", "describe"]
     job: Annotated[Job, Field(discriminator="kind")]
+    marker: str | None = None  # For `describe`: a file in the store, which every node should see.
 
     def to_bytes(self) -> bytes:
-        return b'{"do": "%s", "job": %s}' % (self.do.encode(), self.job.to_bytes())
+        return json.dumps({"do": self.do, "job": json.loads(self.job.to_bytes()), "marker": self.marker}).encode()

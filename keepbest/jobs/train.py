@@ -50,7 +50,7 @@ def train(job: TrainJob, executor: Executor) -> dict[str, Any]:
 def _on_workers(prepared: Prepared, code: UsersCode, assignment: Assignment, executor: Executor) -> Ending:
     work = functools.partial(train_attempt if prepared.recipe else call_function, assignment)
     try:
-        return executor.run(work, code, assignment.config, prepared.rows)
+        return executor.run(work, code, assignment.config, prepared.rows, _is_stopped if prepared.recipe else None)
     except DivergedError as error:
         run = read_run(assignment.folder)
         kept = run and (run.best or run.latest)
@@ -58,6 +58,10 @@ def _on_workers(prepared: Prepared, code: UsersCode, assignment: Assignment, exe
             f"Training diverged. {error} {f'{kept} is kept' if kept else 'Nothing was saved before that'}. "
             "Try a lower learning rate or gradient clipping, under another run name."
         ) from None
+
+
+def _is_stopped(ending: Ending) -> bool:
+    return ending.outcome == "stopped"
 
 
 def _pass_on_stop(claim: Claim) -> bool:

@@ -55,7 +55,7 @@ def _serve(channel: events.Channel, stops: Stops, output: Output) -> None:
         if request.do == "check":
             _check_and_warm_up(job, executor, channel)
             continue
-        result = _describe(job, executor) if request.do == "describe" else perform(job, executor)
+        result = _describe(request, executor) if request.do == "describe" else perform(job, executor)
         if job.ray_address or "--shipped" in sys.argv:  # A cluster gets its room back at once.
             executor.renew()
         channel.send("result", value=result)
@@ -75,14 +75,19 @@ def _check_and_warm_up(job: Job, executor: "RayExecutor", channel: events.Channe
         executor.start(job.resources)
 
 
-def _describe(job: Job, executor: "RayExecutor") -> dict[str, Any]:
-    from keepbest.executors.ray import capacity
+def _describe(request: Request, executor: "RayExecutor") -> dict[str, Any]:
+    """An autoscaler is asked for the fewest workers, since a node that is not there cannot be examined."""
+    from keepbest.executors.ray import capacity, cluster, nodes
     from keepbest.jobs.preparing import checked_recipe
 
+    job = request.job
     assert job.kind == "train"
     with (code := executor.code(job.bundle)).entered():
         checked_recipe(job, code)
-    return {"description": capacity.describe(executor.connect(job.resources))}
+    if cluster.is_embedded():
+        return {"description": capacity.describe(executor.find_room(job.resources))}
+    found = executor.find_room(job.resources.sized(job.resources.sizes[0]), even_if_busy=True)
+    return {"description": capacity.describe(found), "nodes": nodes.examine(request.marker)}
 
 
 def _explained(error: BaseException) -> KeepbestError:

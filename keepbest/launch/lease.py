@@ -44,7 +44,7 @@ class Lease:
         if self._file.read_if_present() is None:
             raise InputError(
                 f"The cluster cannot see {self._storage}, which this flow has just written to. "
-                "Use S3 as the storage, or a folder that every node mounts at the same path."
+                "Use a bucket as the storage, or a folder that every node mounts at the same path."
             )
 
     def wait_until_lapsed(self) -> None:

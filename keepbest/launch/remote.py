@@ -1,6 +1,5 @@
 """A driver as a Ray Job on the user's cluster."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -8,7 +7,6 @@ import queue
 import shutil
 import tempfile
 import threading
-import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -17,15 +15,13 @@ from ray.job_submission import JobSubmissionClient
 
 from keepbest.errors import InputError
 from keepbest.jobs.spec import SHIPPED_JOB, Job, Request
+from keepbest.launch.following import Follower
 from keepbest.launch.lease import Lease
 from keepbest.launch.local import DRIVER_ENVIRONMENT
 from keepbest.store.documents import checksum
-from keepbest.system.logs import chatter
 from keepbest.system.startup import SAME_HASHES
 
 log = logging.getLogger(__name__)
-
-_OUTAGE_SECONDS = 120
 
 
 class RemoteDriver:
@@ -87,36 +83,7 @@ class RemoteDriver:
                 raise InputError(f"The cluster did not take the job: {reason} Check cluster.runtime_env.") from None
 
     def _follow(self) -> None:
-        """The log always streams from its start, so after a broken connection what was seen is skipped."""
-        seen, partial, answered = 0, "", time.monotonic()
-
-        def take(text: str, position: int) -> None:
-            nonlocal seen, partial, answered
-            *lines, partial = (partial + text[max(seen - position, 0) :]).split("\n")
-            seen, answered = max(seen, position + len(text)), time.monotonic()
-            for line in lines:
-                self.lines.put(line + "\n")
-
-        async def tail() -> None:
-            position = 0
-            async for text in self._client.tail_job_logs(self._id):
-                take(text, position)
-                position += len(text)
-
-        while True:
-            try:
-                asyncio.run(tail())
-                info, answered = self._client.get_job_info(self._id), time.monotonic()
-                if info.status.is_terminal():
-                    take(self._client.get_job_logs(self._id), 0)
-                    self._ending = f"ended as {info.status}: {(info.message or '').partition(chr(10))[0][:300]}"
-                    break
-            except Exception as error:
-                chatter(f"No answer from the cluster: {error!r}\n")
-                if time.monotonic() - answered > _OUTAGE_SECONDS:
-                    self._ending = f"could not be reached for {_OUTAGE_SECONDS} seconds"
-                    break
-            time.sleep(1)
+        self._ending = Follower(self._client, self._id, self.lines.put).follow()
         self.lines.put(None)
 
 

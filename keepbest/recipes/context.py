@@ -1,5 +1,6 @@
 """What a worker is given by whatever runs it."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -27,3 +28,4 @@ class WorkerContext:
     streams: Mapping[str, Stream] = field(default_factory=dict)  # By split, in place of the recipe's `dataset`.
     progress: Callable[..., None] = lambda **fields: None
     preempted: Callable[[], bool] = lambda: False  # Called on all ranks together.
+    pause: threading.Event = field(default_factory=threading.Event)  # On rank 0: save and return, to go on with more.

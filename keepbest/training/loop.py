@@ -134,7 +134,8 @@ class TrainingRun(Run):
     def fit(self, writer: CheckpointWriter) -> Ending:
         """Run the recipe's `fit` from the restored step, and return once all is committed."""
         minutes, step = self._config.checkpoint.every_minutes, self.step
-        self._writer, self._pacer = writer, Pacer(self._context.peers, writer.stop_requested, minutes and minutes * 60)
+        stops = (writer.stop_requested, self._context.pause)
+        self._writer, self._pacer = writer, Pacer(self._context.peers, stops, minutes and minutes * 60)
         self._item_names = set(find_items(self.recipe))
         self._first_step = step + 1
         self._weighing = Weighing(self._prepared if self.feed.is_uneven and self.world_size > 1 else ())

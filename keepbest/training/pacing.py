@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,11 +26,11 @@ class Pacer:
     def __init__(
         self,
         peers: Peers,
-        stop: threading.Event,
+        stops: Sequence[threading.Event],
         save_seconds: float | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._peers, self._stop, self._save_seconds, self._clock = peers, stop, save_seconds, clock
+        self._peers, self._stops, self._save_seconds, self._clock = peers, stops, save_seconds, clock
         self._next_step = 0
         self._checked = self._saved = self._flushed = clock()
         self._checked_step = self._flushed_step = -1
@@ -49,7 +49,8 @@ class Pacer:
         enough = step - self._flushed_step >= 8 or now - self._flushed >= 10 * _FLUSH_SECONDS
         flush = self._flushed_step < 0 or (enough and now - self._flushed >= _FLUSH_SECONDS)
         save = self._save_seconds is not None and now - self._saved >= self._save_seconds
-        message = torch.tensor([self._stop.is_set(), save, flush, step + max(gap, 1)], dtype=torch.int64, device="cpu")
+        stop = any(event.is_set() for event in self._stops)
+        message = torch.tensor([stop, save, flush, step + max(gap, 1)], dtype=torch.int64, device="cpu")
         self._peers.share_tensor(message)
         *flags, self._next_step = message.tolist()
         decision = Decision(*map(bool, flags))

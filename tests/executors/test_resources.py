@@ -1,14 +1,21 @@
 """What a request asks of Ray, and whether it fits. No Ray is started."""
 
-import pytest
+import shutil
+from types import SimpleNamespace
 
+import pytest
+import ray
+import torch
+
+from keepbest.cli.doctor import judge_nodes
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError, RecipeError, WorkerLostError
 from keepbest.executors import gpus, machine
-from keepbest.executors.ray import capacity
+from keepbest.executors.ray import capacity, network
 from keepbest.executors.ray.trainer import ray_configs
 from keepbest.executors.working import classify
-from tests.support.commands import command
+from keepbest.system import cores
+from tests.support.commands import REPOSITORY, command
 
 CPU_NODE = {"CPU": 4.0, "memory": 1e9}
 GPU_NODE = {"CPU": 8.0, "GPU": 2.0, "accelerator_type:A100": 1.0, "licence": 1.0}
@@ -51,11 +58,11 @@ def test_a_request_that_cannot_fit_says_what_was_asked_what_there_is_and_what_to
 
 
 def test_auto_takes_this_machines_gpus_if_it_has_any(monkeypatch):
-    monkeypatch.setattr(gpus, "visible", lambda: ["0"])
+    monkeypatch.setattr(gpus, "visible", lambda must: ["0"])
     assert machine.settle(Resources(workers=2, gpus_per_worker=0.5)).device == "gpu"
     with pytest.raises(InputError, match="Asked for 2 GPUs, and this machine has 1"):
         machine.settle(Resources(workers=2))
-    monkeypatch.setattr(gpus, "visible", list)
+    monkeypatch.setattr(gpus, "visible", lambda must: [])
     assert machine.settle(Resources()).device == "cpu"
 
 
@@ -82,3 +89,72 @@ def test_two_jobs_on_one_machine_never_take_the_same_gpu(tmp_path):
 )
 def test_only_a_lost_worker_is_worth_a_retry(error, kind):
     assert type(classify(error, 0)) is kind
+
+
+def test_an_nccl_error_shows_the_cause_that_follows_its_first_line():
+    lines = [
+        "NCCL error in: ProcessGroupNCCL.cpp:1, unhandled system error",
+        "Last error:",
+        "No space left in /dev/shm",
+    ]
+    assert "No space left in /dev/shm" in str(classify(RuntimeError("\n".join(lines)), 1))
+
+
+def test_a_gpu_that_cuda_cannot_start_is_passed_over_with_the_cause(monkeypatch, said):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(gpus, "_ask_cuda", gpus._ask_cuda.__wrapped__)
+    monkeypatch.setattr(gpus, "_ASK_CUDA", "raise RuntimeError('The NVIDIA driver on your system is too old.')")
+    assert machine.settle(Resources()).device == "cpu" and "on the CPU: RuntimeError: The NVIDIA driver" in said()
+    with pytest.raises(InputError, match=r"too old\. Mend the driver"):
+        machine.settle(Resources(device="gpu"))
+
+
+@pytest.mark.parametrize(("given", "name"), [("1", "GPU-0a1b"), ("GPU-0a", "GPU-0a1b"), ("MIG-9f", "MIG-9f")])
+def test_a_gpu_has_one_name_however_it_was_given(monkeypatch, given, name):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", given)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(gpus, "_ask_cuda", lambda given: (["0a1b"], ""))
+    assert gpus.visible() == [name]
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed"),
+    [
+        ({"cpu.max": "350000 100000\n"}, 4),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ({}, 64),
+    ],
+)
+def test_a_containers_quota_limits_its_cores(tmp_path, monkeypatch, files, allowed):
+    monkeypatch.setattr(cores, "present", lambda: 64)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert cores.allowed(tmp_path) == allowed
+
+
+def test_a_run_that_began_with_a_thread_for_every_core_keeps_them(project, monkeypatch):
+    shutil.copytree(REPOSITORY / "tests/fixtures/format-1/store", project.storage)
+    project.train(run="new", epochs=1)
+    monkeypatch.setattr(cores, "present", lambda: 64)
+    monkeypatch.setattr(cores, "allowed", lambda: 4)
+    threads = [machine.settle(project.plan(run=run, workers=2).config).cpus_per_worker for run in ("first", "new")]
+    assert threads == [32, 2]
+
+
+def test_gloo_takes_the_interface_that_has_the_nodes_address():
+    found = {name: [SimpleNamespace(address=address)] for name, address in (("lo", "127.0.1.1"), ("ens5", "10.0.0.7"))}
+    assert (network.interface_with("10.0.0.7", found), network.interface_with("10.9.9.9", found)) == ("ens5", None)
+
+
+def test_doctor_names_the_nodes_that_lack_something_or_differ():
+    def node(name, torch, *troubles):
+        return {"name": name, "versions": {"ray": ray.__version__, "torch": torch}, "troubles": troubles}
+
+    assert judge_nodes([node("head", "2.13.0+cpu"), node("a", "2.13.0+cu130")]).startswith("2 examined")
+    with pytest.raises(KeepbestError, match=r"a, b: No credentials\.\ntorch is 2.13.0 on head, 2.11.0 on b"):
+        judge_nodes(
+            [node("head", "2.13.0"), *(node(*n, "No credentials.") for n in (("a", "2.13.0"), ("b", "2.11.0")))]
+        )

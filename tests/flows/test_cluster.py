@@ -1,85 +1,24 @@
 """A real cluster of two Ray nodes on this machine, reached through its Jobs API, with the store on S3."""
 
-import contextlib
 import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 import keepbest
 from keepbest.errors import InputError
-from keepbest.executors.ray.embedded import loopback_environment
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation
 from keepbest.launch.running import run_job
 from keepbest.store.evaluations import evaluations_of
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
-from keepbest.system.processes import Child, free_port
-from tests.support.commands import BIN, REPOSITORY, cli, command, eventually, finish, start
+from tests.support.clusters import TOKEN, Cluster
+from tests.support.commands import REPOSITORY, cli, command, eventually, finish, start
 from tests.support.language import write_corpus
 from tests.support.projects import same_weights
-
-TOKEN = "0123456789abcdef" * 4
-CLIENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-
-# `ray start --address` refuses the setting that keeps Ray on loopback. This is what it would run.
-SECOND_NODE = """
-import signal, sys
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-sizes = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 2**28, "dashboard_agent_listen_port": 0}
-Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **sizes), head=False)
-signal.pause()
-"""
-
-
-class Cluster(contextlib.ExitStack):
-    def __init__(self):
-        super().__init__()
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
-        port, dashboard = free_port(), free_port()
-        self.address, self.url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
-        options = [f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={self._folder}"]
-        options += [f"--{name}-port={free_port()}" for name in ("ray-client-server", "dashboard-agent-listen")]
-        options += ["--min-worker-port=0", "--max-worker-port=0", f"--object-store-memory={2**28}"]
-        self._node(
-            BIN / "ray", "start", "--head", "--block", "--disable-usage-stats", "--num-cpus=4", "--num-gpus=2", *options
-        )
-        eventually(lambda: self.nodes(), what="the head node")
-
-    def add_node(self):
-        child = self._node(sys.executable, "-c", SECOND_NODE, self.address)
-        (added,) = eventually(lambda: [node for node in self.nodes() if not node["is_head_node"]], what="a second node")
-        return child, added["node_id"]
-
-    def get(self, path):
-        return httpx.get(f"{self.url}/api/{path}", headers={"Authorization": f"Bearer {TOKEN}"}, timeout=60).json()
-
-    def nodes(self):
-        with contextlib.suppress(httpx.TransportError, KeyError, ValueError):
-            return [node for node in self.get("v0/nodes")["data"]["result"]["result"] if node["state"] == "ALIVE"]
-        return []
-
-    def jobs(self):
-        return sorted((job for job in self.get("jobs/") if job["submission_id"]), key=lambda job: job["start_time"])
-
-    def _node(self, *arguments):
-        # A node has its own credentials, but is not told where the store is.
-        environment = (
-            os.environ | CLIENT | loopback_environment(self._folder) | {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}
-        )
-        environment["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        child = Child(arguments, grace=1, env=environment, cwd=self._folder, **quiet)
-        self.callback(child.kill)
-        return child
 
 
 @pytest.fixture(scope="module")
@@ -88,13 +27,7 @@ def running():
         yield cluster
 
 
-@pytest.fixture
-def cluster(running, monkeypatch):
-    for name, value in CLIENT.items():
-        monkeypatch.setenv(name, value)
-    return running
-
-
+@pytest.mark.on("s3")
 def test_a_job_outlives_its_flow_and_a_preempted_node_and_stops_on_cancel(project, cluster, bucket, home):
     node, node_id = cluster.add_node()
     project.storage = bucket
@@ -127,6 +60,7 @@ def test_a_job_outlives_its_flow_and_a_preempted_node_and_stops_on_cancel(projec
     outcome = finish(flow)
 
     run, (job,) = project.run(), cluster.jobs()
+    assert "dashboard_sdk" not in outcome.err  # Ray's own lines go to the log file.
     assert all(text in outcome.err for text in ("Reattached", "about to be taken away", "retry 1 of 4")), outcome.err
     assert run.status == "stopped" and run.state.step > saved
     eventually(lambda: cluster.jobs()[0]["status"] == "STOPPED", 30)
@@ -140,6 +74,53 @@ def test_a_job_outlives_its_flow_and_a_preempted_node_and_stops_on_cancel(projec
     assert not any(
         secret.encode() in data for secret in (os.environ["AWS_SECRET_ACCESS_KEY"], TOKEN) for data in visible
     )
+
+
+@pytest.mark.on("azure")
+def test_an_elastic_run_goes_on_without_a_killed_node_and_grows_when_another_comes(project, cluster, bucket, tmp_path):
+    node, _ = cluster.add_node()
+    project.storage, hurry = bucket, tmp_path / "hurry"
+    recipe = project.add(f"""
+    def strike(self): time.sleep(0 if os.path.exists({str(hurry)!r}) else 0.5)
+    def train_step(self, batch):
+        torch.distributed.all_gather_object(parts := [None] * self.run.world_size, batch["index"].tolist())
+        self.batches.all.append(sorted(sum(parts, [])))
+        return super().train_step(batch)
+    def setup_training(self, run):
+        super().setup_training(run)
+        self.batches, self.seen = keepbest.State(all=[]), type("Seen", (), {{"indices": Forgetful()}})()
+class Forgetful:
+    def append(self, _): pass
+""")
+    settings = {"recipe": recipe, "epochs": 40, "checkpoint": None, "checkpoint.every_steps": 10}
+    elastic = {"workers": {"min": 1, "max": 2}, "placement": "strict_spread", "cluster.address": cluster.url}
+
+    def saves_on(workers):
+        def saved():
+            assert not job.done(), job.result()
+            run = project.run()
+            return run and run.latest and run.latest.manifest.workers == workers
+
+        eventually(saved, 240, f"a save on {workers} workers")
+
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(run_job, project.plan(**settings, **elastic, retries=1))
+        try:
+            saves_on(2)
+            node.kill()
+            saves_on(1)
+            node, _ = cluster.add_node()
+            eventually(lambda: job.done() or len(project.run().state.attempts) == 3, 240, "the run to grow")
+        finally:
+            hurry.touch()
+        job.result()
+    node.kill()
+
+    run = project.run()
+    assert run.status == "finished" and [attempt.workers for attempt in run.state.attempts] == [2, 1, 2]
+    project.storage = str(tmp_path / "store")
+    project.train(**settings)
+    assert keepbest.resolve(run.latest.uri).state_dict("batches") == project.weights(item="batches")
 
 
 SUBMIT = """
@@ -169,11 +150,11 @@ PLACEMENT = """
 import json, os, ray
 from keepbest.config.schema import Resources
 from keepbest.executors.ray import capacity
-from keepbest.executors.ray import cluster
+from keepbest.executors.ray import autoscaler
 from keepbest.executors.ray import trainer
 from ray.train.torch import TorchTrainer
 ray.init()
-settled = capacity.settle(Resources(workers=2, backend="gloo"), cluster._nodes_now())
+settled = capacity.settle(Resources(workers=2, backend="gloo"), autoscaler.Cluster().nodes())
 scaling, backend = trainer.ray_configs(settled)
 def where():
     import torch.distributed as dist
@@ -197,6 +178,7 @@ def test_each_gpu_worker_gets_a_gpu_of_its_own_and_too_many_are_refused(project,
     assert not Location(project.storage).walk()
 
 
+@pytest.mark.on("s3")
 def test_roberta_learns_from_ray_data_and_scores_every_row_at_any_number_of_workers(project, cluster, bucket, tmp_path):
     small = {"data": tmp_path, "tokenizer": str(write_corpus(tmp_path)), "length": 16, "width": 32, "layers": 1}
     project.config, project.storage = REPOSITORY / "configs/roberta.yaml", bucket

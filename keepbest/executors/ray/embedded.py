@@ -38,7 +38,7 @@ def start(resources: Resources, *, data_cpus: int) -> None:
     try:
         ray.init(
             address="local",
-            num_cpus=resources.workers * (resources.cpus_per_worker or 1) + data_cpus,
+            num_cpus=resources.size * (resources.cpus_per_worker or 1) + data_cpus,
             num_gpus=taken,
             include_dashboard=False,
             runtime_env={"env_vars": {"HOME": real_home}} | ({} if data_cpus else quick_start),

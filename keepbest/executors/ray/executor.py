@@ -1,5 +1,6 @@
 """Running work on a Ray TorchTrainer's workers, which stay for the next piece of work."""
 
+import logging
 import os
 import time
 import uuid
@@ -15,7 +16,10 @@ from keepbest.recipes.importing import UsersCode
 from keepbest.system.stopping import Stops
 
 if TYPE_CHECKING:
+    from keepbest.executors.ray.room import Room
     from keepbest.executors.ray.trainer import WorkerGroup
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -29,6 +33,8 @@ class RayExecutor(Executor):
         self._job: Job | None = None
         self._uses_ray_data = self._connected = False
         self._group: WorkerGroup | None = None
+        self._asked: object = None  # What that group was started for.
+        self._room: tuple[Resources, Room] | None = None
 
     def expect(self, job: Job, *, uses_ray_data: bool) -> None:
         """Call before each job. The first decides which Ray is joined, or how large an embedded one is."""
@@ -38,8 +44,8 @@ class RayExecutor(Executor):
         if os.environ.get("RAY_ADDRESS") == "local":
             machine.settle(resources)
 
-    def connect(self, resources: Resources) -> Resources:
-        """Start or join Ray. Returns the request with its device and CPUs filled in."""
+    def connect(self) -> None:
+        """Start or join Ray."""
         from keepbest.executors.ray import cluster
 
         assert self._job is not None
@@ -51,40 +57,69 @@ class RayExecutor(Executor):
             raise KeyboardInterrupt from None
         finally:
             self.stops.listen()
-        return cluster.settle(resources, uses_ray_data=self._uses_ray_data)
+
+    def find_room(self, resources: Resources, *, even_if_busy: bool = False) -> Resources:
+        """The request with its workers, device and CPUs filled in, once there is room for it."""
+        from keepbest.executors.ray import autoscaler, capacity, cluster, room
+
+        self.connect()
+        if cluster.is_embedded():  # Only Ray knows the GPUs' type.
+            return capacity.settle(machine.settle(resources), autoscaler.Cluster().nodes())
+        if self._room is None or self._room[0].request != resources.request:
+            self._room = resources, room.Room(autoscaler.Cluster(), resources, self._uses_ray_data, self._heed_stop)
+        settled = self._room[1].resources
+        if even_if_busy and capacity.most_that_fit(settled, autoscaler.Cluster().nodes()):
+            return settled
+        return self._room[1].wait()
 
     def start(self, resources: Resources) -> "WorkerGroup":
         """Have workers under way for this request, without waiting for them."""
-        from keepbest.executors.ray import cluster
         from keepbest.executors.ray.trainer import WorkerGroup
 
-        settled = self.connect(resources)
-        if self._group is None or not self._group.is_usable or self._group.resources.request != settled.request:
-            self.renew()
-            cluster.wait_for_room(settled)
-            self._group = WorkerGroup(settled)
+        asked = resources.request, resources.sizes
+        if self._group is None or not self._group.is_usable or self._asked != asked:
+            if self._group is not None:
+                self._group.end()
+            self._group, self._asked = WorkerGroup(self.find_room(resources), len(resources.sizes) > 1), asked
         return self._group
 
     def renew(self) -> None:
         """The workers end, and give their room back."""
         if self._group is not None:
             self._group.end()
-        self._group = None
+        if self._room is not None:
+            self._room[1].stop_asking()
+        self._group = self._room = None
+
+    def _heed_stop(self) -> None:
+        if self.stops.since is not None:
+            raise StoppedError("Stopped.")
 
     def _attempt(self, work: Work[T], code: UsersCode, resources: Resources, rows: RayData | None) -> T:
         from keepbest.executors.ray.streams import open_streams
         from keepbest.executors.ray.worker import Parcel
 
         group, name = self.start(resources), uuid.uuid4().hex[:12]
-        settled = resources.model_copy(update=group.resources.model_dump(include={"device", "cpus_per_worker"}))
-        streams = open_streams(code, rows, settled.workers) if rows else {}
+        chosen = group.resources.model_dump(include={"workers", "device", "cpus_per_worker"})
+        settled = resources.model_copy(update=chosen)
+        streams = open_streams(code, rows, settled.size) if rows else {}
+        room = self._room[1] if self._room and self.may_grow and settled.size < resources.sizes[-1] else None
+        if len(resources.sizes) > 1:
+            log.info("Running on %d of up to %d workers.", settled.size, resources.sizes[-1])
 
-        def keep_the_deadline() -> None:
+        def meanwhile() -> None:
             patience = resources.timeouts.stop_seconds
             if self.stops.since is not None and time.monotonic() > self.stops.since + patience:
                 raise StoppedError(f"Stopped without a last save, which did not finish within {patience:g} seconds.")
+            # Not before the workers have their own room, which the request for more could take.
+            if room and not self.is_growing and group.has_begun() and (size := room.larger()):
+                log.info("There is room for %d workers. Saving, to go on with them.", size)
+                self.is_growing = True
+                group.pause()
 
         try:
-            return group.run(Parcel(name, work, code.bundle, settled, streams), keep_the_deadline)  # type: ignore[no-any-return]
+            return group.run(Parcel(name, work, code.bundle, settled, streams), meanwhile)  # type: ignore[no-any-return]
         finally:
-            self._wait_for_output(name, settled.workers)
+            if room and not self.is_growing:
+                room.stop_asking()
+            self._wait_for_output(name, settled.size)

@@ -11,6 +11,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._work: dict[int, Any] = {}
         self._outcomes: dict[int, Any] = {}
+        self._taken = self._paused = False
         self._changed = asyncio.Condition()
 
     async def post(self, number: int, work: Any) -> None:
@@ -21,7 +22,20 @@ class Mailbox:
     async def take(self, number: int) -> Any:
         async with self._changed:
             await self._changed.wait_for(lambda: any(posted >= number for posted in self._work))
+            self._taken = True
             return next(iter(self._work.values()))
+
+    async def was_taken(self) -> bool:
+        return self._taken
+
+    async def pause(self) -> None:
+        async with self._changed:
+            self._paused = True
+            self._changed.notify_all()
+
+    async def until_paused(self) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._paused)
 
     async def report(self, rank: int, outcome: Any) -> None:
         async with self._changed:

@@ -9,6 +9,7 @@ import itertools
 import math
 import os
 import pickle
+import re
 import tempfile
 import threading
 import time
@@ -23,8 +24,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError, WorkerLostError
-from keepbest.executors.ray import capacity, cluster
+from keepbest.executors.ray import capacity, cluster, room
 from keepbest.executors.ray.mailbox import Mailbox
+from keepbest.executors.ray.network import OnRaysNetwork
 from keepbest.executors.ray.worker import ABORT, DONE, Parcel, serve
 from keepbest.executors.working import backend_of
 from keepbest.system import events
@@ -32,6 +34,7 @@ from keepbest.system import events
 _POLL_SECONDS = 0.2
 _AGREEMENT_SECONDS = 1.0  # How long the other workers get to fail in the same way, and so stay usable.
 _ENDING_SECONDS = 60
+_SECONDS_TO_TAKE_ROOM = 60  # It was there a moment ago. If it is gone, fewer workers are better than a long wait.
 
 
 class _Trainer(TorchTrainer):
@@ -44,31 +47,32 @@ class _Trainer(TorchTrainer):
 
 def ray_configs(resources: Resources) -> tuple[ScalingConfig, TorchConfig]:
     scaling = ScalingConfig(
-        num_workers=resources.workers,
+        num_workers=resources.size,
         use_gpu=resources.device == "gpu",
         resources_per_worker=capacity.per_worker(resources),
         accelerator_type=resources.accelerator_type,
         placement_strategy=resources.placement.upper(),
     )
-    return scaling, TorchConfig(
+    return scaling, (TorchConfig if cluster.is_embedded() else OnRaysNetwork)(
         backend=backend_of(resources), timeout_s=math.ceil(resources.timeouts.collective_seconds)
     )
 
 
 class WorkerGroup:
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: Resources, is_elastic: bool) -> None:
         """Starts the workers, and does not wait for them. `resources` is settled."""
-        self.resources = resources
+        self.resources, self._is_elastic = resources, is_elastic
         self._numbers = itertools.count()
         self._error: BaseException | None = None
-        self._closed = False
+        self._closed = self._has_begun = self._paused = False
+        patience = min(resources.timeouts.startup_seconds, _SECONDS_TO_TAKE_ROOM if is_elastic else math.inf)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
         os.environ.update(
             RAY_CHDIR_TO_TRIAL_DIR="0",
             RAY_TRAIN_ENABLE_PRINT_PATCH="0",
             RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",
-            RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S=str(resources.timeouts.startup_seconds),
+            RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S=str(patience),
             RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S=str(max(resources.timeouts.collective_seconds, 30)),
         )
         self._fit = threading.Thread(target=self._run_trainer, name="keepbest-fit", daemon=True)
@@ -76,7 +80,16 @@ class WorkerGroup:
 
     @property
     def is_usable(self) -> bool:
-        return self._fit.is_alive() and not self._closed
+        return self._fit.is_alive() and not (self._closed or self._paused)
+
+    def has_begun(self) -> bool:
+        self._has_begun = self._has_begun or ray.get(self._mailbox.was_taken.remote())
+        return self._has_begun
+
+    def pause(self) -> None:
+        """Ask the present work to save and return. The group takes no more."""
+        self._paused = True
+        self._mailbox.pause.remote()
 
     def run(self, parcel: Parcel, meanwhile: Callable[[], None]) -> Any:
         """Rank 0's result. `meanwhile` is called a few times a second, and may raise to give up."""
@@ -84,18 +97,18 @@ class WorkerGroup:
         self._closed = True  # Until every worker has answered.
         outcomes: dict[int, tuple[str, Any]] = {}
         deadline = math.inf
-        while len(outcomes) < self.resources.workers and self._fit.is_alive() and time.monotonic() < deadline:
+        while len(outcomes) < self.resources.size and self._fit.is_alive() and time.monotonic() < deadline:
             meanwhile()
             news = ray.get(self._mailbox.outcomes.remote(len(outcomes), _POLL_SECONDS)) or {}
             outcomes |= {rank: pickle.loads(data) for rank, data in news.items() if rank not in outcomes}
             if any(kind == "failure" for kind, _ in outcomes.values()):
                 deadline = min(deadline, time.monotonic() + _AGREEMENT_SECONDS)
         failures = [events.rebuild_error(value) for _, (kind, value) in sorted(outcomes.items()) if kind == "failure"]
-        if len(outcomes) == self.resources.workers and not failures:
+        if len(outcomes) == self.resources.size and not failures:
             self._closed = False
             return outcomes[0][1]
         # A refusal that all have reached together leaves no collective half done.
-        if len(failures) == self.resources.workers and all(isinstance(found, InputError) for found in failures):
+        if len(failures) == self.resources.size and all(isinstance(found, InputError) for found in failures):
             self._closed = False
             raise failures[0]
         real = next((found for found in failures if not isinstance(found, WorkerLostError)), None)
@@ -127,6 +140,11 @@ class WorkerGroup:
 
     def _explain(self, reported: list[KeepbestError]) -> KeepbestError:
         error = self._error
+        if cause := re.search(r".*(doesn't have NCCL built in|NCCL is only supported with GPUs).*", str(error)):
+            return InputError(
+                f"Ray gave the workers GPUs, but their torch cannot use CUDA ({cause[0].strip()[:200]}). Give the "
+                "cluster's nodes a CUDA build of torch and a driver that suits it, or set device=cpu."
+            )
         failures: dict[int, Exception] = getattr(error, "worker_failures", {})
         if dead := [rank for rank, failure in sorted(failures.items()) if events.decode(str(failure)) is None]:
             memory = " It ran out of memory." if "OutOfMemory" in str(error) or "low on memory" in str(error) else ""
@@ -134,5 +152,9 @@ class WorkerGroup:
         if reported:
             return reported[0]
         if isinstance(error, ControllerError) and "StartupTimeout" in type(error.controller_failure).__name__:
-            return cluster.no_room(self.resources)
+            return (
+                WorkerLostError("The room for the workers went away before they had started.")
+                if self._is_elastic
+                else room.no_room(self.resources)
+            )
         return WorkerLostError(f"The workers were lost: {(str(error).strip() or repr(error)).splitlines()[-1][:300]}")

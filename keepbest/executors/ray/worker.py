@@ -7,6 +7,7 @@ import itertools
 import logging
 import pickle
 import sys
+import threading
 import traceback
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ import torch
 from keepbest.config.schema import Resources
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError, KeepbestError, WorkerLostError
+from keepbest.executors import gpus
 from keepbest.executors.isolation import free_memory, left_as_it_was
 from keepbest.executors.working import classify, do
 from keepbest.jobs.executor import Work
@@ -44,7 +46,10 @@ def serve(mailbox: Any, resources: Resources, preemptible: bool) -> None:
     rank = ray.train.get_context().get_world_rank()
     channel = events.Channel(sys.stdout)
     channel.listen_to("keepbest")
-    find_context = functools.cache(lambda: _find_context(resources, channel, preemptible))
+    pause = threading.Event()
+    if rank == 0:
+        mailbox.until_paused.remote().future().add_done_callback(lambda told: None if told.exception() else pause.set())
+    find_context = functools.cache(lambda: _find_context(resources, channel, preemptible, pause))
     import torch._dynamo  # noqa: F401  Every optimizer imports it, and it is quicker before the collector wakes.
 
     for number in itertools.count():
@@ -54,7 +59,7 @@ def serve(mailbox: Any, resources: Resources, preemptible: bool) -> None:
         if posted == ABORT:  # Ray ends the others, who may be waiting for this one, only after a failure.
             raise RuntimeError(events.encode("aborted"))
         parcel: Parcel = ray.get(posted[0])
-        printed = _Printed(channel, f"[worker {rank}] " if resources.workers > 1 else "")
+        printed = _Printed(channel, f"[worker {rank}] " if resources.size > 1 else "")
         try:
             with contextlib.redirect_stdout(printed), left_as_it_was():
                 result = _work_on(parcel, find_context(), number)
@@ -85,13 +90,15 @@ def _work_on(parcel: Parcel, context: WorkerContext, number: int) -> Any:
         return do(parcel.work, code, context, resources)
 
 
-def _find_context(resources: Resources, channel: events.Channel, preemptible: bool) -> WorkerContext:
+def _find_context(
+    resources: Resources, channel: events.Channel, preemptible: bool, pause: threading.Event
+) -> WorkerContext:
     device = torch.device("cpu")
     if resources.device == "gpu":
-        if not torch.cuda.is_available():
+        if trouble := gpus.trouble_here():
             raise InputError(
                 f"Ray gave this worker GPU {', '.join(map(str, ray.get_gpu_ids()))}, but torch {torch.__version__} "
-                "cannot use CUDA. Install a CUDA build of torch on the cluster's nodes, or set device=cpu."
+                f"cannot use CUDA. {trouble}, or set device=cpu."
             )
         device = ray.train.torch.get_device()
         torch.cuda.set_device(device)
@@ -100,6 +107,7 @@ def _find_context(resources: Resources, channel: events.Channel, preemptible: bo
         Peers.of_world(resources.timeouts.collective_seconds),
         progress=functools.partial(channel.send, "progress"),
         preempted=lambda: preemptible and ray.train.get_preemption_info() is not None,
+        pause=pause,
     )
 
 
