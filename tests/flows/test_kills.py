@@ -64,6 +64,7 @@ def test_one_run_survives_every_kind_of_kill_and_leaves_no_process(project, home
     assert (project.run().status, mlflow_status()) == ("stopped", "KILLED")
 
     assert command(*arguments, "--json").json["step"] == 300
+    assert not prefect_rows(home, "select name from flow_run where state_type = 'RUNNING'")  # The next flow noticed.
     project.train(run="unbroken", **options)
     assert same_weights(project.weights(), project.weights("unbroken"))
     (run,) = mlflow_runs(client := mlflow_client(home))

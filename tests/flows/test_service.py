@@ -31,7 +31,7 @@ class Service:
     process: object
     banner: str
 
-    def api(self, path, **body):
+    def api(self, path, /, **body):
         return self.send("POST", path, body).json()
 
     def send(self, method, path, body=None):
@@ -260,6 +260,45 @@ def test_a_schedule_fires_piled_up_runs_give_one_and_a_cancel_saves_for_the_retr
     (name,) = runs.names()
     assert [attempt.from_step for attempt in toy.run(name).state.attempts] == [0, stopped.state.step]
     assert not service.api("task_runs/filter", task_runs={"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})
+
+
+HOLDING = """
+import pathlib, time
+from keepbest.tracking.prefect.runtime import flow, task
+
+@task
+def wait():
+    pathlib.Path("waiting").touch()
+    time.sleep(600)
+
+@flow
+def hold():
+    wait()
+
+if __name__ == "__main__":
+    hold()
+"""
+
+
+def test_a_flow_that_is_killed_becomes_crashed_and_frees_its_slot(service, tmp_path):
+    (tmp_path / "holding.py").write_text(HOLDING)
+    limited = {"concurrency_limit": 1, "entrypoint": "holding.py:hold", "path": str(tmp_path)}
+    deployment = service.api("deployments/", name="one", flow_id=service.api("flows/", name="hold")["id"], **limited)
+    run = service.api(f"deployments/{deployment['id']}/create_flow_run")
+    service.api(f"flow_runs/{run['id']}/set_state", state={"type": "PENDING"})
+    settings = {"PREFECT_API_URL": f"{service.prefect}/api", "PREFECT__FLOW_RUN_ID": run["id"]}
+    process = start("-m", "prefect.engine", program="python", cwd=tmp_path, **settings)
+
+    def slots():
+        return service.send("GET", f"deployments/{deployment['id']}").json()["global_concurrency_limit"]["active_slots"]
+
+    eventually(lambda: (tmp_path / "waiting").exists() or process.poll() is not None)
+    assert process.poll() is None and slots() == 1, finish(process).err
+    for member in family(process.pid):
+        member.kill()
+    finish(process)
+    eventually(lambda: service.send("GET", f"flow_runs/{run['id']}").json()["state_type"] == "CRASHED", 60)
+    assert slots() == 0
 
 
 def test_doctor_passes_what_works_and_says_how_to_fix_the_rest(service):

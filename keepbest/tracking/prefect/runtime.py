@@ -26,11 +26,13 @@ from keepbest.store.records import FlowRun
 from keepbest.store.runs import StoredCheckpoint
 from keepbest.system import logs
 from keepbest.system.home import home
+from keepbest.tracking.prefect import lost
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _task_runs: list[UUID] = []
+_embedded_apis: set[str] = set()
 
 
 class _Flow(prefect.Flow[P, R]):
@@ -42,7 +44,13 @@ class _Flow(prefect.Flow[P, R]):
 
 
 def flow(function: Callable[P, R]) -> prefect.Flow[P, R]:
-    return _Flow(function, name=function.__name__, persist_result=False)
+    @functools.wraps(function)
+    def watched(*args: P.args, **kwargs: P.kwargs) -> R:
+        is_embedded = get_current_settings().api.url in _embedded_apis  # It ends with this process.
+        with lost.watched(_flow_run().id, with_guard=not is_embedded):
+            return function(*args, **kwargs)
+
+    return _Flow(watched, name=function.__name__, persist_result=False)
 
 
 def task(function: Callable[P, R]) -> prefect.Task[P, R]:
@@ -151,6 +159,7 @@ def check_server() -> str:
 def _embedded_server(_home: object) -> str:
     server = servers.start_prefect()
     atexit.register(server.child.stop)
+    _embedded_apis.add(f"{server.url}/api")
     return server.url
 
 
