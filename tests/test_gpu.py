@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+import keepbest
 from keepbest.checkpoint.items import capture
 from keepbest.checkpoint.pieces import Stage, my_pieces
+from keepbest.checkpoint.stateful import set_state
 from keepbest.data import batches
+from keepbest.executors import gpus
 from tests.support.commands import command
 
 pytestmark = pytest.mark.gpu
@@ -58,3 +61,32 @@ def test_a_save_copies_into_pinned_memory():
     Stage().copy(pieces := my_pieces(capture({"model": model}), 0, 1))
     assert pieces[0].data[0].is_pinned()
     assert torch.equal(pieces[0].data[0].view(torch.float32), model.weight.cpu().flatten())
+
+
+def test_a_gpu_has_the_same_name_by_its_index_and_by_its_uuid(monkeypatch):
+    last = gpus.visible()[-1]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", last[:20])
+    assert gpus.visible() == [last] and gpus.trouble_here() is None
+
+
+def test_an_expanded_batch_is_pinned_and_moved():
+    moved = batches.to_device({"x": torch.arange(3.0).expand(4, 3)}, torch.device("cuda", 0))
+    assert moved["x"].tolist() == [[0, 1, 2]] * 4
+
+
+def test_a_generator_moves_between_kinds_of_device():
+    for saved, live in (("cuda", "cpu"), ("cpu", "cuda")):
+        set_state(generator := torch.Generator(live), torch.Generator(saved).get_state())
+        assert torch.rand(1, generator=generator, device=live).device.type == live
+
+
+def test_channels_last_weights_are_saved_and_loaded_without_a_second_copy_on_the_device(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(256, 256, 3) for _ in range(16)))
+    model.to("cuda", memory_format=torch.channels_last)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with keepbest.open_run("toy/first", storage=tmp_path) as run:
+        run.save(1, model=model)
+    with keepbest.open_run("toy/first", storage=tmp_path) as run:
+        assert run.restore(model=model) == 1
+    assert torch.cuda.max_memory_allocated() - before < 4 * model[0].weight.nbytes

@@ -25,18 +25,25 @@ class Piece:
     dtype: torch.dtype
     whole_shape: tuple[int, ...] | None  # Set if the piece is the whole tensor.
     is_parameter: bool
-    data: list[torch.Tensor]  # Flat; live memory, until `Stage.copy` replaces it.
+    data: list[torch.Tensor]  # Live memory, until `Stage.copy` replaces it. Flat, unless there is a `skip`.
+    skip: int | None = None  # For rows that lie in another order: how many of their elements come before `start`.
+
+    def parts(self) -> list[torch.Tensor]:
+        """Flat. For a channels-last weight that takes a copy on its device, which is why it is made only now."""
+        if self.skip is None:
+            return self.data
+        return [flattened(self.data[0])[self.skip : self.skip + self.stop - self.start]]
 
     @property
     def size(self) -> int:
         return (self.stop - self.start) * self.dtype.itemsize
 
     def chunks(self) -> list[memoryview]:
-        return [as_bytes(part.cpu()) for part in self.data]
+        return [as_bytes(part.cpu()) for part in self.parts()]
 
     def has_nan(self) -> bool:
         checkable = self.dtype.is_floating_point and self.dtype.itemsize > 1
-        return checkable and any(bool(part.view(self.dtype).amax().isnan()) for part in self.data)
+        return checkable and any(bool(part.view(self.dtype).amax().isnan()) for part in self.parts())
 
 
 def my_pieces(captured: Mapping[str, Captured], rank: int, ranks: int) -> list[Piece]:
@@ -58,13 +65,18 @@ def my_pieces(captured: Mapping[str, Captured], rank: int, ranks: int) -> list[P
 
 def _cut(item: str, key: str, tensor: torch.Tensor) -> Iterator[Piece]:
     local, first = local_part(tensor)
-    flat, count, most = flattened(local), local.numel(), layout.FILE_BYTES // tensor.dtype.itemsize
+    count, most = local.numel(), layout.FILE_BYTES // tensor.dtype.itemsize
+    flat = flattened(local) if local.is_contiguous() else None
     shape = tuple(tensor.shape) if count == tensor.numel() <= most else None
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     for start in range(0, count, most):
         stop = min(start + most, count)
-        data = flat if count <= most else flat[start:stop]
-        yield Piece(item, key, first + start, first + stop, tensor.dtype, shape, is_parameter, [data])
+        if flat is None:
+            row = count // len(local)
+            data, skip = local.detach()[start // row : -(-stop // row)], start % row
+        else:
+            data, skip = flat if count <= most else flat[start:stop], None
+        yield Piece(item, key, first + start, first + stop, tensor.dtype, shape, is_parameter, [data], skip)
 
 
 class Stage:
@@ -78,8 +90,8 @@ class Stage:
         devices = {piece.data[0].device for piece in pieces if piece.data[0].is_cuda}
         position = 0
         for piece in pieces:
-            rest: torch.Tensor | None = piece.data[0].view(torch.uint8)
-            piece.data = []
+            rest: torch.Tensor | None = piece.parts()[0].view(torch.uint8)
+            piece.data, piece.skip = [], None
             while rest is not None:
                 block, offset = divmod(position, _BLOCK_BYTES)
                 if block == len(self._blocks):

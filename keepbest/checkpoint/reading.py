@@ -53,8 +53,8 @@ def read_tensors(
     strided = []
     for key, target in targets.items():
         local, first = local_part(target)
-        if not local.is_contiguous():
-            strided.append((local, local := torch.empty_like(local, memory_format=torch.contiguous_format)))
+        if not local.is_contiguous():  # They all wait in host memory, and go to their device one at a time.
+            strided.append((local, local := torch.empty(local.shape, dtype=local.dtype, device="cpu")))
         flat, dtype = local.view(-1), DTYPES[part.tensors[key].dtype]
         for stored in part.tensors[key].slices:
             start, stop = max(stored.start, first), min(stored.stop, first + flat.numel())

@@ -1,12 +1,16 @@
 """Objects that can give their state and take it back: anything with a `state_dict`, and random generators."""
 
+import logging
 import random
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
+
+log = logging.getLogger(__name__)
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -37,6 +41,11 @@ def get_state(item: Any) -> Any:
 
 def set_state(item: Any, state: Any) -> None:
     match item:
+        case torch.Generator() if state.shape != item.get_state().shape:
+            log.warning(
+                "A torch.Generator was saved on another kind of device, so it is seeded anew and draws other numbers."
+            )
+            item.manual_seed(zlib.crc32(state.numpy().tobytes()))
         case torch.Generator() | np.random.RandomState():
             item.set_state(state)
         case np.random.Generator():

@@ -37,9 +37,16 @@ def to_device(batch: Any, device: torch.device) -> Any:
     def move(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value.to(device)
-        return (value.pin_memory() if value.is_cpu and device.type == "cuda" else value).to(device, non_blocking=True)
+        return (pinnable(value).pin_memory() if value.is_cpu and device.type == "cuda" else value).to(
+            device, non_blocking=True
+        )
 
     return batch if device.type == "cpu" else _map(batch, moves_itself, move)
+
+
+def pinnable(tensor: torch.Tensor) -> torch.Tensor:
+    """Pinning copies into the same strides, which fails for those of an expanded tensor."""
+    return tensor.contiguous() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
 
 
 def leaves(batch: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:

@@ -108,6 +108,8 @@ def _shard(module: nn.Module, device: torch.device, workers: int) -> nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    for parameter in module.parameters():  # FSDP refuses any other, such as a channels-last convolution's.
+        parameter.data = parameter.data.contiguous()
     mesh = init_device_mesh(device.type, (workers,))
     uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
     layers = [layer for layer in _layers(module) if all(uses[id(parameter)] == 1 for parameter in layer.parameters())]

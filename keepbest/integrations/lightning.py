@@ -1,10 +1,11 @@
 """For PyTorch Lightning."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -23,6 +24,10 @@ from keepbest.own_loop.run_writer import RunWriter
 
 _OURS = "keepbest"  # An entry of our own in Lightning's checkpoint.
 _MODULE_STATES = ("state_dict", "current_model_state")  # The second is WeightAveraging's.
+_ONE_PROCESS_EACH = (
+    "An open run cannot be copied into other processes, as ddp_spawn, ddp_fork and ddp_notebook would have it. "
+    'Use strategy="ddp" in a script, where each rank calls open_run itself.'
+)
 
 
 class KeepbestCallback(Checkpoint):
@@ -43,6 +48,10 @@ class KeepbestCallback(Checkpoint):
         self._trained: Tensors = {}  # The weights at the last epoch's end.
         self._optimizers: list[tuple[Any, Any]] = []  # Of a checkpoint that is being loaded: states and names.
         self._patches = contextlib.ExitStack()
+        self._process = os.getpid()
+
+    def __getstate__(self) -> NoReturn:
+        raise InputError(_ONE_PROCESS_EACH)
 
     @contextlib.contextmanager
     def resuming(self) -> Iterator[str | None]:
@@ -58,6 +67,10 @@ class KeepbestCallback(Checkpoint):
             yield str(file)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if os.getpid() != self._process and stage == "fit":
+            raise InputError(_ONE_PROCESS_EACH)
+        if stage == "fit" and getattr(trainer.strategy, "_save_distributed_checkpoint", False):
+            raise _writes_by_itself(trainer)
         usual = trainer.strategy.load_checkpoint
         # Taken now, since StochasticWeightAveraging may add an epoch.
         self._plan = {"epochs": trainer.max_epochs, "steps": trainer.max_steps}
@@ -200,10 +213,20 @@ def _assemble(trainer: Trainer) -> dict[str, Any]:
     caught, usual = _Catcher(), trainer.strategy.checkpoint_io
     trainer.strategy.checkpoint_io = caught
     try:
-        trainer.save_checkpoint("never-written.ckpt", weights_only=False)
+        with tempfile.TemporaryDirectory() as folder:  # In case the strategy writes after all.
+            trainer.save_checkpoint(Path(folder, "never-written.ckpt"), weights_only=False)
     finally:
         trainer.strategy.checkpoint_io = usual
+    if trainer.is_global_zero and not caught.state:
+        raise _writes_by_itself(trainer)
     return caught.state
+
+
+def _writes_by_itself(trainer: Trainer) -> InputError:
+    return InputError(
+        f"{type(trainer.strategy).__name__} writes checkpoints by itself, so keepbest would get neither the optimizer "
+        'nor the place in the loop, and could not resume. Use strategy="ddp", or a recipe with strategy: fsdp.'
+    )
 
 
 def _respelt(state: dict[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:

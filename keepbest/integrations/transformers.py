@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 import math
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -36,12 +37,13 @@ class KeepbestCallback(TrainerCallback):
         self._run, self._stages = run, Stages.of(run)
         self._keeper, self._witness = Scorekeeper(self._stages), Witness()
         self._reports: list[tuple[Tensors, Mapping[str, Any]]] = []  # Of this step. Other callbacks may add to them.
-        self._training = False
+        self._training = self._resumes = False
         self._optimizer: dict[str, Any] | None = None  # Of a checkpoint that is being loaded.
 
     @contextlib.contextmanager
     def resuming(self) -> Iterator[str | None]:
         """A temporary folder for `trainer.train(resume_from_checkpoint=...)`; None for a new run."""
+        self._resumes = True
         with self._stages.offering() as checkpoint, tempfile.TemporaryDirectory() as folder:
             if checkpoint is None:
                 yield None
@@ -60,6 +62,7 @@ class KeepbestCallback(TrainerCallback):
                 """The Trainer passes over keys that do not fit, as those of a compiled part do not."""
                 if Path(path) != Path(folder):
                     return usual(trainer, path, model)
+                _refuse_own_layout(trainer.args)
                 self._stages.resume(small.get("stages"), _plan(trainer.args))
                 with without_wrappers(trainer.model if model is None else model) as plain:
                     if missing := [k for k, p in plain.named_parameters() if p.requires_grad and k not in keys]:
@@ -71,6 +74,8 @@ class KeepbestCallback(TrainerCallback):
                 yield folder
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._resumes:
+            _refuse_own_layout(args)
         self._stages.begin(state.global_step, _plan(args))
         if (stored := self._optimizer) is not None:
             names = [name for group in stored["param_groups"] for name in group["params"]]
@@ -144,6 +149,15 @@ class KeepbestCallback(TrainerCallback):
     def _scores(self, report: Mapping[str, Any]) -> dict[str, float]:
         numbers = single_numbers(report)
         return trainer_scores(numbers, "") | {k: v for k, v in numbers.items() if k == self._stages.metric}
+
+
+def _refuse_own_layout(args: Any) -> None:
+    for name in ("FSDP", "DeepSpeed"):
+        if getattr(args, name.lower(), None) or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
+            raise InputError(
+                f"Under {name} the Trainer resumes only from files in a layout of its own, so keepbest cannot resume "
+                "this run. Use DDP, or a recipe with strategy: fsdp. To save scored weights only, leave out resuming()."
+            )
 
 
 def _plan(args: Any) -> Plan:

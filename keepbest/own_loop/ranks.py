@@ -1,10 +1,13 @@
 """The ranks of somebody else's training loop, which may or may not all call keepbest. Every wait is bounded."""
 
+import logging
 import os
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,18 +18,50 @@ from keepbest.store.location import Location
 from keepbest.store.runs import read_run
 from keepbest.system.home import seconds_setting
 
+log = logging.getLogger(__name__)
+
+_SECONDS_FOR_TASK_0 = 30
+
 
 def rank() -> int:
     """Launchers set the environment before a framework starts the process group."""
     if dist.is_initialized():
         return dist.get_rank()
+    if _slurm_gives_ranks():
+        return int(os.environ["SLURM_PROCID"])
     return int(os.environ.get("RANK") or 0) or int(os.environ.get("LOCAL_RANK") or 0) + int(
         os.environ.get("NODE_RANK") or 0
     )
 
 
 def count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE") or (_slurm_gives_ranks() and os.environ.get("SLURM_NTASKS")) or 1)
+
+
+def writes(folder: Location) -> bool:
+    """Whether this process is to claim the run. The tasks of one `srun` may share a run, or each have their own."""
+    if rank() or dist.is_initialized() or not _is_slurm_task() or os.environ["SLURM_PROCID"] == "0":
+        return rank() == 0
+    log.info("Waiting to see whether Slurm's task 0 writes to %s.", folder)
+    began, deadline = psutil.Process().create_time(), time.monotonic() + min(_patience(), _SECONDS_FOR_TASK_0)
+    while time.monotonic() < deadline:
+        if (run := read_run(folder)) and (run.status == "running" or (run.state.ended or 0) > began):
+            return False
+        time.sleep(0.2)
+    return True
+
+
+def _is_slurm_task() -> bool:
+    """Unless a launcher within the task, such as torchrun, has given ranks of its own."""
+    return "SLURM_PROCID" in os.environ and not {"RANK", "LOCAL_RANK"} & set(os.environ)
+
+
+def _slurm_gives_ranks() -> bool:
+    """Lightning makes one process group of the tasks, and so does a script that has named a place to meet."""
+    meets = "MASTER_ADDR" in os.environ or bool({"lightning", "pytorch_lightning"} & set(sys.modules))
+    return meets and _is_slurm_task()
 
 
 def device_of(items: Mapping[str, Any]) -> torch.device:

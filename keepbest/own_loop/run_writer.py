@@ -209,6 +209,7 @@ def open_run(
             "background": background,
         }
         folder, settings = folder_of(name, storage), validate(Checkpointing, given, {})
+        is_first = own_ranks.writes(folder)
         claim = _claim(folder, settings, params) if is_first else None
         token, recorded = (claim.token, claim.state.params) if claim else ("", None)
     writer = None

@@ -87,8 +87,8 @@ def test_unchanged_means_by_content(tmp_path):
     assert [tensors[key].slices[0].file.split("/")[0] for key in ("a.weight", "b.weight")] == ["checkpoints", "shared"]
 
 
-def test_the_bulk_path_takes_its_settings_from_s3fs(s3_servers, monkeypatch):
-    settings = {"endpoint_url": s3_servers.url("moto"), "s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}
+def test_the_bulk_path_takes_its_settings_from_s3fs(servers, monkeypatch):
+    settings = {"endpoint_url": servers.url("moto"), "s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     fs = fsspec.filesystem("s3", key="a", secret="b", **settings)

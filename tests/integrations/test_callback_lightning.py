@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import types
 
 import lightning
 import pytest
@@ -196,3 +197,23 @@ def test_validating_before_fitting_leaves_no_score():
         trainer.validate(module := Regressor(), loader)
         trainer.fit(module, loader, loader)
     assert assert_scores_are_true(keepbest.runs("toy")[0]) == [10]
+
+
+def test_strategies_that_copy_the_run_or_write_by_themselves_are_refused(tmp_path):
+    from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy
+
+    class Own(SingleDeviceStrategy):
+        def save_checkpoint(self, checkpoint, filepath, storage_options=None):
+            torch.save(checkpoint, filepath)
+
+    with pytest.raises(InputError, match="Own writes checkpoints by itself"):
+        fit(strategy=Own())
+    assert not list(tmp_path.rglob("*.ckpt"))
+    with opened() as run:
+        callback, trainer = KeepbestCallback(run), types.SimpleNamespace(strategy=ModelParallelStrategy())
+        with pytest.raises(InputError, match="ModelParallelStrategy writes checkpoints by itself"):
+            callback.setup(trainer, None, "fit")
+        with pytest.raises(InputError, match=r'ddp_spawn.*strategy="ddp"'):
+            pickle.dumps(callback)
+        with pytest.raises(Exception, match=r'ddp_notebook.*strategy="ddp"'):
+            frameworks.lightning_fit(".", [callback], 1, strategy="ddp_fork", devices=2)

@@ -1,11 +1,14 @@
 """Untidy programs for the Hugging Face Trainer: a score belongs to the stored weights, and a resume is exact."""
 
+import types
+
 import peft
 import pytest
 import torch
 from transformers import AutoModelForMaskedLM, TrainerCallback
 
 import keepbest
+from keepbest.errors import InputError
 from keepbest.integrations.transformers import KeepbestCallback
 from tests.support import frameworks
 from tests.support.commands import cli
@@ -150,3 +153,9 @@ def test_a_second_train_is_a_second_stage():
     train(times=2, max_steps=4)
     train(max_steps=8)
     assert scored_steps() == [4, 8, 12]
+
+
+def test_a_run_that_could_not_resume_under_fsdp_is_refused_before_its_first_step():
+    refusal = pytest.raises(InputError, match="Under FSDP the Trainer resumes only from files in a layout of its own")
+    with refusal, keepbest.open_run("toy/first") as run, (callback := KeepbestCallback(run)).resuming():
+        callback.on_train_begin(types.SimpleNamespace(fsdp=True), None, None)

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from keepbest.errors import RecipeError
+from keepbest.errors import KeepbestError, RecipeError
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
 from keepbest.system.processes import free_port
@@ -152,3 +152,9 @@ def test_users_text_stays_text_in_markdown():
         assert set(re.findall(r"<(\w+)", render(source))) == tags and hostile in Markup(render(source)).striptags()
     assert markdown.text(plain := "digits/first@step=46: test_loss 0.35 (95% interval)") == plain
     assert all(markdown.text(marked) == f"`{marked}`" for marked in ("_a_", "a __b__", "www.a.org", "a@b.org", "- a"))
+
+
+def test_databricks_is_refused_by_name_before_it_is_contacted(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "databricks://profile")
+    with pytest.raises(KeepbestError, match="Databricks' MLflow is not supported"):
+        Mlflow()

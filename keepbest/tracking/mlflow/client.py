@@ -32,6 +32,11 @@ class Mlflow:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
         self.uri = addresses.mlflow_uri()
+        if self.uri.partition(":")[0] in ("databricks", "databricks-uc"):
+            raise KeepbestError(
+                "Databricks' MLflow is not supported: it has other rules for the names of experiments and models. "
+                "Point MLFLOW_TRACKING_URI at an open-source server, or unset it to use the embedded one."
+            )
         self.changes = 0
         self._experiments: dict[str, str] = {}
         _set_global_uri(self.uri)
