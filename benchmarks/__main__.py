@@ -40,7 +40,7 @@ def measure(name: str) -> None:
         if "bucket" not in needs:
             run(*map(given.get, needs))
             return
-        from tests.support.s3 import Servers
+        from tests.support.buckets import Servers
 
         with Servers(Path(temporary)) as servers:
             os.environ["AWS_ENDPOINT_URL"] = servers.url("minio")

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.buckets import Servers
 from tests.support.commands import eventually, finish, start
 from tests.support.isolation import isolate
 from tests.support.projects import Project, same_weights
-from tests.support.s3 import Servers
 from tests.support.stores import unreferenced_files
 from tests.support.views import family, living, named
 

@@ -10,8 +10,8 @@ import keepbest
 from benchmarks.measuring import medians, report, timed
 from keepbest.store import runs
 from keepbest.store.location import Location
+from tests.support.buckets import Proxy
 from tests.support.commands import command
-from tests.support.s3 import Proxy
 from tests.support.stores import write_run
 
 

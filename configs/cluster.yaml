@@ -5,7 +5,7 @@ params: {data: /mnt/shared/wikitext}
 storage: s3://my-bucket/keepbest
 steps: 100000
 batch_size: 512
-workers: 8
+workers: {min: 2, max: 8}
 device: gpu
 accelerator_type: A100
 strategy: fsdp
@@ -18,5 +18,4 @@ cluster:
   address: http://raycluster-head-svc:8265
   grace_seconds: 900
   runtime_env:
-    pip: [transformers]
     env_vars: {TOKENIZERS_PARALLELISM: "false"}

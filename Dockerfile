@@ -1,0 +1,19 @@
+# One image for a cluster's head and its workers. See docs/scaling.md.
+# torch's usual build brings its own CUDA libraries, so the nodes need only NVIDIA's driver.
+FROM python:3.11-slim
+
+# KubeRay's health checks call wget, and torch.compile needs a compiler.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ wget \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY . /opt/keepbest
+ARG EXTRAS=transformers,azure,gcs
+RUN pip install --no-cache-dir --constraint /opt/keepbest/constraints.txt "/opt/keepbest[${EXTRAS}]"
+
+# Add your own recipe's packages here.
+
+RUN useradd --create-home --uid 1000 ray
+USER ray
+WORKDIR /home/ray
+ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
