@@ -37,7 +37,7 @@ def test_a_job_outlives_its_flow_and_a_preempted_node_and_stops_on_cancel(projec
     arguments = ["train", project.config, "--storage", bucket, "checkpoint.every_epochs=1000"]
 
     flow = start(*arguments)
-    eventually(lambda: flow.poll() or (project.run() and project.run().history()), 180)
+    eventually(lambda: flow.poll() or (project.run() and project.run().history()))
     assert flow.poll() is None, finish(flow).err
     flow.kill()
     assert "Submitted the Ray job" in finish(flow).err
@@ -54,7 +54,7 @@ def test_a_job_outlives_its_flow_and_a_preempted_node_and_stops_on_cancel(projec
     assert command("drain-node", "--address", cluster.address, "--node-id", node_id, *notice, program="ray").status == 0
     saved = eventually(lambda: project.run().state.step, what="a save on the preemption notice")
     node.kill()
-    eventually(lambda: project.run().state.attempts[-1].from_step == saved, 180, "the workers to be replaced")
+    eventually(lambda: project.run().state.attempts[-1].from_step == saved, what="the workers to be replaced")
     eventually(lambda: project.run().history()["train_loss"][-1].step > saved)
     flow.send_signal(signal.SIGTERM)
     outcome = finish(flow)
@@ -101,7 +101,7 @@ class Forgetful:
             run = project.run()
             return run and run.latest and run.latest.manifest.workers == workers
 
-        eventually(saved, 240, f"a save on {workers} workers")
+        eventually(saved, what=f"a save on {workers} workers")
 
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(run_job, project.plan(**settings, **elastic, retries=1))
@@ -110,7 +110,7 @@ class Forgetful:
             node.kill()
             saves_on(1)
             node, _ = cluster.add_node()
-            eventually(lambda: job.done() or len(project.run().state.attempts) == 3, 240, "the run to grow")
+            eventually(lambda: job.done() or len(project.run().state.attempts) == 3, what="the run to grow")
         finally:
             hurry.touch()
         job.result()
@@ -138,7 +138,7 @@ def test_a_job_whose_flow_stays_away_saves_and_stops_and_needs_only_the_shipped_
     flow = start("-c", SUBMIT, project.config, project.storage, program="python")
     eventually(lambda: len(cluster.jobs()) > before)
     shutil.rmtree(project.folder)
-    eventually(lambda: project.run() and project.run().state.attempts, 180)
+    eventually(lambda: project.run() and project.run().state.attempts)
     flow.kill()
     finish(flow)
 

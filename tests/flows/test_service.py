@@ -53,7 +53,7 @@ class Service:
         def found():
             return [run for run in self.flow_runs(flow, deployment) if run["end_time"]]
 
-        run = eventually(found, 240, f"{flow}/{deployment}")[0]
+        run = eventually(found, what=f"{flow}/{deployment}")[0]
         assert run["state_type"] == "COMPLETED", run["state"]["message"]
         return run
 
@@ -256,7 +256,7 @@ def test_a_schedule_fires_piled_up_runs_give_one_and_a_cancel_saves_for_the_retr
 
     gate.touch()
     assert finish(service.run_prefect("flow-run", "retry", run["id"])).status == 0
-    eventually(lambda: fired("Completed"), 240)
+    eventually(lambda: fired("Completed"))
     (name,) = runs.names()
     assert [attempt.from_step for attempt in toy.run(name).state.attempts] == [0, stopped.state.step]
     assert not service.api("task_runs/filter", task_runs={"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})

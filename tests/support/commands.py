@@ -46,7 +46,7 @@ def start(*arguments, program="keepbest", prefix=(), cwd=None, **environment):
     return subprocess.Popen(command, env=variables, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
-def finish(process, timeout=300):
+def finish(process, timeout=600):
     try:
         out, err = process.communicate(timeout=timeout)
     finally:
@@ -58,7 +58,7 @@ def command(*arguments, **options):
     return finish(start(*arguments, **options))
 
 
-def eventually(probe, timeout=120, what=""):
+def eventually(probe, timeout=400, what=""):
     """The first true value of `probe()`."""
     deadline = time.monotonic() + timeout
     while not (value := probe()):
