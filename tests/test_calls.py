@@ -61,14 +61,19 @@ def test_a_call_leaves_its_caller_as_it_was(project, monkeypatch, workers, fault
     options = {"recipe": project.add(MESSY), "workers": workers, "loader_workers": 1}
     before = the_process()
 
+    def assert_unchanged():
+        now = the_process()
+        assert now == before | {"threads": before["threads"] & now["threads"]}  # Earlier tests' threads may have ended.
+
     if fault == "none:0":
         project.train(**options)
     else:
         with pytest.raises(RecipeError, match="the toy broke"):
             project.train(**options)
-    assert the_process() == before
+    assert_unchanged()
     project.evaluate(workers=workers)
-    assert the_process() == before and project.weights(item="owner") == {"name": "recipe"}
+    assert_unchanged()
+    assert project.weights(item="owner") == {"name": "recipe"}
 
 
 def test_the_callers_own_torch_settings_do_not_reach_the_recipe(project):
