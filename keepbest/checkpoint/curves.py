@@ -56,9 +56,8 @@ class Watcher(threading.Thread):
         started = written = time.monotonic()
         while not self._done.wait(0.1 if self._marker.is_local else 1.0):
             try:
-                if (
-                    self._marker.is_local
-                ):  # NFS remembers for a minute that a name is absent, unless its folder is read.
+                # NFS remembers for a minute that a name is absent, unless its folder is read.
+                if self._marker.is_local:
                     self._marker.parent.names()
                 if self._marker.read_if_present() is not None:
                     self.stop_requested.set()

@@ -194,6 +194,10 @@ class Resources(Block):
         assert isinstance(self.workers, int)
         return self.workers
 
+    def most_within(self, room: float) -> int:
+        """The largest of the sizes that there is room for, or 0."""
+        return max((size for size in self.sizes if size <= room), default=0)
+
     def sized(self, workers: int) -> Self:
         return self.model_copy(update={"workers": workers})
 

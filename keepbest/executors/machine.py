@@ -13,7 +13,7 @@ def settle(resources: Resources) -> Resources:
     found = len(gpus.visible(must=resources.device == "gpu")) if resources.device != "cpu" else 0
     device = resources.device if resources.device != "auto" else "gpu" if found else "cpu"
     room = found * gpus.sharing(resources) if device == "gpu" else cores.allowed() // (resources.cpus_per_worker or 1)
-    resources = resources.sized(max((size for size in resources.sizes if size <= room), default=resources.sizes[0]))
+    resources = resources.sized(resources.most_within(room) or resources.sizes[0])
     workers, needed = resources.size, gpus.needed(resources)
     if device == "gpu" and needed > found:
         fix = (

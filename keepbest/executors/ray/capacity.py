@@ -37,7 +37,7 @@ def most_that_fit(resources: Resources, nodes: Sequence[Node], *, data_cpus: int
     """The largest of the request's sizes, or 0. `data_cpus` are left over for Ray Data."""
     spare = sum(node.get("CPU", 0) for node in nodes) - data_cpus
     room = min(room_for(resources, nodes), spare // (resources.cpus_per_worker or 1))
-    return max((size for size in resources.sizes if size <= room), default=0)
+    return resources.most_within(room)
 
 
 def on_device(resources: Resources, has_gpus: bool) -> Resources:

@@ -28,7 +28,6 @@ class Room:
     ) -> None:
         """Chooses the device. On a cluster that cannot grow, it refuses what would never fit."""
         self._cluster, self._data_cpus, self._heed = cluster, data_cpus, heed
-        self._was_granted = False
         self._extras: list[Request] = []
         self._size = self._in_reach = 0
         self._in_reach_since = self._ask_again_at = self._pause = 0.0
@@ -44,7 +43,7 @@ class Room:
         """The request with the most workers that there is room for, once there is room for the least."""
         hoped = self._in_reach
         self.stop_asking()
-        self._size, self._was_granted = self._wait(), True
+        self._size = self._wait()
         if self._size < hoped:  # A restart for nothing, which must not become a habit.
             self._pause = max(60, 2 * self._pause)
             self._ask_again_at = time.monotonic() + self._pause
@@ -116,7 +115,8 @@ class Room:
     def _is_hopeless(self, status: Status, nodes: list[capacity.Node], free: list[capacity.Node]) -> bool:
         """An autoscaler at its limit also cannot meet what would fit once other jobs have ended."""
         is_busy = capacity.room_for(self.resources, nodes) > capacity.room_for(self.resources, free)
-        return status.tells and not (self._was_granted or is_busy or status.starting or status.failures)
+        had_room = self._size > 0
+        return status.tells and not (had_room or is_busy or status.starting or status.failures)
 
     def _can_add_gpus(self, resources: Resources) -> bool:
         if resources.device != "auto" or resources.accelerator_type:
