@@ -12,7 +12,7 @@ demo: .venv/installed
 
 test: .venv/dev-installed
 	$(BIN)/python -m compileall -q keepbest flows tasks  # The tests start hundreds of processes.
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --max-worker-restart 0 $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -23,6 +23,12 @@ deployments:
     concurrency_limit: *one_at_a_time
 
   - name: manual
+    description: Run a config's sweep. With the name of an existing sweep, resume or extend it.
+    entrypoint: keepbest.flows.searching:sweep
+    work_pool: *pool
+    parameters: {config: configs/digits.yaml}
+
+  - name: manual
     description: Evaluate any checkpoint.
     entrypoint: keepbest.flows.evaluation:evaluate
     work_pool: *pool
@@ -53,3 +59,11 @@ deployments:
       - expect: [keepbest.candidate.evaluated]
         match: {prefect.resource.id: keepbest.run.*}
         parameters: {ref: "{{ event.payload.uri }}", config: "{{ event.payload.config }}"}
+
+  - name: weekly
+    description: Remove leftovers and old runs. Its schedule is off until you make it active.
+    entrypoint: keepbest.flows.upkeep:gc
+    work_pool: *pool
+    parameters: {config: configs/digits.yaml, older_than: 30d, keep_runs: 10}
+    schedules: [{cron: "0 12 * * 0", timezone: UTC, active: false}]
+    concurrency_limit: *one_at_a_time

@@ -7,4 +7,10 @@ batch_size: 48
 workers: 2
 device: cpu
 checkpoint: {every_epochs: 2, metric: val_loss, mode: min}
-promote: {split: test, metric: test_loss, mode: min, floors: {test_accuracy: 0.9}}
+promote: {split: test, metric: test_loss, mode: min, decisions: 365, floors: {test_accuracy: 0.9}}
+sweep: # Only for `keepbest sweep`.
+  name: lr
+  space:
+    params.lr: {low: 1e-3, high: 1e-1, log: true}
+    params.dropout: [0.0, 0.1, 0.3]
+  trials: 12

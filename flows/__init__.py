@@ -7,6 +7,8 @@ keep_libraries_quiet()  # Before Prefect is imported.
 from keepbest.flows.evaluation import compare, evaluate  # noqa: E402
 from keepbest.flows.prediction import predict  # noqa: E402
 from keepbest.flows.promotion import promote  # noqa: E402
+from keepbest.flows.searching import average, sweep  # noqa: E402
 from keepbest.flows.training import train  # noqa: E402
+from keepbest.flows.upkeep import gc  # noqa: E402
 
-__all__ = ["compare", "evaluate", "predict", "promote", "train"]
+__all__ = ["average", "compare", "evaluate", "gc", "predict", "promote", "sweep", "train"]

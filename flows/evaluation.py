@@ -8,7 +8,9 @@ from keepbest.tasks.evaluation import (
     evaluate_side_by_side,
     nominate,
     record_evaluation,
+    record_suite,
     resolve_checkpoint,
+    resolve_suite,
 )
 from keepbest.tracking.mlflow.publisher import Publisher
 from keepbest.tracking.prefect.runtime import flow
@@ -25,18 +27,23 @@ def evaluate(
     """Find a checkpoint, load its weights on Ray workers, and score every example once.
 
     Args:
-        ref: Which checkpoint: digits@best, digits/first@latest, digits@champion, or a checkpoint's URI.
+        ref: Which checkpoint: digits@best, digits/first@latest, digits@champion, or a checkpoint's URI. Or
+            several: digits/first@all, digits@top=3.
         storage: A folder or s3://bucket/prefix. Default: the config's, else KEEPBEST_STORAGE, else the home store.
-        overrides: Such as {"split": "val", "workers": 2, "recipe": "stored", "params.data": "/data"}.
+        overrides: Such as {"split": ["val", "test"], "workers": 2, "recipe": "stored", "params.data": "/data"}.
         config: A YAML config whose evaluate block to use, in place of the run's own.
         force: Score again, even if this checkpoint was scored with this code on this data.
     """
-    checkpoint = resolve_checkpoint(ref, storage, config)
+    suite = resolve_suite(ref, storage, config, overrides, force)
     with Publisher() as mlflow:
-        evaluation, reused = evaluate_on_ray(checkpoint, config, overrides, force)
-        result = record_evaluation(evaluation, mlflow)
-    nominate(checkpoint, config, overrides)
-    return result | {"reused": reused}
+        scored = evaluate_on_ray(suite)
+        if len(scored) > 1:
+            results = record_suite(scored, mlflow)
+        else:
+            results = [record_evaluation(scored[0][0], mlflow) | {"reused": scored[0][1]}]
+    if len(suite.checkpoints) == 1:
+        nominate(suite.checkpoints[0], config, overrides)
+    return suite.answer(results)
 
 
 @flow
@@ -56,5 +63,5 @@ def compare(
     with Publisher() as mlflow:
         ours, theirs = evaluate_side_by_side(pair, config, overrides)
         for evaluation in (*theirs.values(), *ours.values()):
-            record_evaluation(evaluation, mlflow)
+            record_evaluation(evaluation, mlflow, with_artifact=evaluation is next(iter(ours.values())))
     return comparison.at_their_best(ours, theirs).to_json()

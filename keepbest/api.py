@@ -6,8 +6,9 @@ from typing import Any
 
 from keepbest.errors import InputError
 from keepbest.store import resolution
+from keepbest.store.finding import look_for_runs
 from keepbest.store.location import open_storage
-from keepbest.store.runs import StoredCheckpoint, StoredRun, find_runs
+from keepbest.store.runs import StoredCheckpoint, StoredRun
 
 Storage = str | os.PathLike[str] | None
 
@@ -86,7 +87,10 @@ def resolve(ref: str | os.PathLike[str], storage: Storage = None) -> Checkpoint:
 def runs(experiment: str, storage: Storage = None) -> list[RunInfo]:
     """The runs of an experiment, oldest first. "digits/lr-*" selects among them."""
     name, _, pattern = experiment.partition("/")
-    return [RunInfo(run) for run in find_runs(open_storage(storage), name, pattern or "*")]
+    found = look_for_runs(open_storage(storage), name, pattern or "*")
+    for note in found.notes:
+        warnings.warn(note, stacklevel=2)
+    return [RunInfo(run) for run in found.runs]
 
 
 def load_checkpoint(

@@ -3,10 +3,11 @@
 import contextlib
 import logging
 import os
+import shlex
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keepbest.config.loading import Source
@@ -15,12 +16,14 @@ from keepbest.jobs import outcomes
 from keepbest.jobs.planning import (
     Overrides,
     find_checkpoint,
-    plan_evaluation,
+    find_checkpoints,
     plan_prediction,
     plan_training,
     unique_run_name,
 )
 from keepbest.jobs.spec import Job
+from keepbest.jobs.suites import plan_suite
+from keepbest.services import addresses
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.location import survives_forks
 from keepbest.store.runs import run_folder
@@ -63,10 +66,8 @@ def train_here(config: Source, overrides: Overrides) -> dict[str, Any]:
 def evaluate_here(
     ref: str, storage: str | None, overrides: Overrides, config: str | None = None, force: bool = False
 ) -> dict[str, Any]:
-    checkpoint = find_checkpoint(ref, storage, config)
-    job = plan_evaluation(checkpoint, config, overrides).but(force=force)
-    evaluation, reused = outcomes.evaluated(checkpoint, job, run_here)
-    return _reported(evaluation) | _NO_LINKS | {"reused": reused}
+    suite = plan_suite(ref, find_checkpoints(ref, storage, config), config, overrides, force)
+    return suite.answer([_reported(one) | _NO_LINKS | {"reused": reused} for one, reused in suite.scored(run_here)])
 
 
 def predict_here(
@@ -85,6 +86,43 @@ def compare_here(a: str, b: str, storage: str | None, overrides: Overrides, conf
     for evaluation in (*theirs.values(), *ours.values()):
         _reported(evaluation)
     return at_their_best(ours, theirs).to_json()
+
+
+def sweep_here(config: Source, overrides: Overrides) -> dict[str, Any]:
+    from keepbest.jobs.trials import plan_sweep, read_study
+    from keepbest.sweeps.standings import summary
+
+    job = plan_sweep(config, overrides)
+    try:
+        run_here(job)
+    finally:
+        for run in (study := read_study(job)).runs.values():
+            note_run(run.folder.uri)
+    return summary(study) | _NO_LINKS
+
+
+def list_trials(config: Source, overrides: Overrides) -> dict[str, Any]:
+    """With the recipe's own checks, unless it may be installed only on a cluster."""
+    from keepbest.jobs.sweep import checked_study
+    from keepbest.jobs.trials import listed_trials, plan_sweep
+    from keepbest.recipes.importing import UsersCode
+
+    if not (job := plan_sweep(config, overrides)).is_submitted:
+        with contextlib.closing(UsersCode(job.bundle)) as code, code.entered():
+            checked_study(job, code)
+    return listed_trials(job)
+
+
+def average_here(
+    refs: Sequence[str], out: str, storage: str | None, overrides: Overrides, greedy: bool
+) -> dict[str, Any]:
+    from keepbest.jobs.blending import averaged, plan_average
+
+    ingredients, job = plan_average(refs, out, storage, overrides, greedy)
+    try:
+        return averaged(ingredients, job, run_here) | _NO_LINKS
+    finally:
+        note_run(job.out)
 
 
 def check_here(config: Source, overrides: Overrides) -> dict[str, Any]:
@@ -111,7 +149,8 @@ def promote_here(
             decision = promoting.challenge(checkpoint, alias, config, overrides, run_here, _reported)
     result = promoting.decision_json(alias, decision)
     note_run(run_folder(alias.storage, alias.experiment, result["checkpoint"]["run"]).uri)
-    return result | {"links": {"mlflow": None}}
+    sync = shlex.join(["keepbest", "sync", alias.experiment, "--storage", alias.storage.uri])
+    return result | {"links": {"mlflow": None}, "serve": [sync, *addresses.serving_lines(alias.experiment, alias.name)]}
 
 
 def _reported(evaluation: StoredEvaluation) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The one family of exceptions. A message says what was asked, what was found and what to do."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -20,6 +21,14 @@ class StoreError(KeepbestError):
 
 class MissingFileError(StoreError):
     """The store answered that a file does not exist."""
+
+
+class InvalidFileError(StoreError):
+    """A file of the store was read, and is not what keepbest wrote."""
+
+
+class NewerFormatError(InputError):
+    """A later release of keepbest wrote it."""
 
 
 class AccessDeniedError(StoreError):
@@ -50,6 +59,10 @@ class StoppedError(KeepbestError):
     """The job was asked to stop, and did."""
 
     by_keyboard = False
+
+
+def is_full(error: StoreError) -> bool:
+    return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -7,18 +7,21 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import deployment
 
 from keepbest.config.loading import load_config
+from keepbest.errors import listing
 from keepbest.jobs import outcomes
 from keepbest.jobs.comparing import Showings, plan_comparison, score_side_by_side
-from keepbest.jobs.planning import find_checkpoint, plan_evaluation
+from keepbest.jobs.planning import find_checkpoint, find_checkpoints
 from keepbest.jobs.spec import Job
+from keepbest.jobs.suites import Suite, plan_suite
 from keepbest.launch.running import run_job
-from keepbest.results.wording import score_rows
+from keepbest.results.charts import scores_by_step
+from keepbest.results.wording import score_rows, slice_table, suite_table
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.runs import StoredCheckpoint
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow.publisher import Publisher
 from keepbest.tracking.prefect import artifacts
-from keepbest.tracking.prefect.runtime import announce, current_flow_run, task
+from keepbest.tracking.prefect.runtime import announce, current_flow_run, name_flow_run, task
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +33,23 @@ def resolve_checkpoint(ref: str, storage: str | None, config: str | None) -> Sto
     """Turn the reference into one checkpoint, from the store alone."""
     checkpoint = find_checkpoint(ref, storage, config)
     log.info("%s is %s", ref, checkpoint.uri if ref != checkpoint.uri else checkpoint)
+    name_flow_run(checkpoint)
     return checkpoint
 
 
 @task
-def evaluate_on_ray(
-    checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides, force: bool = False
-) -> tuple[StoredEvaluation, bool]:
-    """Score the checkpoint on Ray workers, unless they find that this data was scored before."""
-    return outcomes.evaluated(checkpoint, plan_evaluation(checkpoint, config, overrides).but(force=force), run_on_ray)
+def resolve_suite(ref: str, storage: str | None, config: str | None, overrides: Overrides, force: bool) -> Suite:
+    """Turn the reference into checkpoints, from the store alone, and find the splits to score them on."""
+    first, *others = found = find_checkpoints(ref, storage, config)
+    log.info("%s is %s", ref, listing(found) if others or ref == first.uri else first.uri)
+    name_flow_run(ref if others else first)
+    return plan_suite(ref, found, config, overrides, force)
+
+
+@task
+def evaluate_on_ray(suite: Suite) -> list[tuple[StoredEvaluation, bool]]:
+    """Score each on one group of Ray workers, unless they find that this data was scored before."""
+    return suite.scored(run_on_ray)
 
 
 @task
@@ -48,22 +59,46 @@ def evaluate_side_by_side(pair: list[StoredCheckpoint], config: str | None, over
 
 
 @task
-def record_evaluation(evaluation: StoredEvaluation, mlflow: Publisher) -> dict[str, Any]:
-    """Write the report, and publish the scores with their lineage."""
+def record_evaluation(evaluation: StoredEvaluation, mlflow: Publisher, *, with_artifact: bool = True) -> dict[str, Any]:
+    """Write the report, and publish the scores with their lineage. A flow has one artifact, for what it is about."""
     record, checkpoint, report = evaluation.record, evaluation.checkpoint, evaluation.report_file
     result = outcomes.reported(evaluation)
     links = mlflow.publish_evaluation(evaluation)
     paragraphs = [
         f"{markdown.code(checkpoint.uri)} on {record.examples:,} examples of {markdown.code(record.split)}",
         markdown.table(("metric", "score", "95% interval"), score_rows(record.metrics, record.intervals)),
+        *(markdown.table(*slice_table(key, slices)) for key, slices in result["slices"].items()),
         *([markdown.link("Report", links["report"]), markdown.link("MLflow run", links["run"])] if links else []),
         f"The report in the store: {markdown.code(report.uri)}",
     ]
-    with artifacts.best_effort():
-        key = artifacts.artifact_key("evaluation", checkpoint.run.experiment)
-        create_markdown_artifact("\n\n".join(paragraphs), key=key, description=f"Scores of {markdown.text(checkpoint)}")
+    if with_artifact:
+        key, title = (
+            artifacts.artifact_key("evaluation", checkpoint.run.experiment),
+            f"Scores of {markdown.text(checkpoint)}",
+        )
+        with artifacts.best_effort():
+            create_markdown_artifact("\n\n".join(paragraphs), key=key, description=title)
     links = {"mlflow": links.get("run", ""), "prefect": current_flow_run().url or ""}
     return result | {"links": {name: url or None for name, url in links.items()}}
+
+
+@task
+def record_suite(scored: list[tuple[StoredEvaluation, bool]], mlflow: Publisher) -> list[dict[str, Any]]:
+    """Write the reports, and publish a table of checkpoints by splits, with the scores against the step."""
+    results: list[dict[str, Any]] = []
+    for evaluation, reused in scored:
+        result = outcomes.reported(evaluation)
+        links = {"mlflow": mlflow.publish_evaluation(evaluation).get("run"), "prefect": current_flow_run().url}
+        results.append(result | {"links": links, "reused": reused})
+    experiment = scored[0][0].run.experiment
+    with artifacts.best_effort():
+        table, key = markdown.table(*suite_table(results)), artifacts.artifact_key("suite", experiment)
+        create_markdown_artifact(table, key=key, description="Scores, with their 95% intervals")
+        if len({result["checkpoint"]["id"] for result in results}) > 1:
+            artifacts.record_image(
+                scores_by_step(results), artifacts.artifact_key("suite-chart", experiment), "Scores by step"
+            )
+    return results
 
 
 @task

@@ -1,19 +1,20 @@
 """The tasks of the promotion flow."""
 
-import functools
 from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
 
 from keepbest.jobs import promoting
+from keepbest.services import addresses
 from keepbest.store.aliases import Alias, Decision
+from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.runs import StoredCheckpoint
 from keepbest.system.provenance import user_name
 from keepbest.tasks.evaluation import record_evaluation, run_on_ray
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow.publisher import Publisher
 from keepbest.tracking.prefect import artifacts
-from keepbest.tracking.prefect.runtime import current_flow_run, task
+from keepbest.tracking.prefect.runtime import announce_decision, current_flow_run, name_flow_run, task
 
 
 @task
@@ -22,7 +23,10 @@ def challenge(
 ) -> tuple[Alias, Decision]:
     """Score challenger and champion on the same examples, and record the verdict."""
     alias = Alias.beside(challenger, name)
-    record = functools.partial(record_evaluation, mlflow=mlflow)
+
+    def record(evaluation: StoredEvaluation) -> None:
+        record_evaluation(evaluation, mlflow, with_artifact=evaluation.record.checkpoint.id == challenger.saved.id)
+
     return alias, promoting.challenge(challenger, alias, config, overrides, run_on_ray, record, current_flow_run())
 
 
@@ -37,6 +41,7 @@ def force_alias(checkpoint: StoredCheckpoint, name: str) -> tuple[Alias, Decisio
 def roll_back(ref: str, storage: str | None, config: str | None, name: str, force: bool) -> tuple[Alias, Decision]:
     """Move the alias back to its previous holder."""
     alias = promoting.alias_to_roll_back(ref, storage, config, name, force)
+    name_flow_run(f"{alias} back")
     return alias, alias.roll_back(user=user_name(), flow_run=current_flow_run())
 
 
@@ -50,4 +55,6 @@ def record_decision(alias: Alias, decision: Decision, mlflow: Publisher) -> dict
     with artifacts.best_effort():
         text = "\n\n".join(paragraphs + ([markdown.link("The alias in MLflow's registry", version)] if version else []))
         create_markdown_artifact(text, key=artifacts.artifact_key("promotion", alias.experiment))
-    return promoting.decision_json(alias, decision) | {"links": {"mlflow": version}}
+    result = promoting.decision_json(alias, decision)
+    announce_decision(alias, result, f"{headline} {verdict.reason}")
+    return result | {"links": {"mlflow": version}, "serve": addresses.serving_lines(alias.experiment, alias.name)}

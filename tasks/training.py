@@ -11,9 +11,16 @@ from keepbest.jobs.spec import TrainJob
 from keepbest.launch.running import run_job
 from keepbest.store.runs import StoredRun, read_run
 from keepbest.system import logs
-from keepbest.tracking.mlflow.publisher import Publisher
+from keepbest.tracking.mlflow.publisher import Publisher, patience_after
 from keepbest.tracking.prefect import artifacts
-from keepbest.tracking.prefect.runtime import announce, current_flow_run, default_run_name, task
+from keepbest.tracking.prefect.runtime import (
+    announce,
+    announce_failure,
+    current_flow_run,
+    default_run_name,
+    name_flow_run,
+    task,
+)
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +28,9 @@ log = logging.getLogger(__name__)
 @task
 def check_config(config: str, overrides: dict[str, Any] | None) -> TrainJob:
     """Read the config, find the recipe's code, and try the store."""
-    return plan_training(config, overrides, default_run_name()).but(flow_run=current_flow_run())
+    job = plan_training(config, overrides, default_run_name())
+    name_flow_run(f"{job.config.experiment}/{job.config.run}", job.folder)
+    return job.but(flow_run=current_flow_run())
 
 
 @task
@@ -40,11 +49,12 @@ def train_on_ray(job: TrainJob, mlflow: Publisher) -> StoredRun:
     logs.log.addHandler(live)
     try:
         run = outcomes.trained(job, lambda planned: run_job(planned, publish_news))
-    except BaseException:  # What was saved before a failure or a stop is published too.
+    except BaseException as error:  # What was saved before a failure or a stop is published too.
+        announce_failure(job.folder, error)
         with contextlib.suppress(KeepbestError):
             if left := read_run(job.folder):
                 live.finish(left)
-                mlflow.publish_run(job.folder, patience=10)
+                mlflow.publish_run(job.folder, patience=patience_after(error))
         raise
     finally:
         logs.log.removeHandler(live)
@@ -55,10 +65,14 @@ def train_on_ray(job: TrainJob, mlflow: Publisher) -> StoredRun:
 @task
 def record_run(run: StoredRun, mlflow: Publisher) -> dict[str, Any]:
     """Add the table of checkpoints and the learning curve, and let MLflow catch up."""
-    url = mlflow.publish_run(run.folder).get("run")
-    with artifacts.best_effort():
-        artifacts.record_summary(run)
-        if url and not mlflow.has_linked:
+
+    def summarize() -> None:
+        with artifacts.best_effort():
+            artifacts.record_summary(run)
+
+    url = mlflow.publish_run(run.folder, meanwhile=summarize).get("run")
+    if url and not mlflow.has_linked:
+        with artifacts.best_effort():
             artifacts.record_link("MLflow run", url)
     return run.to_json() | {"links": {"mlflow": url, "prefect": current_flow_run().url}}
 

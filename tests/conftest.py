@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import sys
 import uuid
 
 import pytest
@@ -13,17 +14,19 @@ isolate()
 
 S3_SERVERS = ["moto", *(["minio"] if shutil.which("minio") else [])]
 AZURE_SERVERS = ["azurite"] if shutil.which("azurite-blob") else []
+FROZEN_MODULES = pytest.StashKey[int]()
 
 
 def pytest_report_header():
     return f"Object stores: {', '.join(S3_SERVERS + AZURE_SERVERS)}"
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each inline job collects garbage, which need not go through every imported library.
-
-
 def pytest_runtest_setup(item):
+    # Each inline job ends by collecting garbage, which need not go through the libraries that earlier tests imported.
+    if len(sys.modules) > item.config.stash.get(FROZEN_MODULES, 0):
+        item.config.stash[FROZEN_MODULES] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -39,14 +42,14 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
-    from tests.support.buckets import Servers
+    from tests.support.s3 import Servers
 
     with Servers(tmp_path_factory.mktemp("s3")) as servers:
         yield servers
 
 
 def _bucket(kind, request, monkeypatch):
-    from tests.support.buckets import point_at
+    from tests.support.s3 import point_at
 
     scheme = "az" if kind == "azurite" else "s3"
     point_at(request.getfixturevalue("servers").url(kind), scheme, monkeypatch)
@@ -74,7 +77,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def proxy(bucket, monkeypatch):
     """Stands between keepbest and `bucket`, to record requests and to fail them."""
-    from tests.support.buckets import Proxy, point_at
+    from tests.support.s3 import Proxy, point_at
 
     scheme = bucket.partition(":")[0]
     endpoint = os.environ["AZURE_STORAGE_ENDPOINT" if scheme == "az" else "AWS_ENDPOINT_URL"]

@@ -1,113 +1,365 @@
-"""The code in the README and in docs/ is run as it stands."""
+"""The code in the README and in docs/ is run as it stands.
 
+Each page is followed from top to bottom, with `--inline` added to its jobs, and with short runs. A block is run unless
+`NOT_RUN` names it, and then it is checked against the product. So a new block or page needs nothing here if it works,
+and fails if it does not.
+"""
+
+import ast
+import gzip
 import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
+import tomllib
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from pydantic import BaseModel
 
 import keepbest
-from keepbest.config.loading import load_config
+from keepbest.cli.main import app
+from keepbest.config import text
+from keepbest.config.loading import load_config, parse_overrides
+from keepbest.config.schema import Config, Evaluating
+from keepbest.services.addresses import serving_lines
+from keepbest.store.references import parse_reference
 from tests.support import frameworks
-from tests.support.commands import BIN, REPOSITORY, cli, command
+from tests.support.commands import BIN, REPOSITORY, blocks, cli, command
+from tests.support.language import write_corpus
 from tests.support.views import artifact_rows, mlflow_client, mlflow_runs
 
+PAGES = {file.stem: file for file in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]}
+FENCED = re.compile(r"(?ms)^ *(?:```|~~~)([^\n]*)\n(.*?)^ *(?:```|~~~)")
+COMMANDS = {name for name in app if not name.startswith("-")}
+JOBS = {"train", "evaluate", "predict", "compare", "promote", "sweep", "average"}
+SERVERS = {"demo", "up", "doctor", "sync"}
 
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (REPOSITORY / page).read_text())
+# How a command or a block of Python begins, and the test that does the same with real servers, if there is one.
+NOT_RUN = {
+    "keepbest up": "flows/test_service.py",
+    "keepbest doctor": "flows/test_service.py",
+    "keepbest train own.yaml": "test_docs.py",
+    "keepbest train configs/roberta.yaml": "flows/test_cluster.py",
+    "keepbest evaluate roberta@best": "flows/test_cluster.py",
+    "keepbest train configs/cluster.yaml": None,
+    "python -m pdb": "cli/test_inline.py",
+    "python -m cProfile": "cli/test_inline.py",
+    "git apply": "training/test_going_on.py",
+    "prefect deployment run": "flows/test_service.py",
+    "from prefect.automations": "flows/test_service.py",
+    "mlflow models serve": "flows/test_serving.py",
+    "import mlflow": "flows/test_service.py",
+    "export ": None,
+    "pip install": None,
+    "docker build": None,
+    "kubectl ": None,
+    "make ": None,
+}
 
 
-def shell(script, folder):
+def shell(script, folder="."):
     environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
+def commands_in(block):
+    """Each command of a shell block, without its comment."""
+    lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in block.splitlines())
+    return [part for line in lines if line for part in re.split(r" (?:&&|\|) ", line)]
+
+
+class Reader:
+    """Someone who types a page's examples, in the current folder."""
+
+    def __init__(self, page):
+        self.left = FENCED.findall(PAGES[page].read_text())
+        self.names = {}  # What the page's Python has defined.
+        self.shorter = {}  # Overrides to add, by the config that a command names.
+        self.replaced = {}  # What the test has in place of the reader's own bucket.
+        self.out = ""  # Of the last command.
+
+    def take(self, start):
+        """A block that the test will run itself."""
+        (found,) = (block for block in self.left if block[1].startswith(start))
+        self.left.remove(found)
+        return found[1]
+
+    def follow(self):
+        ways = {"sh": self._sh, "console": self._sh, "python": self._python, "yaml": self._yaml}
+        found, self.left = self.left, []
+        for language, block in found:
+            assert language in ways, f"Nothing checks this block. Give it a language, or take it in a test:\n{block}"
+            for old, new in self.replaced.items():
+                block = block.replace(old, new)
+            if file := re.match(r"# (\w+\.(?:py|yaml))\n", block):
+                Path(file[1]).write_text(block)
+            ways[language](block)
+
+    def _python(self, block):
+        assert not re.match(r"def \w+\((self|cls)\b", block), f"Take this method, and train with it:\n{block}"
+        if start := next((start for start in NOT_RUN if block.startswith(start)), None):
+            check_python(block, NOT_RUN[start])
+        else:
+            exec(block, self.names)
+
+    def _yaml(self, block):
+        values = text.parse(block, "the block")[0]
+        load_config(values) if "experiment" in values else load_config("config.yaml", values)
+
+    def _sh(self, block):
+        for line in commands_in(block):
+            program, *words = shlex.split(line)
+            if line.startswith(tuple(NOT_RUN)):
+                check_command(program, words)
+            elif program == "keepbest":
+                assert words[0] not in SERVERS, f"This starts a server, so name it in NOT_RUN: {line}"
+                words += [extra for word in words for extra in self.shorter.get(word, ())]
+                words += ["--inline"] if words[0] in JOBS and not {"--inline", "--help"} & set(words) else []
+                outcome = cli(*words)
+                assert outcome.status == 0, f"{line}\n{outcome.out}{outcome.err}"
+                self.out = outcome.out
+            elif program == "cd":
+                os.chdir(*words)
+                config = Path("config.yaml").read_text().replace("epochs: 20", "epochs: 4")
+                Path("config.yaml").write_text(config.replace("workers: 2", "workers: 1\ncpus_per_worker: 1"))
+            elif program == "jq":
+                found = json.loads(self.out)
+                for key in words[-1].split(".")[1:]:
+                    found = found[key]
+                self.out = found
+            else:
+                assert program in ("cp", "find"), f"Nothing runs this. Name it in NOT_RUN, and check it: {line}"
+                self.out = shell(line)
+
+
+def check_python(block, test):
+    """The other test reads the block from its page, or holds the same calls."""
+    source = (REPOSITORY / "tests" / test).read_text()
+    if not any(block == blocks(*found)[0] for found in re.findall(r'blocks\("(.*?)", "(.*?)"\)\[0\]', source)):
+        statements = (node for node in ast.parse(block).body if not isinstance(node, ast.Import))
+        assert all(ast.get_source_segment(block, node) in source for node in statements), f"{test} lacks:\n{block}"
+
+
+def check_command(program, words):
+    """As far as that can be done without running it."""
+    manifest = (REPOSITORY / "deploy/kuberay.yaml").read_text()
+    match program, words:
+        case ("keepbest", _):
+            arguments = app.parse_args(words, exit_on_error=False, print_error=False)[1].arguments
+            overrides = parse_overrides(arguments.get("overrides", ()))
+            if "ref" in arguments:
+                parse_reference(arguments["ref"])
+                Evaluating(**overrides)
+            elif config := arguments.get("config"):
+                load_config(config if Path(config).exists() else REPOSITORY / config, overrides)
+        case ("python", _):
+            check_command("keepbest", words[words.index("keepbest") + 1 :])
+        case ("prefect", ["deployment", "run", name, *options]):
+            given = dict(option.split("=", 1) for option in options if "=" in option)
+            load_config(given["config"], json.loads(given["overrides"]))
+            assert name in deployments()
+        case ("mlflow", _):
+            assert shlex.join([program, *words]) in serving_lines("digits", "champion")
+        case ("export", _):
+            source = "".join(file.read_text() for file in REPOSITORY.glob("keepbest/**/*.py"))
+            assert all(word.partition("=")[0] in source for word in words), words
+        case ("pip", ["install", wanted]):
+            extras = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+            assert set(re.findall(r"\[(\w+)\]", wanted)) <= set(extras)
+        case ("make", [target, *_]):
+            assert f"\n{target}:" in (REPOSITORY / "Makefile").read_text()
+        case ("docker", ["build", *_, folder]):
+            assert (REPOSITORY / folder / "Dockerfile").exists()
+        case ("kubectl", ["create", "secret", "generic", name, _]):
+            assert f"name: {name}" in manifest
+        case ("kubectl", ["apply", "--filename", file]):
+            assert (REPOSITORY / file).exists()
+        case ("kubectl", ["port-forward", service, *_]):
+            assert f"name: {service.removeprefix('service/').removesuffix('-head-svc')}\n" in manifest
+        case _:
+            assert (program, words) == ("git", ["apply"]), f"Nothing checks {program} {words}"
+
+
+def deployments():
+    listed = text.parse((REPOSITORY / "prefect.yaml").read_text(), "prefect.yaml")[0]["deployments"]
+    return {f"{one['entrypoint'].rpartition(':')[2]}/{one['name']}" for one in listed}
+
+
+@pytest.fixture(scope="module")
+def tour(tmp_path_factory):
+    """The folder and the store that the page on concepts leaves, and in which the others go on."""
+    folder = tmp_path_factory.mktemp("docs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("KEEPBEST_HOME", str(folder / "home"))
+        Reader("concepts").follow()
+    return folder
+
+
+@pytest.fixture
+def page(request, tour, tmp_path, home, monkeypatch):
+    shutil.copytree(tour / "home", home)
+    monkeypatch.chdir(shutil.copytree(tour / "tour", tmp_path / "tour"))
+    yield (reader := Reader(request.param))
+    assert not reader.left, "The test has not followed the page to its end."
+
+
+FOLLOWED = set()
+
+
+def on_page(name):
+    FOLLOWED.add(name)
+    return pytest.mark.parametrize("page", [name], indirect=True)
+
+
+@on_page("README")
+def test_the_readme_needs_nothing_but_the_installed_package(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEEPBEST_HOME", str(tmp_path / "new"))
+    assert {line.split()[0] for line in commands_in("".join(blocks("README.md", "sh")))} == {"keepbest", "cd"}
+    page.follow()
+    assert "quick" in page.out and "full" in page.out and page.names["weights"]["3.weight"].shape == (10, 128)
+    assert "`make test`" in PAGES["README"].read_text()
+
+
 @pytest.mark.jobs
-def test_the_readme_and_the_page_on_loading(tmp_path):
-    from_a_clone, own_project = blocks("README.md", "sh")
-    assert "keepbest demo" in shell(
-        from_a_clone.replace("make ", "make --dry-run ").replace("source ", "echo "), REPOSITORY
-    )
-    assert "test_accuracy" in shell(own_project, tmp_path)
-    for page in ("README.md", "docs/loading.md"):
-        names = {}
-        exec("\n".join(blocks(page, "python")), names)
-        assert names["weights"]["3.weight"].shape == (10, 128)
+def test_the_full_pipeline_of_the_readme(tmp_path):
+    lines = [line for line in commands_in("".join(blocks("README.md", "sh"))) if "--inline" not in line]
+    assert "test_accuracy" in shell("\n".join(lines), tmp_path)
 
 
-def test_the_pages_on_concepts_and_on_running_here(tmp_path, monkeypatch):
-    assert cli("init", tmp_path / "mine").status == 0
-    monkeypatch.chdir(tmp_path / "mine")
-    for line in "".join(blocks("docs/concepts.md", "sh")).splitlines():
-        assert cli(*shlex.split(line)[1:]).status == 0, line
-    assert keepbest.resolve("digits/first@step=92") == keepbest.resolve("digits/first@latest")
-    exec(*blocks("docs/running.md", "python"), names := {})
-    assert names["scores"]["checkpoint"]["run"] == "lr-0.01"
+def test_the_page_on_concepts(tour):
+    store = tour / "home/store"
+    assert keepbest.resolve("digits/first@step=92", store) == keepbest.resolve("digits/first@latest", store)
+    assert keepbest.resolve("digits@champion", store).run == "first"
 
 
-def test_the_page_on_going_on(tmp_path, monkeypatch):
-    assert cli("init", tmp_path / "mine").status == 0
-    monkeypatch.chdir(tmp_path / "mine")
-    for line in "".join(blocks("docs/continuing.md", "sh")).splitlines():
-        assert cli(*shlex.split(line)[1:]).status == 0, line
+@on_page("running")
+def test_the_page_on_running_here(page):
+    page.follow()
+    assert page.names["scores"]["checkpoint"]["run"] == "rate-0.01"
+
+
+@on_page("loading")
+def test_the_page_on_loading(page):
+    page.follow()
+    assert page.names["net"][3].weight.equal(page.names["weights"]["3.weight"]) and "test_accuracy" in page.out
+
+
+@on_page("continuing")
+def test_the_page_on_going_on(page):
+    shell("git init && git add . && git -c user.name=test -c user.email=test@example.invalid commit -m all")
+    Path("recipe.py").write_text(Path("recipe.py").read_text() + "# Not committed.\n")
+    page.follow()
     assert keepbest.resolve("digits/slower@latest").state_dict("optimizer")["param_groups"][0]["lr"] <= 1e-5
+    assert "+# Not committed." in page.out
 
 
-def test_the_page_on_data(project):
-    lines, budget = (re.sub(r"(?m)^", "    ", block) for block in blocks("docs/data.md", "python"))
+@on_page("upkeep")
+def test_the_page_on_upkeep(page):
+    page.follow()
+    assert keepbest.resolve("digits", "archive") == keepbest.resolve("digits/first")
+
+
+@on_page("sweeps")
+def test_the_page_on_sweeps(page):
+    written = load_config("config.yaml").config.sweep
+    Path("config.yaml").write_text(Path("config.yaml").read_text().partition("sweep:")[0] + page.take("sweep:"))
+    assert load_config("config.yaml", {"sweep.prune": None}).config.sweep == written
+    page.follow()
+    assert len(keepbest.runs("digits/lr-*")) == 12 and keepbest.resolve("digits/soup").metrics["val_accuracy"] > 0.9
+
+
+@on_page("evaluation")
+def test_the_page_on_evaluation(page, monkeypatch):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.table({"pixels": np.zeros((5, 64)).tolist()}), "rows")
+    Path("config.yaml").write_text(Path("config.yaml").read_text().partition("promote:")[0] + page.take("promote:"))
+    page.replaced = {"s3://bucket/": ""}
+    page.follow()
+    assert [pq.read_table(folder).num_rows for folder in ("predictions", "today")] == [359, 5]
+
+    monkeypatch.setenv("KEEPBEST_HOME", "/home/someone/.keepbest")
+    served = "\n".join(serving_lines("digits", "champion")).replace("/home/someone", "$HOME")
+    assert f"{served}\n" in blocks("docs/evaluation.md", "sh")
+
+
+@on_page("storage")
+@pytest.mark.on("s3")
+def test_the_page_on_storage(page, bucket):
+    page.replaced = {"s3://bucket/prefix": bucket}
+    page.follow()
+    assert keepbest.resolve("digits", bucket).step == 46
+
+
+@on_page("format")
+def test_the_page_on_the_format_has_a_place_for_every_file(page):
+    places, folders = [], []
+    for line in page.take("<storage>").splitlines():
+        folders[(len(line) - len(line.lstrip())) // 2 :] = [line.strip()]
+        folder, _, names = "".join(folders).rpartition("/")
+        for name in filter(None, names.split(", ")):
+            varying = r"<[\w ]+>|(?<=-x)\w{7}|\d+"
+            places.append("[^/]+".join(map(re.escape, re.split(varying, f"{folder}/{name}"))))
+    page.follow()
+    assert len(files := page.out.split()) > 15
+    assert [file for file in files if not re.fullmatch("|".join(places), file)] == []
+
+
+@on_page("data")
+def test_the_page_on_data(page, project):
+    lines, budget = (re.sub(r"(?m)^", "    ", page.take(f"def {name}")) for name in ("dataset", "sample_order"))
+    page.follow()
     for split in ("train", "val"):
         rows = ({"x": [index / 9] * 8, "y": index % 3, "index": index, "name": ""} for index in range(20))
-        (project.folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        Path(f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     collate = "    def collate(self, rows): return super().collate([r | {'x': torch.tensor(r['x'])} for r in rows])"
-    lines = lines.replace("json.loads", "__import__('json').loads").replace('f"{', f'f"{project.folder}/{{')
     assert project.train(recipe=project.add(f"{lines}\n{collate}")).state.step == 6
     assert project.train(run="b", recipe=project.add(f"{budget}\n    lengths = [200] * 62")).state.step == 8
 
 
-def test_the_page_on_recipes(project):
-    recipe, *methods = blocks("docs/recipes.md", "python")
-    (project.folder / "page.py").write_text(recipe + re.sub(r"(?m)^", "    ", "\n".join(methods)))
+@on_page("recipes")
+def test_the_page_on_recipes(page, project):
+    methods = [page.take(f"def {name}") for name in ("fit", "train_step", "after_validation")]
+    Path("prompts").mkdir()
+    for name in ("prompts/first.txt", "vocab.json"):
+        Path(name).write_text("{}")
+    Path("classifier.yaml").write_text(page.take("# classifier.yaml") + page.take("include:"))
+    page.follow()
+    assert "test_accuracy" in page.out and list(Path(keepbest.runs("points")[0].uri).glob("code/*/prompts/first.txt"))
+    recipe = Path("classifier.py").read_text() + re.sub(r"(?m)^", "    ", "\n".join(methods))
+    (project.folder / "page.py").write_text(recipe)
     project.train(recipe="page.py:Classifier", epochs=4, workers=2, batch_size=16, params__lr=0.05)
     assert project.evaluate().record.metrics["test_accuracy"] > 0.9
 
 
-def test_the_configs_in_the_docs_are_valid(tmp_path):
-    (tmp_path / "config.yaml").write_text(
-        blocks("docs/configs.md", "yaml")[0] + blocks("docs/evaluation.md", "yaml")[0]
-    )
-    assert load_config(tmp_path / "config.yaml").config.promote.floors["test_bias"].at_most == 0.1
-
-
+@on_page("migrating")
 @pytest.mark.filterwarnings("ignore")
-def test_the_page_on_moving_over(tmp_path, monkeypatch):
-    import lightning
-
-    monkeypatch.chdir(tmp_path)
-    model, (x, y) = torch.nn.Linear(4, 1), frameworks.points()
-    names = {
-        "model": model,
-        "optimizer": torch.optim.SGD(model.parameters()),
-        "train_one_step": float,
-        "validate": float,
+def test_the_page_on_moving_over(page):
+    x, y = frameworks.points()
+    page.names = {
+        "trainer": frameworks.hugging_face_trainer(Path.cwd(), []),
+        "module": frameworks.lightning_module(),
+        "loader": torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 4),
+        "net": frameworks.keras_model(),
+        "x": x,
+        "y": y,
     }
-    names |= {"trainer": frameworks.hugging_face_trainer(tmp_path, []), "net": frameworks.keras_model(), "x": x, "y": y}
-    names |= {"lightning": lightning, "module": frameworks.lightning_module()}
-    names["loader"] = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 4)
-    (tmp_path / "old").mkdir()
+    Path("old").mkdir()
     torch.save({"model": (old := torch.nn.Linear(4, 1)).state_dict(), "step": 7, "val_loss": 1.0}, "old/model.pt")
 
-    shell(*blocks("docs/migrating.md", "sh"), tmp_path)
-    for block in blocks("docs/migrating.md", "python"):
-        exec(block, names)
+    page.follow()
     steps = {run.name: run.best.step and run.step for run in keepbest.runs("mine")}
-    assert steps == {"old": 7, "plain": 200, "trainer": 12, "lightning": 20, "keras": 4} and model.weight.equal(
-        old.weight
-    )
+    assert steps == {"old": 7, "plain": 200, "trainer": 12, "lightning": 20, "keras": 4}
+    assert page.names["model"].weight.equal(old.weight)
 
 
 @pytest.mark.jobs
@@ -131,12 +383,101 @@ def test_the_training_function_runs_in_the_flow_and_survives_a_lost_worker(tmp_p
     )
 
 
+@on_page("examples")
+@pytest.mark.filterwarnings("ignore")
+def test_the_page_of_examples_on_tiny_data(page):
+    """test_examples.py shows that these recipes learn."""
+    import transformers
+
+    (folder := Path("FOLDER").absolute()).mkdir()
+    generator = np.random.default_rng(0)
+    for name, count in (("train", 24), ("t10k", 8)):
+        (folder / f"{name}-images-idx3-ubyte.gz").write_bytes(gzip.compress(generator.bytes(16 + count * 28 * 28)))
+        (folder / f"{name}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(range(8)) * (count // 8)))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(write_corpus(folder))
+    sizes = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=2)
+    for part in (transformers.GPT2LMHeadModel(sizes), tokenizer):
+        part.save_pretrained(folder / "base")
+    Path("diamonds.csv").write_text("carat,price\n" + "".join(f"{size},{3 * size}\n" for size in range(100)))
+    frugal = ["device=cpu", "workers=1", "checkpoint.keep_best=1"]
+    page.replaced = {"epochs=2 checkpoint": "checkpoint"}
+    page.shorter = {
+        "configs/fashion_mnist.yaml": [*frugal, "epochs=1", "batch_size=4", "sweep.trials=2"],
+        "configs/gan.yaml": [*frugal, "steps=4"],
+        "configs/lora.yaml": ["device=cpu", "steps=61", f"params.base={folder / 'base'}", "params.length=8"],
+        "configs/diamonds.yaml": [*frugal, "epochs=1", "batch_size=16"],
+    }
+    page.follow()
+    assert len(keepbest.runs("fashion")) == 4 and Path("merged/config.json").exists() and "test_mae" in page.out
+
+
+@on_page("development")
+def test_the_page_on_development(page):
+    page.take("command or deployment ->")  # A diagram.
+    page.follow()
+
+
+@pytest.mark.parametrize("page", sorted(set(PAGES) - FOLLOWED - {"concepts"}), indirect=True)
+def test_any_other_page(page):
+    page.follow()
+
+
+def prose(file):
+    return FENCED.sub("", file.read_text())
+
+
+def test_each_page_opens_with_an_example():
+    first_screens = {name: file.read_text().splitlines()[:12] for name, file in PAGES.items()}
+    without = {name for name, lines in first_screens.items() if not any(line.startswith("```") for line in lines)}
+    assert not without
+
+
+def test_what_is_not_run_is_still_in_the_manual_and_its_test_exists():
+    found = [block for file in PAGES.values() for _, block in FENCED.findall(file.read_text())]
+    starts = [*found, *(line for block in found for line in commands_in(block)), "make "]
+    for start, test in NOT_RUN.items():
+        assert any(line.startswith(start) for line in starts), start
+        assert test is None or (REPOSITORY / "tests" / test).exists(), test
+
+
+def test_commands_within_sentences_exist_and_take_their_flags():
+    helps = {name: cli(name, "--help").out for name in COMMANDS}
+    for file in PAGES.values():
+        for span in re.findall(r"`([^`]+)`", prose(file)):
+            program, *words = span.split()
+            name = words[0] if program == "keepbest" and words else program
+            if program == "keepbest" and words:
+                assert name in COMMANDS, f"{file.name}: {span}"
+            if name in COMMANDS:
+                assert all(flag in helps[name] for flag in re.findall(r"--[\w-]+", span)), f"{file.name}: {span}"
+            elif program in ("make", "pip") and words:
+                check_command(program, [word for word in shlex.split(span)[1:] if "=" not in word] or ["test"])
+            elif program == "pytest":
+                assert all((REPOSITORY / word).exists() for word in words if "/" in word), f"{file.name}: {span}"
+
+
+def keys_of(model):
+    for name, field in model.model_fields.items():
+        yield name
+        for inner in (field.annotation, *getattr(field.annotation, "__args__", ())):
+            if isinstance(inner, type) and issubclass(inner, BaseModel):
+                yield from keys_of(inner)
+
+
+def test_every_command_key_deployment_and_page_is_named():
+    manual = " ".join(file.read_text() for file in PAGES.values())
+    table = PAGES["configs"].read_text().partition("## Commands")[2]
+    assert {name for name in COMMANDS if not re.search(rf"`{name}\b", table)} == set()
+    assert {key for key in keys_of(Config) if not re.search(rf"[`. {{]{key}[`:=,}}.]", manual)} == set()
+    assert {name for name in deployments() if f"`{name}`" not in PAGES["operating"].read_text()} == set()
+    assert {name for name in PAGES if f"(docs/{name}.md)" not in PAGES["README"].read_text()} == {"README"}
+
+
 def test_links_between_the_pages_lead_somewhere():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {path}"
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
-                f"{page.name}: {anchor}"
-            )
+    for file in PAGES.values():
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(file)):
+            target = file.parent / path if path else file
+            assert target.exists(), f"{file.name}: {path}"
+            headings = re.findall(r"(?m)^#+ (.*)", prose(target)) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{file.name}: {anchor}"

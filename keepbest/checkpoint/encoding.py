@@ -14,6 +14,7 @@ import torch
 from keepbest.checkpoint.layout import DTYPE_NAMES
 from keepbest.checkpoint.stateful import get_state, is_stateful
 from keepbest.errors import DamagedCheckpointError, InputError
+from keepbest.internals.torch import sparse_parts
 
 TAG = "$"
 _MAX_DEPTH = 40
@@ -40,7 +41,7 @@ class Encoder:
     def encode(self, value: Any, path: tuple[object, ...] = ()) -> Any:
         if isinstance(value, torch.Tensor) and value.layout == torch.sparse_coo:
             # As it stands: summing its repeated entries would change the bits of what follows.
-            parts = {"indices": value._indices(), "values": value._values()}
+            parts = dict(zip(("indices", "values"), sparse_parts(value), strict=True))
             facts = {TAG: "sparse", "shape": [*value.shape], "coalesced": value.is_coalesced()}
             return facts | {name: self._collect(part, (*path, name)) for name, part in parts.items()}
         if isinstance(value, torch.Tensor):

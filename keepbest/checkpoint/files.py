@@ -10,6 +10,7 @@ from urllib.parse import quote
 import torch
 
 from keepbest.checkpoint import layout
+from keepbest.checkpoint.borrowing import Borrow, borrowed
 from keepbest.checkpoint.items import Captured
 from keepbest.checkpoint.layout import DTYPE_NAMES, safetensors_header
 from keepbest.checkpoint.pieces import RANK_0_KINDS, Piece
@@ -19,6 +20,7 @@ from keepbest.store.documents import checksum
 from keepbest.store.location import Location
 from keepbest.store.manifest import File, Index, Item, Part, Slice, TensorEntry
 from keepbest.store.names import step_folder
+from keepbest.store.pool import Offer, Pool
 
 PARALLEL_FILES = 4
 _SHAREABLE_BYTES = 16 * 2**10
@@ -72,8 +74,12 @@ def shareable_digest(piece: Piece, kind: str) -> str | None:
 
 
 class CheckpointFiles:
-    def __init__(self, run: Location, step: int, tag: str, outlines: Mapping[str, Outline], peers: Peers) -> None:
+    def __init__(
+        self, run: Location, step: int, tag: str, outlines: Mapping[str, Outline], peers: Peers, borrow: Borrow | None
+    ) -> None:
+        """With `borrow`, which only rank 0 calls, what is unchanged goes to the experiment's pool or comes from it."""
         self._run, self._step, self._tag, self._outlines, self._peers = run, step, tag, outlines, peers
+        self._borrow = borrow
 
     def write(self, pieces: Sequence[Piece], known: Unchanged) -> Written:
         """Returns, on every rank, the manifest's items and what the next save may share."""
@@ -81,7 +87,11 @@ class CheckpointFiles:
         per_rank = self._items_that_differ(pieces)
         if self._peers.rank:
             pieces = [p for p in pieces if p.item in per_rank or self._outlines[p.item].item.kind in RANK_0_KINDS]
-        reports = self._peers.together(lambda: self._write_tensors(pieces, known))
+        digested = [(piece, shareable_digest(piece, self._outlines[piece.item].item.kind)) for piece in pieces]
+        if self._borrow is not None:
+            wanted = {digest: piece.size for piece, digest in digested if digest}
+            known = replace(known, shared=known.shared | borrowed(self._run, wanted, self._borrow, self._peers))
+        reports = self._peers.together(lambda: self._write_tensors(digested, known))
         outlines = self._peers.gather({name: self._outlines[name] for name in per_rank})
         files = {path: file for report in reports for path, file in report.files.items()}
         indexes = {
@@ -113,12 +123,11 @@ class CheckpointFiles:
         everyone = self._peers.gather(mine)
         return {name for name in mine if any(other.get(name) != mine[name] for other in everyone)}
 
-    def _write_tensors(self, pieces: Sequence[Piece], known: Unchanged) -> _Report:
+    def _write_tensors(self, pieces: Sequence[tuple[Piece, str | None]], known: Unchanged) -> _Report:
         written = _Report()
         groups: dict[tuple[str, bool], list[tuple[Piece, str | None]]] = defaultdict(list)
-        for piece in pieces:
+        for piece, digest in pieces:
             kind = self._outlines[piece.item].item.kind
-            digest = shareable_digest(piece, kind)
             if digest in known.shared:
                 stored, written.files[known.shared[digest][0].file] = known.shared[digest]
                 written.slices[piece.item, piece.key].append(stored.but(start=piece.start, stop=piece.stop))
@@ -147,12 +156,18 @@ class CheckpointFiles:
             ]
         )
         chunks: list[bytes | memoryview] = [header, *(chunk for piece, _ in batch for chunk in piece.chunks())]
-        (self._run / path).write(chunks)
-        return File(size=sum(map(len, chunks)), checksum=checksum(chunks)), offsets
+        pooled = self._borrow is not None and path.startswith("shared/")
+        file = File(size=sum(map(len, chunks)), checksum=checksum(chunks), pooled=pooled)
+        if pooled:
+            where = {str(digest): offset for (_, digest), offset in zip(batch, offsets, strict=True)}
+            Pool.of_run(self._run).add(path, Offer(format=2, file=file, offsets=where), chunks, self._run)
+        else:
+            (self._run / path).write(chunks)
+        return file, offsets
 
     def _write_indexes(self, indexes: Mapping[str, Index], files: Mapping[str, File]) -> dict[str, Item]:
         def write(name: str) -> Item:
-            index, path = indexes[name], f"{step_folder(self._step)}/{_file_name(name)}.{self._tag}.index.json"
+            index, path = indexes[name], f"{step_folder(self._step)}/{file_name(name)}.{self._tag}.index.json"
             data = index.to_bytes()
             (self._run / path).write([data])
             used = {found.file for part in index.parts for entry in part.tensors.values() for found in entry.slices}
@@ -163,12 +178,12 @@ class CheckpointFiles:
             return dict(zip(indexes, pool.map(write, indexes), strict=True))
 
     def _tensor_path(self, item: str, shared: bool, number: int) -> str:
-        stem = f"{_file_name(item)}.{self._tag}"
+        stem = f"{file_name(item)}.{self._tag}"
         stem = f"shared/{stem}.s{self._step}" if shared else f"{step_folder(self._step)}/{stem}"
         return f"{stem}.r{self._peers.rank}-{number:03d}.safetensors"
 
 
-def _file_name(item: str) -> str:
+def file_name(item: str) -> str:
     """Distinct even where file names ignore case, as `G` and `g` must be."""
     plain = quote(item, safe="").replace(".", "_").replace("%", "")[:80]
     return plain if plain == item.lower() else f"{plain}-{checksum([item.encode()])[:4]}"

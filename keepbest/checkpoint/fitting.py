@@ -15,6 +15,7 @@ from keepbest.checkpoint.stateful import load_optimizer
 from keepbest.distributed.shards import is_sharded
 from keepbest.distributed.wrappers import parameter_names, without_wrappers
 from keepbest.errors import InputError, listing
+from keepbest.internals.torch import buffer_table, copy_module_versions, is_extra_state, is_persistent, parameter_table
 from keepbest.store.manifest import Part
 
 
@@ -33,7 +34,7 @@ def module_plan(module: nn.Module, part: Part, what: str, grown: bool) -> Plan:
         buffers = {
             f"{path}.{name}".lstrip("."): (inner, name)
             for path, inner in plain.named_modules(remove_duplicate=False)
-            for name in inner._buffers
+            for name in buffer_table(inner)
         }
     twins = _stored_once(live, part)
     late = {name: place for name, place in buffers.items() if _takes_shape(place, name, part, grown)}
@@ -53,7 +54,7 @@ def module_plan(module: nn.Module, part: Part, what: str, grown: bool) -> Plan:
         if tensor.is_meta:
             raise InputError(f"Cannot load {what}: {name} is on the meta device. Call to_empty(device=...) first.")
         if tuple(tensor.shape) != part.tensors[key].shape:
-            if not name.endswith("_extra_state"):
+            if not is_extra_state(name):
                 reshaped.append(f"{name} (stored {list(part.tensors[key].shape)}, here {list(tensor.shape)})")
             continue
         first_name, first_key = holders.setdefault(memory_of(tensor), (name, key))
@@ -69,12 +70,12 @@ def module_plan(module: nn.Module, part: Part, what: str, grown: bool) -> Plan:
         # Most tensors are in place by now. This runs the module's own hooks, and copies the rest.
         ordered: Any = OrderedDict(state) | {name: state[twin] for name, twin in twins.items()}
         for name, (owner, attribute) in late.items():
-            if (buffer := owner._buffers[attribute]) is not None:
+            if (buffer := buffer_table(owner)[attribute]) is not None:
                 buffer.data = buffer.new_empty(state[name].shape)
             else:
                 device = next((tensor.device for tensor in module.parameters()), None)
-                owner._buffers[attribute] = torch.empty_like(state[name], device=device)
-        ordered._metadata = getattr(live, "_metadata", None)
+                buffer_table(owner)[attribute] = torch.empty_like(state[name], device=device)
+        copy_module_versions(live, ordered)
         with without_wrappers(module) as plain:
             plain.load_state_dict(ordered)
 
@@ -94,12 +95,12 @@ def _stored_once(live: Mapping[str, Any], part: Part) -> dict[str, str]:
 
 def _takes_shape(place: tuple[nn.Module, str], name: str, part: Part, grown: bool) -> bool:
     """Whether this buffer gets its shape from the data, as a quantization observer's does."""
-    key, buffer = tensor_key(part.state.get(name)), place[0]._buffers[place[1]]
+    key, buffer = tensor_key(part.state.get(name)), buffer_table(place[0])[place[1]]
     if key is None or buffer is None:
-        return key is not None and place[1] not in place[0]._non_persistent_buffers_set
+        return key is not None and is_persistent(*place)
     if nn.parameter.is_lazy(buffer) or tuple(buffer.shape) == part.tensors[key].shape:
         return False
-    return grown or not buffer.numel() or (buffer.numel() == 1 and not place[0]._parameters)
+    return grown or not buffer.numel() or (buffer.numel() == 1 and not parameter_table(place[0]))
 
 
 def _as_it_grew(live: list[list[Any]], stored: list[list[str]], items: Mapping[str, Any]) -> list[list[Any]]:

@@ -58,7 +58,7 @@ class LoopState(State):
 
 
 class Files(State):
-    """Side files by name, such as a tokenizer's. They are stored once per run."""
+    """Side files by name, such as a tokenizer's. They are stored once per experiment."""
 
     @classmethod
     def of(cls, contents: Mapping[str, bytes]) -> "Files":

@@ -53,17 +53,17 @@ def my_pieces(captured: Mapping[str, Captured], rank: int, ranks: int) -> list[P
     for name, item in captured.items():
         for key, tensor in item.tensors.items():
             if key in item.replicated:
-                for piece in _cut(name, key, tensor):
+                for piece in cut(name, key, tensor):
                     writer = dealt.index(min(dealt))
                     dealt[writer] += piece.size
                     if writer == rank:
                         mine.append(piece)
             elif rank == 0 or item.kind not in RANK_0_KINDS or is_sharded(tensor):
-                mine += _cut(name, key, tensor)
+                mine += cut(name, key, tensor)
     return mine
 
 
-def _cut(item: str, key: str, tensor: torch.Tensor) -> Iterator[Piece]:
+def cut(item: str, key: str, tensor: torch.Tensor) -> Iterator[Piece]:
     local, first = local_part(tensor)
     count, most = local.numel(), layout.FILE_BYTES // tensor.dtype.itemsize
     flat = flattened(local) if local.is_contiguous() else None

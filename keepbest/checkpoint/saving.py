@@ -2,15 +2,17 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from pydantic import ValidationError
 
 from keepbest.checkpoint.background import Background
+from keepbest.checkpoint.borrowing import Borrow
 from keepbest.checkpoint.files import CheckpointFiles, Outline, Unchanged, Written, shareable_digest
 from keepbest.checkpoint.items import Captured, capture, kind_of
-from keepbest.checkpoint.pieces import Stage, my_pieces
+from keepbest.checkpoint.pieces import Stage, cut, my_pieces
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
 from keepbest.store.location import Location
@@ -36,8 +38,13 @@ class Saver:
         *,
         background: bool = True,
         tag: str | None = None,
+        borrow: Borrow | None = None,
     ) -> None:
-        """`tag` goes into the files' names. By default it is the one that the run's journal gives this attempt."""
+        """`tag` goes into the files' names. By default it is the one that the run's journal gives this attempt.
+
+        With `borrow`, the first save uses the experiment's pool. Weights that rest only later may change again.
+        """
+        self._borrow = borrow
         self._run, self._attempt, self._commit = run, attempt, commit
         self._peers = (peers or Peers()).for_another_thread()
         self._stage = Stage() if background else None
@@ -59,7 +66,10 @@ class Saver:
         mine = {shareable_digest(piece, "module") for piece in my_pieces(modules, self._peers.rank, self._peers.size)}
         self._known = Unchanged(seen={digest for found in self._peers.gather(mine) for digest in found if digest})
 
-    def save(self, step: int, items: Mapping[str, Any], **facts: Any) -> None:
+    def expect_unchanged(self, digests: set[str]) -> None:
+        self._known.seen |= digests
+
+    def save(self, step: int, items: Mapping[str, Any], /, **facts: Any) -> None:
         """`facts` are further fields of the manifest. Raises what the save before this one raised."""
         self.wait()
         captured = capture(items)
@@ -72,7 +82,7 @@ class Saver:
         # No file is ever rewritten, even when a step is saved twice.
         tag = self._tag + (f"-{self._saves[step]}" if self._saves[step] else "")
         self._saves[step] += 1
-        files = CheckpointFiles(self._run, step, tag, outlines, self._peers)
+        files, self._borrow = CheckpointFiles(self._run, step, tag, outlines, self._peers, self._borrow), None
         written: list[Written | BaseException] = []
 
         def write() -> None:
@@ -112,7 +122,9 @@ class Saver:
 
     def _draft(self, step: int, facts: Mapping[str, Any]) -> Manifest:
         try:
-            return Manifest(step=step, attempt=self._attempt, time=0, workers=self._peers.size, items={}, **facts)
+            return Manifest(
+                step=step, attempt=self._attempt, time=0, workers=self._peers.size, **{"items": {}, **facts}
+            )
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))
@@ -125,11 +137,20 @@ class Saver:
             items, known = written
             # A commit that fails may have arrived, and pruned shared files that only the save before it used.
             self._known = Unchanged(known.seen, {d: at for d, at in self._known.shared.items() if d in known.shared})
-            manifest = draft.but(time=time.time(), items=items)
+            manifest = draft.but(time=time.time(), items=items | draft.items)
+            manifest = manifest.but(format=2 if any(file.pooled for file in manifest.files.values()) else 1)
             self._peers.each(lambda: self._commit and self._commit(manifest, path))
             self._known = known
         except BaseException as error:
             self._error = error
+
+
+def frozen_digests(items: Iterable[object]) -> set[str]:
+    """Of this rank's part of the parameters that take no gradient."""
+    parameters = (one for item in items if isinstance(item, torch.nn.Module) for one in item.parameters())
+    frozen = (one for one in parameters if not (one.requires_grad or one.is_meta or torch.nn.parameter.is_lazy(one)))
+    pieces = (piece for one in frozen if one.layout == torch.strided for piece in cut("", "", one))
+    return {digest for piece in pieces if (digest := shareable_digest(piece, "module"))}
 
 
 def _tag_of(run: Location, attempt: int) -> str:

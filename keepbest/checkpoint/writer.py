@@ -4,17 +4,21 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from keepbest.checkpoint.copying import copy_item
 from keepbest.checkpoint.curves import CurveWriter, Watcher
-from keepbest.checkpoint.saving import Saver
+from keepbest.checkpoint.files import file_name
+from keepbest.checkpoint.saving import Saver, frozen_digests
 from keepbest.config.schema import Checkpointing
 from keepbest.distributed.peers import Peers
 from keepbest.errors import DamagedCheckpointError, KeepbestError, listing
 from keepbest.store.curves import Curves
 from keepbest.store.location import Location
+from keepbest.store.manifest import Item
 from keepbest.store.mending import in_saved_order, is_mended
+from keepbest.store.names import step_folder
 from keepbest.store.ranking import Retention
 from keepbest.store.records import Saved
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
@@ -51,6 +55,7 @@ class CheckpointWriter:
         self._token = token
         self._attempt = _Attempt(folder, token, settings, workers, **facts) if is_first else None
         self._saver: Saver | None = None
+        self._frozen: set[str] = set()
         self.stop_requested = self._attempt.watcher.stop_requested if self._attempt else threading.Event()
 
     @property
@@ -78,16 +83,27 @@ class CheckpointWriter:
         self._saver = self._new_saver(peers)
         self._saver.start_from(items, self.resumed)
 
+    def note_frozen(self, *items: object) -> None:
+        """`note_weights` for somebody else's loop, whose ranks need not all call it."""
+        if self._saver is None and self.resumed is None:
+            self._frozen = frozen_digests(items)
+
     def record(self, curves: Curves) -> None:
         if self._attempt is not None:
             self._attempt.curves.add(curves)
 
-    def save(self, step: int, items: Mapping[str, Any], peers: Peers, **facts: Any) -> None:
+    def save(self, step: int, items: Mapping[str, Any], peers: Peers, /, **facts: Any) -> None:
         """Returns once the items are copied aside. `facts` are further fields of the manifest."""
         if self._saver is None and self.resumed is not None:
             self.note_weights(items, peers)
         self._saver, self.step = self._saver or self._new_saver(peers), step
         self._saver.save(step, items, start=f"starts/{self._token}.json", **facts)
+
+    def copy_items(self, source: StoredCheckpoint, names: Iterable[str], step: int) -> dict[str, Item]:
+        """On the first rank. The result goes to `save`, as the manifest's further `items`."""
+        assert self._attempt is not None
+        stems = {name: f"{step_folder(step)}/{file_name(name)}.{self._attempt.tag}" for name in names}
+        return {name: copy_item(source, name, self.folder, stem) for name, stem in stems.items()}
 
     def wait(self) -> None:
         """Block until the save in flight is committed, and raise its error if it has one."""
@@ -112,7 +128,10 @@ class CheckpointWriter:
     def _new_saver(self, peers: Peers) -> Saver:
         number, tag = peers.share((self._attempt.attempt, self._attempt.tag) if self._attempt else (0, ""))
         commit = self._attempt.commit if self._attempt else None
-        return Saver(self.folder, number, commit, peers, background=self.settings.background, tag=tag)
+        borrow = None if self.resumed else self._attempt.borrow if self._attempt else lambda paths: None
+        saver = Saver(self.folder, number, commit, peers, background=self.settings.background, tag=tag, borrow=borrow)
+        saver.expect_unchanged(self._frozen)
+        return saver
 
     def _read_run(self) -> StoredRun | None:
         if self._attempt is not None:

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from keepbest.cli import running, summaries, terminal
+from keepbest.cli import running, terminal
 from keepbest.cli.options import ConfigOption, Inline, Json, Ref, Storage
-from keepbest.results.wording import interval, number
+from keepbest.results.wording import interval, number, reference
 from keepbest.store.aliases import Alias
 
 
@@ -76,17 +76,18 @@ def promote(
         terminal.show_json(result)
         return
     name = f"{result['checkpoint']['experiment']}@{result['alias']}"
-    print(
-        f"\n{summaries.reference(result['checkpoint'])} {'is now' if result['promoted'] else 'did not become'} {name}"
-    )
-    print(f"  {terminal.printable(result['reason'])}")
+    print(f"\n{reference(result['checkpoint'])} {'is now' if result['promoted'] else 'did not become'} {name}")
+    reading = f"{result['reading'].capitalize()}. " if result["reading"] and not result["worse_slices"] else ""
+    print(f"  {reading}{terminal.printable(result['reason'])}")
+    if result["promoted"] and (lines := result["serve"]):
+        print("\nTo serve it\n" + "\n".join(f"  {terminal.printable(line)}" for line in lines))
 
 
 def show_comparison(result: Mapping[str, Any]) -> None:
     print()
     for side in "ab":
         own = ", scored with the copy of the recipe kept with its run" if result["code"][side] == "stored" else ""
-        print(f"{side.upper()}  {summaries.reference(result[side])}{own}")
+        print(f"{side.upper()}  {reference(result[side])}{own}")
     if result["paired"]:
         print(f"Paired on {result['examples']:,} examples of {result['split']}\n")
     else:

@@ -13,9 +13,9 @@ from keepbest.cli import terminal
 from keepbest.cli.options import Json, Storage
 from keepbest.errors import KeepbestError, listing
 from keepbest.services import addresses
+from keepbest.store.finding import experiments
 from keepbest.store.location import Location, open_storage
 from keepbest.store.ownership import check_writable
-from keepbest.store.runs import experiments
 from keepbest.system.logs import log_file
 
 

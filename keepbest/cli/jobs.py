@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 from keepbest.cli import running, summaries, terminal
 from keepbest.cli.options import ConfigOption, Inline, Json, Ref, Storage
+from keepbest.results.wording import reference
 
 
 def train(
@@ -32,7 +33,7 @@ def evaluate(
     inline: Inline = False,
     json: Json = False,
 ) -> None:
-    """Score a checkpoint on Ray workers, every example exactly once."""
+    """Score a checkpoint on Ray workers, every example exactly once. It takes @all, @top=N and split=[a,b] too."""
     result = _evaluate(ref, overrides, config, storage, force, inline, json)
     terminal.show_json(result) if json else summaries.show_evaluation(result)
 
@@ -64,7 +65,7 @@ def predict(
     if json:
         terminal.show_json(result)
     else:
-        print(f"\n{summaries.reference(result['checkpoint'])} predicted {result['rows']:,} rows into {result['out']}")
+        print(f"\n{reference(result['checkpoint'])} predicted {result['rows']:,} rows into {result['out']}")
 
 
 def check(
@@ -76,7 +77,7 @@ def check(
 ) -> int:
     """Rehearse a run in a temporary store, and report what would go wrong in the long one."""
     with running.here(json) as calls:
-        result = calls.check_here(config, _training_overrides(overrides, storage))
+        result = calls.check_here(config, training_overrides(overrides, storage))
     terminal.show_json(result) if json else summaries.show_check(result)
     return 0 if result["ok"] else 1
 
@@ -107,7 +108,7 @@ def demo(*, storage: Storage = None, json: Json = False) -> None:
     terminal.show_table(steps, indent="  ")
 
 
-def _training_overrides(words: tuple[str, ...], storage: str | None) -> dict[str, Any]:
+def training_overrides(words: tuple[str, ...], storage: str | None) -> dict[str, Any]:
     from keepbest.config.loading import parse_overrides
 
     return parse_overrides([*words, *([f"storage={storage}"] if storage else [])])
@@ -116,7 +117,7 @@ def _training_overrides(words: tuple[str, ...], storage: str | None) -> dict[str
 def _train(config: str, words: tuple[str, ...], storage: str | None, inline: bool, json: bool) -> dict[str, Any]:
     from keepbest.jobs.planning import plan_training, unique_run_name
 
-    overrides = _training_overrides(words, storage)
+    overrides = training_overrides(words, storage)
     if inline:
         with running.here(json) as calls:
             return dict(calls.train_here(config, overrides))
@@ -128,11 +129,14 @@ def _evaluate(
     ref: str, words: tuple[str, ...], config: str | None, storage: str | None, force: bool, inline: bool, json: bool
 ) -> dict[str, Any]:
     from keepbest.config.loading import parse_overrides
-    from keepbest.jobs.planning import find_checkpoint, plan_evaluation
+    from keepbest.jobs.planning import find_checkpoints
+    from keepbest.jobs.suites import plan_suite
 
     overrides = parse_overrides(words)
     if inline:
         with running.here(json) as calls:
             return dict(calls.evaluate_here(ref, storage, overrides, config, force))
-    with running.as_flows(lambda: plan_evaluation(find_checkpoint(ref, storage, config), config, overrides)) as flows:
+    with running.as_flows(
+        lambda: plan_suite(ref, find_checkpoints(ref, storage, config), config, overrides, force).job
+    ) as flows:
         return dict(flows.evaluate(ref, storage, overrides, config, force))

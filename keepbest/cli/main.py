@@ -1,5 +1,7 @@
 """The commands, and their exit status: 0 done, 2 bad input, 1 any other failure."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -7,7 +9,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from keepbest import __version__
-from keepbest.cli import deciding, doctor, jobs, moving, reading, terminal, up, upkeep
+from keepbest.cli import deciding, doctor, jobs, listing, moving, reading, searching, setting_up, terminal, up, upkeep
 from keepbest.errors import InputError, KeepbestError
 from keepbest.system.startup import SAME_HASHES, collect_rarely
 
@@ -21,10 +23,12 @@ app = App(
 )
 _GROUPS = {
     "Run": (jobs.demo, jobs.check, jobs.train, jobs.evaluate, jobs.predict),
+    "Search": (searching.sweep, searching.average),
     "Decide": (deciding.compare, deciding.promote),
-    "Look": (reading.ls, reading.resolve, reading.show, reading.verify),
-    "Move": (moving.import_, moving.export),
-    "Operate": (upkeep.init, up.up, doctor.doctor, upkeep.sync),
+    "Look": (listing.ls, reading.resolve, reading.show, reading.diff, reading.verify),
+    "Move": (moving.import_, moving.export, moving.copy),
+    "Look after": (upkeep.du, upkeep.rm, upkeep.gc, upkeep.repair, upkeep.tag),
+    "Operate": (setting_up.init, up.up, doctor.doctor, setting_up.sync),
 }
 for _title, _commands in _GROUPS.items():
     _group = Group.create_ordered(_title)
@@ -63,6 +67,7 @@ def run(arguments: Sequence[str], *, debugged: bool = False) -> int:
 def main() -> None:
     _start_again_with_fixed_hashes()
     collect_rarely()
+    atexit.register(gc.freeze)  # Python would search all of its libraries' objects for garbage, three times over.
     sys.exit(run(sys.argv[1:], debugged="bdb" in sys.modules))  # Asked now, as torch imports it too.
 
 

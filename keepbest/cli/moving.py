@@ -9,8 +9,10 @@ from cyclopts import Parameter
 from keepbest.cli import terminal
 from keepbest.cli.options import Json, Ref, Storage
 from keepbest.cli.reading import chosen
+from keepbest.cli.upkeep import one_run
 from keepbest.errors import InputError, listing
-from keepbest.store.location import expanded
+from keepbest.store.location import expanded, open_storage
+from keepbest.upkeep.copying import copy_run
 
 
 def import_(
@@ -72,3 +74,17 @@ def export(
         terminal.show_json({"checkpoint": checkpoint.to_json(), "folder": str(target), "files": files})
     else:
         print(f"Exported {checkpoint} to {target}: {', '.join(files)}")
+
+
+def copy(
+    run: Annotated[str, Parameter(help="EXPERIMENT/RUN.")],
+    to: Annotated[str, Parameter(help="The other store: a folder or s3://bucket/prefix.")],
+    /,
+    *,
+    storage: Storage = None,
+    json: Json = False,
+) -> None:
+    """Copy a run into another store, with the weights that it shares, so that its folder works alone."""
+    with terminal.messages():
+        copied = copy_run(one_run(run, storage), open_storage(to))
+    terminal.show_json(copied.to_json()) if json else print(f"Copied {copied} to {copied.folder}")

@@ -1,13 +1,16 @@
 """The few lines that end a job."""
 
 import itertools
+import json
 import shlex
 import textwrap
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from keepbest.cli.terminal import printable, show_table
-from keepbest.results.wording import duration, score_rows, size
+from keepbest.errors import listing
+from keepbest.results.wording import duration, reference, score_rows, size, slice_table, suite_table
 from keepbest.store.differences import in_brief
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.records import Difference
@@ -27,11 +30,6 @@ def describe_checkpoint(checkpoint: Mapping[str, Any] | None) -> str:
     return f"step {checkpoint['step']}  {format_metrics(checkpoint['metrics'])}".rstrip() if checkpoint else "none"
 
 
-def reference(checkpoint: Mapping[str, Any]) -> str:
-    suffix = checkpoint["uri"].rpartition("/step-")[2].lstrip("0123456789")  # Of a step that was saved again.
-    return f"{checkpoint['experiment']}/{checkpoint['run']}@step={checkpoint['step']}{suffix}"
-
-
 def time_rows(seconds: Mapping[str, float]) -> list[tuple[str, str]]:
     total = sum(seconds.values())
     if not total:
@@ -39,7 +37,7 @@ def time_rows(seconds: Mapping[str, float]) -> list[tuple[str, str]]:
     shares = {activity: seconds.get(activity, 0) / total for activity in _REMEDIES}
     spent = ", ".join(f"{_REMEDIES[activity][1]} {share:.0%}" for activity, share in shares.items())
     advice = [
-        ("", f"Much went on {label}: {remedy}. See docs/scaling.md.")
+        ("", f'Much went on {label}: {remedy}. See "Scaling" in the manual.')
         for activity, (limit, label, remedy) in _REMEDIES.items()
         if shares[activity] > limit and seconds[activity] > 5
     ]
@@ -48,6 +46,8 @@ def time_rows(seconds: Mapping[str, float]) -> list[tuple[str, str]]:
 
 def history_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = [("forked", f"from {fork['run']}@step={fork['step']}")] if (fork := run["fork"]) else []
+    if ingredients := run["ingredients"]:
+        rows.append(("averaged", listing((f"{one['run']}@step={one['step']}" for one in ingredients), 6)))
     began = [attempt for attempt in run["attempts"] if attempt["from_step"] is not None]
     sizes = [next(same) for _, same in itertools.groupby(began, lambda attempt: attempt["workers"])]
     if len(sizes) > 1:
@@ -58,6 +58,11 @@ def history_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
     return rows
 
 
+def label_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
+    tags = " ".join(f"{key}={value}" for key, value in run["tags"].items())
+    return [("tags", tags)] * bool(tags) + [("note", line) for line in run["note"].splitlines()]
+
+
 def run_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = [("", run["message"])] if run["message"] else []
     for which in ("best", "latest"):
@@ -65,18 +70,28 @@ def run_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
             rows += [(which, describe_checkpoint(checkpoint)), ("", checkpoint["uri"])]
     if run["metric"] and run["latest"] and not run["best"]:
         rows.append(("best", f"none: no checkpoint has a finite {run['metric']}"))
-    return rows + history_rows(run) + time_rows(run["seconds"])
+    return rows + history_rows(run) + label_rows(run) + time_rows(run["seconds"])
+
+
+def storage_option(run: Mapping[str, Any]) -> list[str]:
+    storage = Location(run["uri"]).parent.parent.parent.uri
+    return ["--storage", storage] if storage != absolute_uri(default_storage()) else []
 
 
 def show_training(run: Mapping[str, Any], *, next_step: bool = True) -> None:
-    name, storage = f"{run['experiment']}/{run['run']}", Location(run["uri"]).parent.parent.parent.uri
+    name = f"{run['experiment']}/{run['run']}"
     print(f"\n{name} {run['status']} at step {run['step']}")
     command = ["keepbest", "evaluate", f"{name}@{'best' if run['best'] else 'latest'}"]
-    command += ["--storage", storage] if storage != absolute_uri(default_storage()) else []
+    command += storage_option(run)
     show_table(run_rows(run) + ([("next", shlex.join(command))] if next_step else []), indent="  ")
 
 
 def show_evaluation(result: Mapping[str, Any]) -> None:
+    if "metrics" not in result:
+        print()
+        header, rows = suite_table(result["evaluations"])
+        show_table(rows, header)
+        return
     workers = result["workers"]
     devices = ", ".join(dict.fromkeys(worker["device"] for worker in workers))
     print(
@@ -84,6 +99,10 @@ def show_evaluation(result: Mapping[str, Any]) -> None:
         f"{len(workers)} worker{'s' * (len(workers) > 1)} ({devices})"
     )
     show_table(score_rows(result["metrics"], result["intervals"]), ("metric", "score", "95% interval"), "  ")
+    for key, slices in result["slices"].items():
+        print()
+        header, rows = slice_table(key, slices)
+        show_table(rows, header, "  ")
     print(f"  report: {result['report']}")
 
 
@@ -100,8 +119,16 @@ def show_check(result: Mapping[str, Any]) -> None:
     if estimate is None:
         print("\nThe stream is too long to count, so the whole run's time and size are unknown.")
         return
-    time, kept = duration(estimate["seconds"]), estimate["checkpoints"]
+    length, kept = duration(estimate["seconds"]), estimate["checkpoints"]
     print(
-        f"\nThe whole run: {estimate['steps']:,} steps in about {time} on this machine, "
+        f"\nThe whole run: {estimate['steps']:,} steps in about {length} on this machine, "
         f"and up to {size(estimate['bytes'])} in {kept} checkpoint{'s' * (kept > 1)}."
     )
+
+
+def params_line(params: dict[str, Any]) -> str:
+    return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)[:60]}" for name, value in params.items())
+
+
+def when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

@@ -11,7 +11,8 @@ from typing import Any
 from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeRemainingColumn
-from rich.table import Column
+from rich.table import Column, Table
+from rich.text import Text
 
 from keepbest.system import logs
 
@@ -37,17 +38,32 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() or character in "\n\t" else "?" for character in text)
 
 
+class _Bar(Progress):
+    table: Sequence[Sequence[str]] = ()
+
+    def get_renderables(self) -> Iterable[Any]:
+        if len(self.table) > 1:
+            header, *rows = (
+                [Text(printable(cell), no_wrap=True, overflow="ellipsis") for cell in row] for row in self.table
+            )
+            shown = Table(*map(Column, header), box=None, pad_edge=False)
+            for row in rows:
+                shown.add_row(*row)
+            yield shown
+        yield from super().get_renderables()
+
+
 class _Display(logging.Handler):
     def __init__(self, *, with_bar: bool) -> None:
         super().__init__(logging.INFO)
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(file=sys.stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._warnings: set[str] = set()
-        self._bar: Progress | None = None
+        self._bar: _Bar | None = None
         self._task = TaskID(0)
         if not (with_bar and self._console.is_terminal):
             self.addFilter(logs.Occasionally())
             return
-        self._bar = Progress(
+        self._bar = _Bar(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=20),
@@ -68,6 +84,7 @@ class _Display(logging.Handler):
         update: logs.Progress | None = getattr(record, "progress", None)
         message = printable(record.getMessage())
         if update and self._bar:
+            self._bar.table = update.table
             if self._bar.tasks[0].total != update.total or update.done < self._bar.tasks[0].completed:
                 self._bar.reset(self._task, total=update.total, completed=update.done)  # A resume starts part-way.
             count = f"{update.unit} {update.done}" + (f"/{update.total}" if update.total else "")

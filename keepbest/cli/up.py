@@ -18,6 +18,7 @@ from keepbest.errors import InputError, KeepbestError
 from keepbest.services import addresses, servers
 from keepbest.system.logs import log_file
 from keepbest.system.processes import Child
+from keepbest.tracking.mlflow import database
 
 _SECONDS_BETWEEN_LOOKS = 20  # For flows that were lost together with their guard.
 
@@ -45,6 +46,8 @@ def up(
         addresses.note_addresses({})  # Until the servers answer, commands use their own.
         print(f"Starting. Log: {log_file()}", flush=True)
 
+        if not own_mlflow:
+            database.create_if_absent()
         started = [] if own_mlflow else [servers.start_mlflow(mlflow_port)]
         for server in started:
             stack.callback(server.child.stop)

@@ -1,75 +1,182 @@
-"""The commands that set a project up, and keep its services sound."""
+"""The commands that look after the store."""
 
 import contextlib
-import re
-import shlex
-from importlib import resources
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterable
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from keepbest.cli import terminal
-from keepbest.cli.options import Json, Storage
-from keepbest.errors import InputError, KeepbestError
-from keepbest.services import addresses
-from keepbest.store.location import open_storage
-from keepbest.store.runs import experiments
-from keepbest.system.logs import log_stream
+from keepbest.cli.options import DryRun, Json, Storage, Yes
+from keepbest.errors import InputError, StoppedError
+from keepbest.results.wording import size
+from keepbest.store.finding import find_runs, is_pattern
+from keepbest.store.location import Location, open_storage
+from keepbest.store.runs import StoredRun
+from keepbest.upkeep.collecting import Policy, plan_collection
+from keepbest.upkeep.labels import label, parse_tags
+from keepbest.upkeep.plan import Plan
+from keepbest.upkeep.removing import plan_removal
+from keepbest.upkeep.repairing import Repair
+from keepbest.upkeep.usage import KINDS, usage
+
+_MOST_ROWS = 30
 
 
-def init(folder: Annotated[Path, Parameter(help="Where to write it.")], /) -> None:
-    """Write a working project: a recipe, a config and prefect.yaml."""
-
-    def packaged(path: str) -> str:
-        return (resources.files("keepbest") / path).read_text("utf-8")
-
-    files = {
-        "recipe.py": packaged("examples/digits.py"),
-        "config.yaml": re.sub(r"(?m)^recipe: .*:", "recipe: recipe.py:", packaged("configs/digits.yaml")),
-        "prefect.yaml": packaged("prefect.yaml").replace("configs/digits.yaml", "config.yaml"),
-    }
-    if existing := [name for name in files if (folder / name).exists()]:
-        raise InputError(f"{folder} already has {', '.join(existing)}, and nothing was written. Choose another folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            (folder / name).write_text(content, "utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    print(f"Wrote {', '.join(files)} in {folder}. Next:\n\n  cd {shlex.quote(str(folder))}")
-    print("  keepbest train config.yaml\n  keepbest evaluate digits@best\n  keepbest up")
-
-
-def sync(
-    experiment: Annotated[str | None, Parameter(help="Default: every experiment in the store.")] = None,
+def du(
+    scope: Annotated[str | None, Parameter(help="EXPERIMENT or EXPERIMENT/RUN. Default: the whole store.")] = None,
     /,
     *,
     storage: Storage = None,
     json: Json = False,
 ) -> None:
-    """Bring MLflow level with the store: runs, curves, checkpoints, evaluations and aliases."""
-    root = open_storage(storage)
-    names = [experiment] if experiment else experiments(root)
-    addresses.keep_libraries_quiet()
-    uri = addresses.without_password(addresses.mlflow_uri())
-    with contextlib.redirect_stdout(log_stream()), contextlib.redirect_stderr(log_stream()):
-        from mlflow.exceptions import MlflowException
-
-        from keepbest.tracking.mlflow.client import Mlflow, explain
-        from keepbest.tracking.mlflow.sync import sync_experiment
-
-        try:
-            mlflow = Mlflow()
-            counts = {name: sync_experiment(mlflow, root, name) for name in names}
-        except MlflowException as error:
-            raise KeepbestError(
-                f"Cannot sync with MLflow at {uri}: {explain(error)}. Check MLFLOW_TRACKING_URI."
-            ) from error
+    """Show what takes the room, largest first."""
+    with terminal.messages():
+        found = usage(open_storage(storage), scope)
     if json:
-        terminal.show_json({"mlflow": uri, "experiments": counts, "changes": mlflow.changes})
+        terminal.show_json(found)
         return
-    terminal.show_table(
-        [(name, *found.values()) for name, found in counts.items()], ("experiment", "runs", "evaluations", "aliases")
+    kinds, parts = [kind for kind in KINDS if found["kinds"][kind]], found["parts"]
+    rows = [
+        (
+            part.get("name", "total"),
+            size(part["bytes"]),
+            *(size(n) if (n := part["kinds"][kind]) else "" for kind in kinds),
+        )
+        for part in (*parts[:_MOST_ROWS], found)
+    ]
+    if rest := parts[_MOST_ROWS:]:
+        rows.insert(-1, (f"({len(rest):,} more)", size(sum(part["bytes"] for part in rest)), *[""] * len(kinds)))
+    print(terminal.printable(found["uri"]))
+    terminal.show_table(rows, ("", "size", *kinds), "  ")
+    if shared := found.get("shared_with_experiment"):
+        print(f"It also uses {size(shared)} of the weights that the experiment's runs share.")
+
+
+def rm(
+    ref: Annotated[
+        str, Parameter(help="EXPERIMENT/RUN, a pattern of runs, or a checkpoint such as digits/a@step=120.")
+    ],
+    /,
+    *,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    storage: Storage = None,
+    json: Json = False,
+) -> None:
+    """Remove a run or a checkpoint, unless an alias, a job or another run needs it."""
+    _remove(lambda: plan_removal(ref, open_storage(storage)), dry_run, yes, json, must=True)
+
+
+def gc(
+    experiment: Annotated[str | None, Parameter(help="Default: every experiment in the store.")] = None,
+    /,
+    *,
+    older_than: Annotated[str | None, Parameter(help="Also remove runs that ended longer ago, such as 30d.")] = None,
+    keep_runs: Annotated[int | None, Parameter(help="Also remove all but each experiment's newest N runs.")] = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    storage: Storage = None,
+    json: Json = False,
+) -> None:
+    """Remove leftovers and old logs; with a policy, old runs too."""
+    policy = Policy.parse(older_than, keep_runs)
+    _remove(lambda: plan_collection(open_storage(storage), experiment, policy), dry_run, yes, json, must=False)
+
+
+def repair(
+    scope: Annotated[str, Parameter(help="EXPERIMENT or EXPERIMENT/RUN.")],
+    /,
+    *,
+    dry_run: DryRun = False,
+    storage: Storage = None,
+    json: Json = False,
+) -> None:
+    """Read every checkpoint, and bring the journal level with the files. Nothing is deleted."""
+    with terminal.messages():
+        result = (work := Repair(open_storage(storage), scope, dry_run=dry_run)).run()
+        _tell_mlflow(work.touched)
+    if json:
+        terminal.show_json(result)
+        return
+    for title, key, text in (
+        ("Would change" if dry_run else "Changed", "changes", "change"),
+        ("Left", "problems", "problem"),
+    ):
+        if result[key]:
+            print(title)
+            terminal.show_table([(found["what"], found[text]) for found in result[key]], indent="  ")
+    if not (result["changes"] or result["problems"]):
+        print(f"{scope} is level with its files.")
+
+
+def tag(
+    run: Annotated[str, Parameter(help="EXPERIMENT/RUN.")],
+    /,
+    *tags: Annotated[str, Parameter(help="KEY=VALUE. KEY= takes a tag off. keep=true protects a run from rm and gc.")],
+    note: Annotated[str | None, Parameter(help="Text that replaces the run's note.")] = None,
+    storage: Storage = None,
+    json: Json = False,
+) -> None:
+    """Label a run. ls --tag finds it again."""
+    changes, found = parse_tags(tags), one_run(run, storage)
+    if changes or note is not None:
+        found = label(found, changes, note)
+        with terminal.messages():
+            _tell_mlflow([found.folder])
+    if json:
+        terminal.show_json(found.to_json())
+        return
+    rows = [*found.state.tags.items(), *(("note", line) for line in found.state.note.splitlines())]
+    print(found if rows else f"{found} has no tags.")
+    terminal.show_table(rows, indent="  ")
+
+
+def one_run(name: str, storage: str | None) -> StoredRun:
+    experiment, _, run = name.rstrip("/").partition("/")
+    if not run or "@" in run or is_pattern(run):
+        raise InputError(f'Name one run as EXPERIMENT/RUN, such as digits/first, not "{name[:120]}".')
+    return find_runs(open_storage(storage), experiment, run)[0]
+
+
+def _remove(make_plan: Callable[[], Plan], dry_run: bool, yes: bool, json: bool, *, must: bool) -> None:
+    with terminal.messages():
+        plan = make_plan()
+        if plan.removals and not (dry_run or yes):
+            _ask(plan)
+            plan = make_plan().also_in(plan)  # The question may have stood for hours.
+        if not dry_run:
+            plan = plan.carry_out()
+            _tell_mlflow(removal.run for removal in plan.removals if removal.run)
+    if must and not plan.removals:
+        raise InputError(
+            " ".join(["Nothing was removed.", *(f"{what} stays: {why}." for what, why in plan.kept.items())])
+        )
+    terminal.show_json(plan.to_json(dry_run=dry_run)) if json else _show(plan, "Would remove" if dry_run else "Removed")
+
+
+def _ask(plan: Plan) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        _show(plan, "Would remove")
+        if not sys.stdin.isatty():
+            raise InputError("Nothing was removed, since there is no terminal to ask on. Add --yes.")
+        print("Remove them for good? [y/N] ", end="", flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise StoppedError("Nothing was removed.")
+
+
+def _show(plan: Plan, verb: str) -> None:
+    print(
+        f"{verb} {size(sum(found.size for found in plan.removals))}" if plan.removals else "There is nothing to remove."
     )
-    print(f"{mlflow.changes} changes made in MLflow at {uri}" if mlflow.changes else f"MLflow at {uri} was up to date.")
+    terminal.show_table([(found.what, size(found.size)) for found in plan.removals], indent="  ")
+    if plan.kept:
+        print("Kept")
+        terminal.show_table(plan.kept.items(), indent="  ")
+
+
+def _tell_mlflow(runs: Iterable[Location]) -> None:
+    from keepbest.tracking.mlflow.publisher import publish_changes
+
+    publish_changes(list(runs))

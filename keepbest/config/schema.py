@@ -6,48 +6,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     TypeAdapter,
     WrapValidator,
     model_validator,
 )
 
-from keepbest.errors import InputError, did_you_mean
-from keepbest.store.names import check_name
-
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _name(kind: str) -> AfterValidator:
-    def check(name: str) -> str:
-        try:
-            return check_name(name, kind)
-        except InputError as error:
-            raise ValueError(str(error)) from None
-
-    return AfterValidator(check)
-
-
-def _cased(convert: Any) -> BeforeValidator:
-    return BeforeValidator(lambda value: convert(value.strip()) if isinstance(value, str) else value)
-
-
-_number = BeforeValidator(_not_a_flag)
-_lower = _cased(str.lower)
-Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value), Field(min_length=1)]
-Count = Annotated[int, Field(ge=1, le=10**12), _number]
-Natural = Annotated[int, Field(ge=0, lt=2**63), _number]
-Amount = Annotated[float, Field(gt=0, le=10**9), _number]
-Margin = Annotated[float, Field(ge=0, allow_inf_nan=False), _number]
-Direction = Annotated[Literal["min", "max"], _lower]
-Split = Annotated[Text, _name("a split")]
+from keepbest.config.sweep import Sweep
+from keepbest.config.values import LOWER, NUMBER, Amount, Block, Count, Direction, Margin, Natural, Split, Text, name_of
+from keepbest.errors import did_you_mean
 
 # Keys whose values are taken as typed, so that `run: 007` and `run: 1e3` stay names.
 TEXT_KEYS = {
@@ -57,14 +25,11 @@ TEXT_KEYS = {
     "recipe",
     "function",
     "split",
+    "sweep.name",
     "evaluate.split",
     "promote.split",
     "predict.split",
 }
-
-
-class Block(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class Schedule(Block):
@@ -152,7 +117,7 @@ class Cluster(Block):
 
 class WorkerRange(Block):
     min: Count
-    max: Annotated[int, Field(ge=1, le=100_000), _number]
+    max: Annotated[int, Field(ge=1, le=100_000), NUMBER]
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -171,15 +136,15 @@ class Resources(Block):
     """What a job asks of Ray."""
 
     workers: Annotated[int | WorkerRange, WrapValidator(_count_or_range)] = 1
-    device: Annotated[Literal["auto", "cpu", "gpu"], _lower] = "auto"
-    strategy: Annotated[Literal["ddp", "fsdp"], _lower] = "ddp"
+    device: Annotated[Literal["auto", "cpu", "gpu"], LOWER] = "auto"
+    strategy: Annotated[Literal["ddp", "fsdp"], LOWER] = "ddp"
     loader_workers: Natural = 0
     cpus_per_worker: Count | None = None
-    gpus_per_worker: Annotated[float, Field(gt=0, le=1), _number] = 1
+    gpus_per_worker: Annotated[float, Field(gt=0, le=1), NUMBER] = 1
     accelerator_type: Text | None = None
     resources_per_worker: dict[str, Amount] = {}
-    placement: Annotated[Literal["pack", "spread", "strict_pack", "strict_spread"], _lower] = "pack"
-    backend: Annotated[Literal["auto", "gloo", "nccl"], _lower] = "auto"
+    placement: Annotated[Literal["pack", "spread", "strict_pack", "strict_spread"], LOWER] = "pack"
+    backend: Annotated[Literal["auto", "gloo", "nccl"], LOWER] = "auto"
     retries: Natural = 2
     timeouts: Timeouts = Timeouts()
 
@@ -218,11 +183,27 @@ class Resources(Block):
 
 
 class Scoring(Resources):
-    """The `evaluate` and `predict` blocks."""
+    """The `predict` block, and what the `evaluate` and `promote` blocks have in common with it."""
 
     split: Split = "test"
     recipe: Text | None = None
     batch_size: Count | None = None
+
+
+def _one_or_several(value: Any, _: Any) -> str | tuple[str, ...]:
+    """As a union, each mistake would be reported twice."""
+    several = Annotated[tuple[Split, ...], Field(min_length=1, max_length=100)]
+    return TypeAdapter[str | tuple[str, ...]](several if isinstance(value, list | tuple) else Split).validate_python(
+        value
+    )
+
+
+class Sliced(Scoring):
+    slices: Annotated[tuple[Text, ...], BeforeValidator(_keys), Field(max_length=20)] = ()
+
+
+class Evaluating(Sliced):
+    split: Annotated[str | tuple[str, ...], WrapValidator(_one_or_several)] = "test"  # type: ignore[assignment]
 
 
 class Floor(Block):
@@ -230,10 +211,11 @@ class Floor(Block):
     at_most: float | None = None
 
 
-class Promotion(Scoring):
+class Promotion(Sliced):
     metric: Text | None = None
     mode: Direction | None = None
     margin: Margin = 0
+    decisions: Annotated[Count, Field(le=10**6)] | None = None
     floors: dict[
         str, Annotated[Floor, BeforeValidator(lambda v: v if isinstance(v, dict | Floor) else {"at_least": v})]
     ] = {}
@@ -246,8 +228,8 @@ class Promotion(Scoring):
 
 
 class Config(Resources):
-    experiment: Annotated[Text, _name("an experiment")]
-    run: Annotated[Text, _name("a run")] | None = None
+    experiment: Annotated[Text, name_of("an experiment")]
+    run: Annotated[Text, name_of("a run")] | None = None
     recipe: Text | None = None
     function: Text | None = None
     include: Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v or ())] = ()
@@ -263,9 +245,10 @@ class Config(Resources):
     checkpoint: Checkpointing = Checkpointing()
     validation: Schedule | None = None
     early_stopping: EarlyStopping | None = None
-    evaluate: Scoring | None = None
+    evaluate: Evaluating | None = None
     predict: Scoring | None = None
     promote: Promotion | None = None
+    sweep: Sweep | None = None
     cluster: Cluster | None = None
 
     @property
@@ -275,6 +258,11 @@ class Config(Resources):
     @property
     def sizes(self) -> list[int]:
         return [size for size in super().sizes if self.batch_size % size == 0]
+
+    @property
+    def slices(self) -> tuple[str, ...]:
+        """Keys of `eval_step` that are groups, and no scores."""
+        return tuple(dict.fromkeys(key for block in (self.evaluate, self.promote) if block for key in block.slices))
 
     def accepts(self, key: str) -> bool:
         return any(key == given or key.startswith(f"{given}.") for given in self.accept)

@@ -28,6 +28,9 @@ class Feed(abc.ABC):
         self.size = batch_size // context.peers.size  # This worker's examples.
         self.fewest = self.size  # Any worker's.
 
+    def fetch_quickly(self) -> None:  # noqa: B027
+        """As `Start.fetches_quickly` says. It may fetch examples, so it is called before any state is restored."""
+
     @abc.abstractmethod
     def batches(self) -> Generator[Any, None, None]:
         """This worker's part of each further step, without end. Closing it ends any loader processes."""

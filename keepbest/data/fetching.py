@@ -9,14 +9,17 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from keepbest.checkpoint.stateful import GENERATORS
+from keepbest.data import draws
 from keepbest.data.hashing import example_hash
 from keepbest.data.ordering import is_default
 from keepbest.errors import InputError
 from keepbest.recipes import opened, randomness
+from keepbest.recipes.datasets import note_dataset, note_stream
 from keepbest.recipes.inspection import items_so_far, search_in
 from keepbest.recipes.randomness import OwnGenerators
-from keepbest.recipes.reach import names_used_by, note_dataset, note_stream
+from keepbest.recipes.reach import names_used_by
 from keepbest.recipes.recipe import Recipe
+from keepbest.system.descriptors import drop_connections
 
 
 def open_dataset(recipe: Recipe, split: str) -> Any:
@@ -80,6 +83,14 @@ class Fetched(NamedTuple):
     random_collate: bool
 
 
+class Ways(NamedTuple):
+    """By default a data set is fetched by example, and every generator is seeded once it has drawn from any."""
+
+    seeded: frozenset[str] = frozenset()  # From the start.
+    sparing: bool = False  # Seed only the generators that it draws from.
+    in_one_go: bool = False  # Through `__getitems__`, while it draws from none.
+
+
 class Fetcher:
     """Turns a request into a batch, and leaves the random state as it was."""
 
@@ -90,10 +101,13 @@ class Fetcher:
         *,
         hashed: bool | Literal["if possible"] = False,
         generators: OwnGenerators | None = None,
+        ways: Ways = Ways(),  # noqa: B008
+        running: OwnGenerators | None = None,
     ) -> None:
-        self._dataset, self._collate, self._hashed = dataset, collate, hashed
-        self._own = generators or OwnGenerators()
-        self._random = False
+        """`running` are generators that run on, and are put back only for a batch that is fetched again."""
+        self._dataset, self._collate, self._hashed, self._ways = dataset, collate, hashed, ways
+        self._own, self._running = generators or OwnGenerators(), running or OwnGenerators()
+        self._watch, self.seeded = draws.Watch(), ways.seeded
         # Data in memory is where steps are short enough for the cost of fetching to show.
         self._in_memory = type(dataset) is TensorDataset and is_default(collate)
 
@@ -102,34 +116,49 @@ class Fetcher:
             indices = torch.tensor(request.indices, device="cpu")
             batch = [tensor.index_select(0, indices.to(tensor.device)) for tensor in self._dataset.tensors]
             return Fetched(request.indices, batch, None, False)
-        before, own = randomness.get_states(), self._own.get_states()
-        if not self._random:
-            # Seeding each example costs more than fetching many a one, so it waits until it makes a difference.
-            fetched = self._assemble(request, seeded=False)
-            self._random = randomness.moved_since(before) or self._own.moved_since(own)
-            if not self._random:
+        running = self._running.get_states()
+        while True:  # Again, if it turns out to draw from a generator that was not seeded.
+            with self._watched() as drawn:
+                fetched = self._assemble(request)
+            if drawn <= self.seeded:
                 return fetched
+            self.seeded |= drawn | {"torch", "own"} | (set() if self._ways.sparing else draws.EVERY_GENERATOR)
+            self._running.set_states(running)
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[set[str]]:
+        """Afterwards, the set names the generators that had moved."""
+        self._watch.note()
+        own, drawn = self._own.get_states(), set[str]()
         try:
-            return self._assemble(request, seeded=True)
+            yield drawn
         finally:
-            randomness.set_states(before)
-            self._own.set_states(own)
+            drawn |= self._watch.undo()
+            if own and ("own" in self.seeded or self._own.moved_since(own)):
+                drawn.add("own")
+                self._own.set_states(own)
 
     def _seed(self, *parts: object) -> None:
-        randomness.seed_all(seed := randomness.derive_seed(*parts))
-        self._own.seed(seed)
+        draws.seed(self.seeded, seed := randomness.derive_seed(*parts))
+        if self._own:
+            self._own.seed(seed)
 
-    def _assemble(self, request: Request, *, seeded: bool) -> Fetched:
-        examples = []
+    def _assemble(self, request: Request) -> Fetched:
         with opened.reading("examples"):
-            for index in request.indices:
-                if seeded:
+            if self.seeded:
+                examples = []
+                for index in request.indices:
                     self._seed(request.salt, index)
-                examples.append(self._dataset[index])
+                    examples.append(self._dataset[index])
+            elif self._ways.in_one_go:
+                examples = self._dataset.__getitems__(list(request.indices))
+            else:
+                examples = [self._dataset[index] for index in request.indices]
         hashes = self._hashes(examples) if self._hashed else None
-        if not seeded:
+        if self.seeded:
+            self._seed(request.salt, "collate", request.indices[0])
+        if self._ways.sparing or not self.seeded:
             return Fetched(request.indices, self._collate(examples), hashes, False)
-        self._seed(request.salt, "collate", request.indices[0])
         before, own = randomness.get_states(), self._own.get_states()
         batch = self._collate(examples)
         return Fetched(request.indices, batch, hashes, randomness.moved_since(before) or self._own.moved_since(own))
@@ -149,6 +178,8 @@ def fetch_all(fetcher: Fetcher, requests: Iterable[Request], processes: int, dev
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=processes,
+        # Examples have been fetched here already. Loaders that shared a connection would get each other's answers.
+        worker_init_fn=(lambda number: drop_connections()) if processes > 1 else None,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # Without its own, starting a loader draws from the global one.
         multiprocessing_context=multiprocessing.get_context("fork"),  # The recipe holds what cannot be pickled.

@@ -11,8 +11,9 @@ import numpy as np
 from keepbest.data.batches import Layout, layout_of
 from keepbest.data.epoch_order import Order, order_of
 from keepbest.data.feed import CountedFeed, declared_sample
-from keepbest.data.fetching import Fetcher, Request, fetch_all, generators_of
+from keepbest.data.fetching import Fetcher, Request, Ways, fetch_all, generators_of
 from keepbest.data.hashing import example_hash, fingerprint_of
+from keepbest.data.shortcuts import quickest_ways
 from keepbest.data.shuffling import shuffled
 from keepbest.data.splits import share_of
 from keepbest.data.told import Told
@@ -41,7 +42,12 @@ class IndexedFeed(CountedFeed):
         self._length, self.is_uneven = len(first.indices), first.ends is not None
         self._counts = {1: len(first.ends)} if first.ends is not None else {}  # Of the recipe's batches, by epoch.
         self._present: tuple[int, Order] | None = None
+        self._ways: Ways | None = None
         self.steps_in(1)
+
+    def fetch_quickly(self) -> None:
+        generators = generators_of(self._recipe, self.dataset, "train")
+        self._ways = quickest_ways(self.dataset, self._recipe.collate, generators)
 
     def steps_in(self, epochs: int) -> int:
         if not self.is_uneven:
@@ -103,7 +109,10 @@ class IndexedFeed(CountedFeed):
                     "example instead. To have it run on from its own seed, set loader_workers to 0.",
                     listing(shared, 3),
                 )
-        return Fetcher(self.dataset, self._recipe.collate, generators=generators)
+        if self._ways is None:
+            return Fetcher(self.dataset, self._recipe.collate, generators=generators)
+        running = generators_of(self._recipe, self.dataset, "train")
+        return Fetcher(self.dataset, self._recipe.collate, generators=generators, ways=self._ways, running=running)
 
     def go_on_from(self, step: int, epoch: int, place: Mapping[str, Any]) -> None:
         if self.is_uneven:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -52,8 +52,10 @@ class Split:
         *,
         purpose: Literal["validation", "evaluation", "prediction"] = "evaluation",
         limit: int | None = None,
+        slices: Sequence[str] = (),
     ) -> None:
         """With `limit`, only that many examples from the start of a data set are used. Ray Data has no start."""
+        self.slices = slices  # The keys of `eval_step` that are groups, and no scores.
         stream, self._limit = context.streams.get(name), limit
         self.recipe, self.name, self.context = recipe, name, context
         self.batch_size, self._stream, self._purpose = batch_size, stream, purpose
@@ -141,6 +143,22 @@ class Split:
             mine = [(block.keys, content_of(block)) for block in self._blocks(None, collated=False)]
         keys = _joined(self.context.peers.gather(_joined([keys for keys, _ in mine])))
         return self.fingerprint(keys), self.content(content for _, content in mine)
+
+    def examples(self, ids: Collection[Any]) -> dict[Any, Any]:
+        """This worker's share of these, as the data set gives them. A stream is read once more for that."""
+        with randomness.preserved():
+            if self._stream is not None:
+                blocks = self._of_rows(list, None)
+            elif self._iterable is not None:
+                blocks = self._of_dataset(list, None)
+            else:
+                names = range(self.total or 0) if self._ids is None else list(map(_plain, self._ids))
+                mine = {name: names.index(name) for name in ids if self.context.peers.rank == 0}
+                fetcher = Fetcher(self.dataset, list, hashed=False, generators=self._generators)
+                return {name: fetcher[Request([index], "")].batch[0] for name, index in mine.items()}
+            return {
+                name: one for block in blocks for name, one in zip(block.ids, block.batch, strict=True) if name in ids
+            }
 
     def _check_repeatable(self, total: int) -> None:
         fetcher = Fetcher(self.dataset, _nothing, hashed=True, generators=self._generators)

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from keepbest.internals.torch import writes_to
+from keepbest.recipes.authors import is_users_file
 from keepbest.recipes.changes import signature
-from keepbest.recipes.reach import ATOMS, CONTAINERS, is_keepbest_file, is_library_file, is_table, names_used_by
+from keepbest.recipes.reach import ATOMS, CONTAINERS, is_table, names_used_by
 from keepbest.recipes.recipe import Recipe, Run
 
 _MOST_VALUES, _MOST_VALUES_CLOSELY = 500, 100_000
@@ -65,7 +67,7 @@ def _values(
     seen[id(value), names] = value
     inner: list[Any] = []
     if isinstance(value, torch.Tensor):
-        yield id(value), 0 if value.is_inference() else value._version
+        yield id(value), 0 if value.is_inference() else writes_to(value)
         if closely and value.is_cpu:
             yield signature(value, whole=True)
     elif isinstance(value, np.ndarray) or is_table(value):
@@ -98,7 +100,7 @@ def _values(
 
 @functools.lru_cache(maxsize=256)
 def _used_by(code: types.CodeType | None) -> Names:
-    if code is None or is_library_file(code.co_filename) or is_keepbest_file(code.co_filename):
+    if code is None or not is_users_file(code.co_filename):
         return frozenset()
     return frozenset(names_used_by(types.SimpleNamespace(__code__=code)))
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._compile import _disable_dynamo  # Unlike `torch.compiler.disable`, it does not import the compiler.
 from torch.nn.parallel import DistributedDataParallel
 
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
+from keepbest.internals.torch import accumulation_hooks, never_compiled, rebuild_reducer
 
 
 class Replicated(DistributedDataParallel):
@@ -36,7 +36,7 @@ class Replicated(DistributedDataParallel):
             self._follow_freezing()
         return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
-    @_disable_dynamo
+    @never_compiled
     def _follow_freezing(self) -> None:
         """DDP averages the parameters that were trained when it was built, and waits for each of them."""
         trained = [parameter.requires_grad for parameter in self._all]
@@ -44,14 +44,8 @@ class Replicated(DistributedDataParallel):
             return
         thawed = any(now and not then for now, then in zip(trained, self._averaged, strict=True))
         if thawed or not self.find_unused_parameters:
-            ddp: Any = self
-            ddp._remove_autograd_hooks()
-            parameters, are_sparse = ddp._build_params_for_reducer()
-            names = ddp._build_debug_param_to_name_mapping(parameters)
-            ddp._ddp_init_helper(parameters, are_sparse, names, self.static_graph)
-            hooks, self._comm_hooks, self._averaged = self._comm_hooks, [], trained
-            for hook, state in hooks:
-                self.register_comm_hook(state, hook)
+            rebuild_reducer(self)
+            self._averaged = trained
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -92,10 +86,10 @@ def prepare(
     return Replicated(module, device_ids=[device] if device.type == "cuda" else None, **(defaults | dict(options)))
 
 
-@_disable_dynamo
+@never_compiled
 def _average_if_thawed(module: nn.Module, arguments: Any) -> None:
     for parameter in module.parameters() if torch.is_grad_enabled() else ():
-        if parameter.requires_grad and _average not in (parameter._post_accumulate_grad_hooks or {}).values():
+        if parameter.requires_grad and _average not in accumulation_hooks(parameter):
             parameter.register_post_accumulate_grad_hook(_average)
 
 

@@ -1,6 +1,7 @@
 """The workers of one job, talking over a CPU process group of their own."""
 
 import os
+import pickle
 import socket
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,29 +11,36 @@ import torch
 import torch.distributed as dist
 
 from keepbest.errors import KeepbestError
+from keepbest.system.priority import patient_threads
 
 T = TypeVar("T")
+
+_HEAD_BYTES, _SHORT_BYTES = 8, 8192
 
 
 class Peers:
     """Every method is a collective. `Peers()` is a worker on its own, and needs no process group."""
 
-    def __init__(self, group: Any = None, timeout: float = 1800) -> None:
+    def __init__(self, group: Any = None, timeout: float = 1800, *, patient: bool = False) -> None:
         self._group = group
-        self._timeout = timeout
+        self._timeout, self._patient = timeout, patient
         self._node: Peers | None = None
+        self._beside: Peers | None = None
         self.rank: int = dist.get_rank(group) if group else 0
         self.size: int = dist.get_world_size(group) if group else 1
 
     @classmethod
-    def of_world(cls, timeout: float = 1800) -> "Peers":
+    def of_world(cls, timeout: float = 1800, *, patient: bool = False) -> "Peers":
         """A new group, so that its messages never mix with the model's or another thread's."""
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return cls()
-        return cls(dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)), timeout)
+        with patient_threads(patient):
+            return cls(dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)), timeout, patient=patient)
 
     def for_another_thread(self) -> "Peers":
-        return Peers.of_world(self._timeout) if self.size > 1 else self
+        """Always the same one, since a group is never given back, and a worker may go through thousands of runs."""
+        self._beside = self._beside or (Peers.of_world(self._timeout, patient=self._patient) if self.size > 1 else self)
+        return self._beside
 
     def on_this_node(self) -> "Peers":
         if self._node is None:
@@ -46,11 +54,21 @@ class Peers:
         return self._node
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
-        return values
+        """Every rank's value, on every rank. Short ones take one exchange, where `all_gather_object` takes two."""
+        if self.size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        found = self._exchange(len(data).to_bytes(_HEAD_BYTES) + data[:_SHORT_BYTES], _HEAD_BYTES + _SHORT_BYTES)
+        if (longest := max(int.from_bytes(one[:_HEAD_BYTES]) for one in found)) > _SHORT_BYTES:
+            return [pickle.loads(one) for one in self._exchange(data, longest)]
+        return [pickle.loads(one[_HEAD_BYTES:]) for one in found]
+
+    def _exchange(self, data: bytes, length: int) -> list[memoryview]:
+        """Every rank's bytes, with zeros up to that length."""
+        (padded := bytearray(length))[: len(data)] = data
+        found = [torch.empty(length, dtype=torch.uint8, device="cpu") for _ in range(self.size)]
+        dist.all_gather(found, torch.frombuffer(padded, dtype=torch.uint8), group=self._group)
+        return [one.numpy().data for one in found]
 
     def flags(self, flag: bool) -> list[bool]:
         """`gather`, cheap enough for every step."""

@@ -1,20 +1,20 @@
 """Seeing through DistributedDataParallel and torch.compile: by type, never by editing key strings."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Mapping
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from keepbest.internals.torch import child_table, inside_compiled
+
 
 def unwrap(module: nn.Module) -> nn.Module:
-    compiler = sys.modules.get("torch._dynamo.eval_frame")
     while True:
         if isinstance(module, DistributedDataParallel | DataParallel):
             module = module.module
-        elif compiler is not None and isinstance(module, compiler.OptimizedModule):
-            module = module._orig_mod
+        elif (original := inside_compiled(module)) is not None:
+            module = original
         else:
             return module
 
@@ -27,13 +27,13 @@ def without_wrappers(module: nn.Module) -> Iterator[nn.Module]:
     waiting, seen = [root], {root}
     while waiting:
         parent = waiting.pop()
-        for name, child in parent._modules.items():
+        for name, child in child_table(parent).items():
             if child is None:
                 continue
             inner = unwrap(child)
             if inner is not child:
                 replaced.append((parent, name, child))
-                parent._modules[name] = inner
+                child_table(parent)[name] = inner
             if inner not in seen:
                 seen.add(inner)
                 waiting.append(inner)
@@ -41,7 +41,7 @@ def without_wrappers(module: nn.Module) -> Iterator[nn.Module]:
         yield root
     finally:
         for parent, name, child in replaced:
-            parent._modules[name] = child
+            child_table(parent)[name] = child
 
 
 def replicated_parameters(module: nn.Module) -> set[int]:

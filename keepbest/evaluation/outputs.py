@@ -8,6 +8,7 @@ import torch
 
 from keepbest.errors import InputError
 from keepbest.results.columns import Columns
+from keepbest.results.slices import label_of
 from keepbest.store.names import check_metric_name
 
 NOTES = ("label", "prediction")  # Kept for the report, like text, and never averaged.
@@ -18,7 +19,7 @@ _PER_EXAMPLE = (
 )
 
 
-def to_columns(output: Any, size: int, whole_split: Container[str]) -> Columns:
+def to_columns(output: Any, size: int, whole_split: Container[str], slices: Container[str] = ()) -> Columns:
     if not isinstance(output, Mapping):
         raise InputError(
             f'eval_step returned a {type(output).__name__}, not a dict like {{"loss": ...}}. {_PER_EXAMPLE}'
@@ -26,12 +27,14 @@ def to_columns(output: Any, size: int, whole_split: Container[str]) -> Columns:
     columns: Columns = {}
     for key, value in output.items():
         check_metric_name(key)
-        if key in whole_split:
+        if key in slices:
+            columns[key, "note"] = _groups(key, value, size)
+        elif key in whole_split:
             for position, argument in enumerate(value if isinstance(value, tuple) else (value,)):
                 columns[key, f"input{position}"] = per_example("eval_step", key, argument, size)
         elif isinstance(value, tuple) and len(value) == 2 and not any(isinstance(half, str) for half in value):
             columns[key, "value"], columns[key, "count"] = (_numbers(key, half, size) for half in value)
-        elif key in NOTES or (isinstance(value, list | tuple) and value and isinstance(value[0], str)):
+        elif key in NOTES or (isinstance(value, list | tuple) and value and isinstance(value[0], str | None)):
             columns[key, "note"] = per_example("eval_step", key, value, size)
         else:
             columns[key, "value"] = _numbers(key, value, size)
@@ -60,6 +63,18 @@ def per_example(method: str, key: str, value: Any, size: int) -> np.ndarray:
     if len(array) != size:
         raise InputError(f'{method}\'s "{key}" has {len(array)} values for a batch of {size}. {_PER_EXAMPLE}')
     return array
+
+
+def _groups(key: str, value: Any, size: int) -> np.ndarray:
+    """As text, or None where it is missing. Labels and predictions stay numbers, for the confusion matrix."""
+    is_listed = isinstance(value, list | tuple)
+    entries = [one.tolist() if hasattr(one, "tolist") else one for one in value] if is_listed else value
+    array = per_example("eval_step", key, np.array(entries, object) if is_listed else entries, size)
+    if array.size != size or any(isinstance(one, list | tuple | dict) for one in array.flat):
+        raise InputError(f'eval_step\'s "{key}" must be one number or text for each example, to group them by.')
+    if key in NOTES and array.dtype.kind in "biu":
+        return array.reshape(size)
+    return np.array([label_of(one) for one in array.flat], object)
 
 
 def _numbers(key: str, value: Any, size: int) -> np.ndarray:

@@ -40,7 +40,10 @@ class Scores:
         return [column for (name, role), column in self.columns.items() if name == key and role.startswith("input")]
 
 
-def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores:
+def score(
+    split: Split, progress: Callable[[int], None] | None = None, check: Callable[[Columns], None] | None = None
+) -> Scores:
+    """`check` sees each of this worker's batches, so that it can refuse early."""
     peers = split.context.peers
     objects = _metric_objects(split)
     contents: list[int | None] = []
@@ -49,7 +52,10 @@ def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores
         uncounted = functools.partial(whole_split.unchanged, objects.values())
         for block, output in split.run(split.recipe.eval_step, progress, uncounted=uncounted):
             contents.append(content_of(block))
-            yield {ID: np.asarray(block.ids), KEY: block.keys} | to_columns(output, len(block.ids), objects)
+            found = to_columns(output, len(block.ids), objects, split.slices)
+            if check is not None:
+                check(found)
+            yield {ID: np.asarray(block.ids), KEY: block.keys} | found
 
     mine = _join(results())
     shares = peers.gather((str(split.context.device), mine))
@@ -68,10 +74,7 @@ def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores
         columns[name] = columns[name][order]
 
     scores = Scores({}, split.fingerprint(columns[KEY]), split.content(contents), columns, objects, workers)
-    for (key, role), values in columns.items():
-        if role == "value":
-            count = exact_sum(columns[key, "count"]) if (key, "count") in columns else len(values)
-            scores.metrics[f"{split.name}_{key}"] = exact_sum(values) / count if count else math.nan
+    scores.metrics.update(means_of(columns, split.name))
     with randomness.preserved(split.context.device):
         for key, metric in objects.items():
             randomness.seed_all(0, split.context.device)
@@ -86,12 +89,21 @@ def score(split: Split, progress: Callable[[int], None] | None = None) -> Scores
     return scores
 
 
+def means_of(columns: Columns, split: str) -> dict[str, float]:
+    means = {}
+    for (key, role), values in columns.items():
+        if role == "value":
+            count = exact_sum(columns[key, "count"]) if (key, "count") in columns else len(values)
+            means[f"{split}_{key}"] = exact_sum(values) / count if count else math.nan
+    return means
+
+
 def metric_names(split: Split) -> list[str]:
     """What `score` would report, found from one batch."""
     objects = _metric_objects(split)
     keys = list(objects)
     for block, output in split.run(split.recipe.eval_step, first=split.batch_size):
-        keys += [key for key, role in to_columns(output, len(block.ids), objects) if role == "value"]
+        keys += [key for key, role in to_columns(output, len(block.ids), objects, split.slices) if role == "value"]
     return sorted({f"{split.name}_{key}" for found in split.context.peers.gather(keys) for key in found})
 
 
@@ -100,7 +112,7 @@ def probe(split: Split) -> dict[str, float]:
     objects, sums = _metric_objects(split), defaultdict[str, float](float)
     first = min(_PROBED, split.batch_size)
     for block, output in () if split.has_rows else split.run(split.recipe.eval_step, first=first):
-        for (key, role), values in to_columns(output, len(block.ids), objects).items():
+        for (key, role), values in to_columns(output, len(block.ids), objects, split.slices).items():
             if values.dtype.kind in "biuf":
                 sums[f"{key}:{role}"] += float(np.nan_to_num(np.abs(values.astype(np.float64))).sum())
     for key, metric in objects.items():

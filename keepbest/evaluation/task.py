@@ -1,5 +1,6 @@
 """One checkpoint's evaluation, on one worker."""
 
+import logging
 import math
 import time
 import uuid
@@ -9,17 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from keepbest.data.splits import Split
+from keepbest.distributed.parallel import sharded_modules
+from keepbest.evaluation.previews import previews
 from keepbest.evaluation.restoring import restoring
-from keepbest.evaluation.scoring import probe, score
+from keepbest.evaluation.scoring import Scores, probe, score
+from keepbest.evaluation.serving import find_serving
+from keepbest.evaluation.slicing import SliceCheck, score_slices
 from keepbest.evaluation.uncertainty import estimate
 from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.importing import UsersCode
+from keepbest.recipes.inspection import find_items, modules_of
 from keepbest.recipes.opened import unchanged
 from keepbest.recipes.traces import Traces
+from keepbest.results.columns import ID
+from keepbest.results.comparison import worst_rows
 from keepbest.results.tables import to_parquet
 from keepbest.store import resolution
-from keepbest.store.evaluations import Evaluation
+from keepbest.store.evaluations import Evaluation, Inputs
 from keepbest.store.records import Link
+from keepbest.store.runs import StoredCheckpoint
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,8 @@ class Task:
     split: str
     batch_size: int  # Over all workers.
     known: tuple[Evaluation, ...] = ()  # Earlier results with this code and these parameters, newest first.
+    slices: tuple[str, ...] = ()
+    needs_slices: bool = True
 
 
 @dataclass(frozen=True)
@@ -41,20 +54,24 @@ class Scored:
     reused: str | None = None
     record: Evaluation | None = None
     table: bytes = b""
+    inputs: Inputs | None = None
+
+
+def recognize(task: Task, code: UsersCode, context: WorkerContext) -> str | None:
+    """The id of a known evaluation that still holds."""
+    _, split, sums = _probed(task, code, context)
+    return _still_holding(task.known, split, sums, code.root)
 
 
 def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> Scored:
-    peers = context.peers
-    checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
-    with restoring(code.value, task.params, task.snapshot, checkpoint, context) as recipe:
-        split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size))
-    with Traces(recipe).none_left():
-        sums = probe(split)
+    peers, began = context.peers, time.monotonic()
+    checkpoint, split, sums = _probed(task, code, context)
     if reused := _still_holding(task.known, split, sums, code.root):
         return Scored(reused)
-    scores = score(split, counting(split))
+    scores = score(split, counting(split), SliceCheck(task.slices, are_needed=task.needs_slices))
     intervals, resamples = estimate(scores, task.split, peers)
     opened = {path: stamp for some in peers.gather(code.opened.stamps(code.root)) for path, stamp in some.items()}
+    slices, inputs = score_slices(scores, task.slices, task.split, peers), _inputs(split, scores, checkpoint)
     if peers.rank:
         return Scored()
     record = Evaluation(
@@ -73,9 +90,40 @@ def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> 
         metrics=scores.metrics,
         intervals=intervals,
         resamples=resamples,
+        sliced_by=task.slices,
+        slices=slices,
+        seconds=time.monotonic() - began,
         workers=scores.workers,
     )
-    return Scored(None, record, to_parquet(scores.columns))
+    return Scored(None, record, to_parquet(scores.columns), inputs)
+
+
+def _probed(task: Task, code: UsersCode, context: WorkerContext) -> tuple[StoredCheckpoint, Split, dict[str, float]]:
+    peers = context.peers
+    checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
+    with restoring(code.value, task.params, task.snapshot, checkpoint, context) as recipe:
+        split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), slices=task.slices)
+    with Traces(recipe).none_left():
+        return checkpoint, split, probe(split)
+
+
+def _inputs(split: Split, scores: Scores, checkpoint: StoredCheckpoint) -> Inputs:
+    """The worst examples for the report, and the first of the table for a served model's signature."""
+    peers, recipe, ids = split.context.peers, split.recipe, scores.columns[ID]
+    worst = worst_rows(scores.columns, checkpoint.run.state.metric, checkpoint.run.state.mode)
+    shown, (first,) = ids[worst[1]].tolist() if worst else [], ids[:1].tolist()
+    mine: dict[Any, Any] = {}
+    try:
+        mine = split.examples({*shown, first})
+        seen = {str(name): previews(mine[name], getattr(recipe, "tokenizer", None)) for name in shown if name in mine}
+    except Exception as error:
+        log.warning("The report will not show its worst examples themselves, which could not be read again: %r", error)
+        seen = {}
+    is_sharded = sharded_modules(modules_of(find_items(recipe)))  # One worker alone cannot run those.
+    own = find_serving(recipe, mine[first], split.context.device) if first in mine and not is_sharded else Inputs()
+    found = peers.gather(own.but(previews=seen))
+    serving = next((one for one in found if one.serving), found[0])
+    return serving.but(previews={name: parts for one in found for name, parts in one.previews.items()})
 
 
 def _still_holding(

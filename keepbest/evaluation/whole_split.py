@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
+from keepbest.internals.torchmetrics import reductions, set_update_count, unsynchronised
 
 _UPDATE_ROWS = 2**17
 
@@ -22,6 +24,14 @@ def from_inputs(key: str, metric: Any, inputs: Sequence[np.ndarray], rows: np.nd
         chosen = slice(start, start + _UPDATE_ROWS) if rows is None else rows[start : start + _UPDATE_ROWS]
         metric.update(*(_argument(column[chosen], metric.device) for column in inputs))
     return _compute(key, metric)
+
+
+def if_defined(key: str, metric: Any, inputs: Sequence[np.ndarray], rows: np.ndarray | None = None) -> float:
+    """`from_inputs` for a slice. NaN where the metric refuses it, as some do a single example."""
+    try:
+        return from_inputs(key, metric, inputs, rows)
+    except (ValueError, RuntimeError, IndexError, ZeroDivisionError):
+        return math.nan
 
 
 def from_states(key: str, metric: Any, peers: Peers) -> float:
@@ -37,7 +47,7 @@ def from_states(key: str, metric: Any, peers: Peers) -> float:
             f'The metric "{key}" got no data. Return its inputs from eval_step, as in {{"{key}": (probabilities, y)}}, '
             "or keep it as an attribute and call its update method there."
         )
-    for name, reduce in metric._reductions.items():
+    for name, reduce in reductions(metric).items():
         values = [state[name] for state in states]
         merged: Any
         if isinstance(values[0], list):
@@ -45,7 +55,7 @@ def from_states(key: str, metric: Any, peers: Peers) -> float:
         else:
             merged = reduce(torch.stack(values)) if reduce else torch.stack(values)
         setattr(metric, name, _on(merged, metric.device))
-    metric._update_count = max(metric.update_count, 1)
+    set_update_count(metric, max(metric.update_count, 1))
     return _compute(key, metric)
 
 
@@ -62,31 +72,19 @@ def unchanged(metrics: Iterable[Any]) -> Iterator[None]:
     ]
     yield
     for metric, (count, states) in zip(every, before, strict=True):
-        metric._update_count = count
+        set_update_count(metric, count)
         for name, state in states.items():
             setattr(metric, name, state)
 
 
 def _compute(key: str, metric: Any) -> float:
-    with _unsynchronised(metric), warnings.catch_warnings():
+    with unsynchronised(metric), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A resample may lack a class.
         value = metric.compute()
     metric.reset()
     if not isinstance(value, torch.Tensor | float | int) or torch.as_tensor(value).numel() != 1:
         raise InputError(f'The metric "{key}" must compute one number. Set its average, or pick one of its outputs.')
     return float(value)
-
-
-@contextlib.contextmanager
-def _unsynchronised(metric: Any) -> Iterator[None]:
-    settings = {inner: inner._to_sync for inner in metric.modules() if hasattr(inner, "_to_sync")}
-    for inner in settings:
-        inner._to_sync = False
-    try:
-        yield
-    finally:
-        for inner, setting in settings.items():
-            inner._to_sync = setting
 
 
 def _argument(column: np.ndarray, device: torch.device) -> Any:

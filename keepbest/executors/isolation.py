@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
+from keepbest.internals.torch import has_compiled_anything
 from keepbest.recipes import randomness
+from keepbest.system import descriptors
 
 
 def _flag(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
@@ -42,16 +44,18 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 
 class _Forks:
-    """A process that a job forks must not collect its parent's garbage.
+    """A process that a job forks must not collect its parent's garbage, nor share its place in a file.
 
-    An earlier job's process group may be among it, and would wait for ever for threads that the child does not have.
+    An earlier job's process group may be among the garbage, and would wait for ever for threads that the child does
+    not have. A file may be open because keepbest has imported the recipe or read an example before it forks.
     """
 
     def __init__(self) -> None:
-        self.jobs, self._paused = 0, False
+        self.jobs, self._paused, self._of_thread = 0, False, threading.local()
         os.register_at_fork(before=self._pause, after_in_parent=self._go_on, after_in_child=self._disown)
 
     def _pause(self) -> None:
+        self._of_thread.positions = descriptors.reading_positions() if self.jobs else {}
         self._paused = bool(self.jobs) and gc.isenabled()
         if self._paused:
             gc.disable()
@@ -63,6 +67,7 @@ class _Forks:
     def _disown(self) -> None:
         if self.jobs:
             gc.freeze()
+            descriptors.read_apart(self._of_thread.positions)
         self._go_on()
 
 
@@ -109,5 +114,5 @@ def free_memory() -> None:
 
 def forget_compiled_code() -> None:
     """What was compiled earlier decides how `torch.compile` treats the next model, and so decides its bits."""
-    if (frames := sys.modules.get("torch._dynamo.convert_frame")) and frames.input_codes.seen:
+    if has_compiled_anything():
         torch.compiler.reset()

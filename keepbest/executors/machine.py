@@ -1,5 +1,8 @@
 """Whether a request fits this machine."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError
 from keepbest.executors import gpus
@@ -37,3 +40,34 @@ def settle(resources: Resources) -> Resources:
     if resources.backend == "nccl" and device != "gpu":
         raise InputError(NCCL_NEEDS_GPUS)
     return resources.model_copy(update={"device": device, "cpus_per_worker": cpus})
+
+
+def side_by_side(resources: Resources, wanted: int | None) -> tuple[int, dict[str, Any]]:
+    """How many such jobs run at once, and the resources that must change for that.
+
+    Unless more are wanted, each CPU job keeps the threads that it would have alone, since those decide its last bits.
+    """
+    alone = settle(resources)
+    if alone.device == "gpu":
+        fit = len(gpus.visible()) * gpus.sharing(alone) // alone.size
+    else:
+        fit = cores.allowed() // (alone.size * (alone.cpus_per_worker or 1))
+    if (count := wanted or max(fit, 1)) == 1:
+        return 1, {}
+    size = resources.sizes[0]
+    changes = {
+        "workers": size,
+        "cpus_per_worker": resources.cpus_per_worker or max(1, cores.allowed() // (count * size)),
+    }
+    try:
+        settle(all_together(resources, count, changes))
+    except InputError as error:
+        raise InputError(f"sweep.parallel is {count}, which is too many. {error}") from None
+    return count, {key: value for key, value in changes.items() if value != getattr(resources, key)}
+
+
+def all_together(resources: Resources, count: int, changes: Mapping[str, Any]) -> Resources:
+    each = Resources.model_construct(
+        **{name: getattr(resources, name) for name in Resources.model_fields} | dict(changes)
+    )
+    return each.sized(count * each.size) if count > 1 else resources

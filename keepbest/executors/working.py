@@ -44,6 +44,11 @@ def backend_of(resources: Resources) -> str:
     return automatic if resources.backend == "auto" else resources.backend
 
 
+def shares_a_core_with_gloo(resources: Resources) -> bool:
+    """Gloo's threads then need `patient_threads`. One that interrupts another spins on the lock that it holds."""
+    return resources.device == "cpu" and resources.cpus_per_worker == 1 and resources.size > 1
+
+
 def classify(error: BaseException, rank: int, lost: tuple[type[BaseException], ...] = ()) -> KeepbestError:
     """`lost` are further kinds of error that mean another process has gone."""
     if isinstance(error, KeepbestError):

@@ -44,6 +44,7 @@ class KeepbestCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: Any = None) -> None:
         self._ended, self._epoch = None, 0
         self._resumer.before_fit(self._run, self.model)
+        self._run._writer.note_frozen(self.model)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._catch_up(last=False)

@@ -20,6 +20,7 @@ from keepbest.integrations.patching import replaced
 from keepbest.integrations.scores import Scorekeeper, Validation, Witness, single_numbers
 from keepbest.integrations.stages import Plan, Stages
 from keepbest.integrations.weights import Tensors, copy_of, differing, has_shards, standing_in, weights_of
+from keepbest.internals.lightning import saves_in_shards
 from keepbest.own_loop.run_writer import RunWriter
 
 _OURS = "keepbest"  # An entry of our own in Lightning's checkpoint.
@@ -69,7 +70,7 @@ class KeepbestCallback(Checkpoint):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if os.getpid() != self._process and stage == "fit":
             raise InputError(_ONE_PROCESS_EACH)
-        if stage == "fit" and getattr(trainer.strategy, "_save_distributed_checkpoint", False):
+        if stage == "fit" and saves_in_shards(trainer.strategy):
             raise _writes_by_itself(trainer)
         usual = trainer.strategy.load_checkpoint
         # Taken now, since StochasticWeightAveraging may add an epoch.
@@ -100,6 +101,7 @@ class KeepbestCallback(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._patches.close()
         self._stages.begin(trainer.global_step, self._plan)
+        self._run._writer.note_frozen(pl_module)
         for optimizer, (state, names) in zip(trainer.optimizers, self._optimizers, strict=False):
             mend(optimizer, pl_module, state, names)
         self._optimizers = []

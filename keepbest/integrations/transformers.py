@@ -25,6 +25,7 @@ from keepbest.integrations.weights import Tensors, standing_in, weights_of
 from keepbest.interchange.exporting import write_weights
 from keepbest.interchange.pickles import load_safely
 from keepbest.interchange.sources import trainer_scores
+from keepbest.internals.transformers import LOADS_WEIGHTS
 from keepbest.own_loop.run_writer import RunWriter
 
 _TRAINER_STATE = "trainer_state.json"
@@ -55,10 +56,10 @@ class KeepbestCallback(TrainerCallback):
             states = {f"{name}.pt": checkpoint.state_dict(name) for name in ("optimizer", "scheduler")}
             for name, state in (states | small["files"]).items():
                 torch.save(state, Path(folder, Path(name).name))
-            keys, usual = set(weights), Trainer._load_from_checkpoint
+            keys, usual = set(weights), getattr(Trainer, LOADS_WEIGHTS)
             del weights, states, state
 
-            def load(trainer: Any, path: str, model: Any = None) -> None:
+            def load(trainer: Any, path: str, model: Any = None) -> Any:
                 """The Trainer passes over keys that do not fit, as those of a compiled part do not."""
                 if Path(path) != Path(folder):
                     return usual(trainer, path, model)
@@ -70,13 +71,14 @@ class KeepbestCallback(TrainerCallback):
                     usual(trainer, path, plain)
                 self._optimizer = torch.load(Path(folder, "optimizer.pt"), mmap=True, weights_only=True)
 
-            with replaced(Trainer, "_load_from_checkpoint", load):
+            with replaced(Trainer, LOADS_WEIGHTS, load):
                 yield folder
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._resumes:
             _refuse_own_layout(args)
         self._stages.begin(state.global_step, _plan(args))
+        self._run._writer.note_frozen(kwargs["model"])
         if (stored := self._optimizer) is not None:
             names = [name for group in stored["param_groups"] for name in group["params"]]
             mend(kwargs["optimizer"], kwargs["model"], stored, names)

@@ -16,6 +16,7 @@ import torch
 
 from keepbest.checkpoint.items import Detached, State
 from keepbest.errors import InputError, listing
+from keepbest.internals.torch import is_extra_state, uncompiled_key
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "network", "module", "weights")
 _STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter", "iter_num", "num_updates")
@@ -115,7 +116,7 @@ def without_prefixes(weights: Mapping[str, Any]) -> dict[str, Any]:
     """Only the keys are left to go by. DDP's "module." goes if every key has it; compile's "_orig_mod." anywhere."""
     plain: dict[str, Any] = {}
     for key, value in weights.items():
-        short = re.sub(r"(^|(?<=\.))_orig_mod\.", "", key)
+        short = uncompiled_key(key)
         rival = weights.get(short, plain.get(short, value))
         if rival is value or (isinstance(rival, torch.Tensor) and same_tensor(rival, value)):
             plain[short] = value
@@ -166,7 +167,7 @@ def _loose_weights(values: Mapping[Any, Any], expected: bool) -> dict[str, Any]:
     return {
         key: value
         for key, value in values.items()
-        if (key in tensors and (value.ndim or not _FACT.search(key) or "." in key)) or str(key).endswith("_extra_state")
+        if (key in tensors and (value.ndim or not _FACT.search(key) or "." in key)) or is_extra_state(str(key))
     }
 
 
@@ -184,7 +185,7 @@ def _take_lightning_facts(found: Contents, rest: Mapping[str, Any], file_name: s
 def _is_weights(value: Any) -> bool:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         return False
-    tensors = [inner for key, inner in value.items() if not key.endswith("_extra_state")]
+    tensors = [inner for key, inner in value.items() if not is_extra_state(key)]
     return all(isinstance(inner, torch.Tensor) for inner in tensors) and any(inner.ndim for inner in tensors)
 
 

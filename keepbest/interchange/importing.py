@@ -5,9 +5,11 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from keepbest.checkpoint.items import capture
+from keepbest.checkpoint.reading import PARALLEL_FILES
 from keepbest.errors import InputError, MissingFileError, did_you_mean, listing
 from keepbest.interchange.sources import Reader, find_checkpoints
 from keepbest.own_loop.run_writer import folder_of, open_run
@@ -76,12 +78,16 @@ def _on_this_machine(source: Location) -> Iterator[Path]:
             copy: source
         }
         folders = {parent for local in files for parent in local.parents}
-        for local, remote in files.items():
-            if local not in folders:  # Some tools mark a folder with an empty file.
-                local.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    with remote.open() as theirs, local.open("wb") as ours:
-                        shutil.copyfileobj(theirs, ours, 2**25)
-                except MissingFileError:
-                    raise InputError(f"There is no file or folder {remote}.") from None
+        wanted = [local for local in files if local not in folders]  # Some tools mark a folder with an empty file.
+        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            list(pool.map(_download, [files[local] for local in wanted], wanted))
         yield copy
+
+
+def _download(remote: Location, local: Path) -> None:
+    local.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with remote.open() as theirs, local.open("wb") as ours:
+            shutil.copyfileobj(theirs, ours, 2**23)
+    except MissingFileError:
+        raise InputError(f"There is no file or folder {remote}.") from None

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from keepbest.errors import InputError, listing
+from keepbest.internals.numpy import pickled_names
 
 
 def load_safely(file: Path) -> Any:
@@ -43,6 +44,6 @@ def _unsafe_objects(file: Path, error: Exception) -> list[str]:
 
 def _harmless() -> list[Any]:
     makers: list[Any] = [np.ndarray(0).__reduce__()[0], np.float64().__reduce__()[0]]
-    renamed = [(maker, f"numpy.{core}.multiarray.{maker.__name__}") for maker in makers for core in ("core", "_core")]
+    renamed = [(maker, name) for maker in makers for name in pickled_names(maker)]
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
     return [np.ndarray, np.dtype, *renamed, *dtypes, argparse.Namespace, collections.defaultdict, type(Path())]

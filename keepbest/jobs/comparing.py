@@ -4,17 +4,15 @@ Today's code may wreck the score of weights that were trained with other preproc
 a checkpoint is scored with the copy that its run keeps as well.
 """
 
-import contextlib
 from collections.abc import Sequence
 
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError
-from keepbest.jobs.outcomes import Runner, evaluation_from
+from keepbest.jobs.outcomes import Runner, evaluation_from, in_use
 from keepbest.jobs.planning import Overrides, is_own_code, plan_evaluation
-from keepbest.jobs.spec import CompareJob, Side
+from keepbest.jobs.spec import CompareJob, EvaluateJob, Side
 from keepbest.results.wording import CodeUsed
 from keepbest.store.evaluations import StoredEvaluation
-from keepbest.store.pins import pinned
 from keepbest.store.runs import StoredCheckpoint
 
 Showings = dict[CodeUsed, StoredEvaluation]
@@ -31,14 +29,16 @@ def plan_comparison(
         sides = [_side(checkpoints[0], config, changes)]
     first = CompareJob(sides=sides).first
     shared = first.resources.model_dump(mode="json", include={*Resources.model_fields, "split"})
-    sides += [_side(other, config, shared | changes) for other in checkpoints[1:]]
+    sides += [_side(other, config, shared | {"slices": list(first.slices)} | changes) for other in checkpoints[1:]]
+    sides[1:] = [
+        side.but(**{code: job.but(needs_slices=False) for code, job in side if isinstance(job, EvaluateJob)})
+        for side in sides[1:]
+    ]
     return CompareJob(sides=sides, cluster=first.cluster, user=first.user)
 
 
 def score_side_by_side(checkpoints: Sequence[StoredCheckpoint], job: CompareJob, run: Runner) -> list[Showings]:
-    with contextlib.ExitStack() as stack:
-        for checkpoint in checkpoints:
-            stack.enter_context(pinned(checkpoint))
+    with in_use(*checkpoints):
         sides = run(job)["sides"]
     return [
         {code: evaluation_from(checkpoint, result) for code, result in side.items()}

@@ -3,23 +3,28 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keepbest.config.params import settle_params
+from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError, RecipeError
-from keepbest.evaluation.task import Task, evaluate_checkpoint
+from keepbest.evaluation.task import Scored, Task, evaluate_checkpoint, recognize
 from keepbest.jobs.executor import Executor, RayData
-from keepbest.jobs.spec import CheckpointJob, CompareJob, EvaluateJob, Side
+from keepbest.jobs.spec import CheckpointJob, CompareJob, EvaluateJob, Side, SuiteJob
+from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.inspection import load_recipe, take_snapshot, uses_ray_data
 from keepbest.recipes.recipe import Recipe
 from keepbest.store import resolution
-from keepbest.store.evaluations import find_evaluations, keep_evaluation
+from keepbest.store.evaluations import StoredEvaluation, find_evaluations, keep_evaluation
 from keepbest.system.provenance import warn_of_other_versions
 
 log = logging.getLogger(__name__)
 
 Result = dict[str, Any]
+
+_SECONDS_TO_START_WORKERS = 30  # Worth paying for a split that one process would take that much longer to read.
 
 
 def settled_params(job: CheckpointJob, recipe: type[Recipe]) -> dict[str, Any]:
@@ -33,23 +38,56 @@ def task_of(job: CheckpointJob, recipe: type[Recipe]) -> Task:
     return Task(job.checkpoint, params, snapshot, job.resources.split, job.resources.batch_size or 1)
 
 
+def earlier_results(job: EvaluateJob, params: Mapping[str, Any]) -> list[StoredEvaluation]:
+    """Those that may still hold, which only running the recipe can tell."""
+    if job.force:
+        return []
+    return find_evaluations(resolution.follow(job.checkpoint), job.resources.split, params, job.bundle.code.digest)
+
+
 def evaluate(job: EvaluateJob, executor: Executor) -> Result:
     code = executor.code(job.bundle)
     with code.entered():
         recipe = load_recipe(code, job.needs)
         task, checkpoint = task_of(job, recipe), resolution.follow(job.checkpoint)
         warn_of_other_versions(checkpoint.start.packages, str(checkpoint))
-        found = [] if job.force else find_evaluations(checkpoint, task.split, task.params, job.bundle.code.digest)
-        task = dataclasses.replace(task, known=tuple(stored.record for stored in found))
+        found = earlier_results(job, task.params)
+        known = tuple(stored.record for stored in found if set(stored.record.sliced_by) >= set(job.slices))
+        if job.needs_slices:
+            known = tuple(record for record in known if record.slices.keys() >= set(job.slices))
+        task = dataclasses.replace(task, known=known, slices=job.slices, needs_slices=job.needs_slices)
         executor.check(job.resources)
         rows = RayData(task.params, [task.split], task.batch_size) if uses_ray_data(recipe) else None
-        scored = executor.run(functools.partial(evaluate_checkpoint, task), code, job.resources, rows)
+        scored = _recognized(task, code, job.resources, executor) or executor.run(
+            functools.partial(evaluate_checkpoint, task), code, job.resources, rows
+        )
     if scored.record is None:
         log.info("%s was scored before with this code on this data; --force scores it again.", checkpoint)
         stored = next(stored for stored in found if stored.record.id == scored.reused)
     else:
-        stored = keep_evaluation(checkpoint.run, scored.record.but(flow_run=job.flow_run, user=job.user), scored.table)
+        stored = keep_evaluation(
+            checkpoint.run, scored.record.but(flow_run=job.flow_run, user=job.user), scored.table, scored.inputs
+        )
     return {"folder": stored.folder.uri, "reused": scored.record is None, "snapshot": task.snapshot}
+
+
+def _recognized(task: Task, code: UsersCode, resources: Resources, executor: Executor) -> Scored | None:
+    if not task.known or task.known[0].seconds * (resources.sizes[-1] - 1) > _SECONDS_TO_START_WORKERS:
+        return None
+    share = dataclasses.replace(task, batch_size=math.ceil(task.batch_size / resources.sizes[-1]))
+    reused = executor.try_without_workers(functools.partial(recognize, share), code, resources)
+    return Scored(reused) if reused else None
+
+
+def suite(job: SuiteJob, executor: Executor) -> Result:
+    """Those with the same code and parameters share one snapshot of the data."""
+    results, snapshots = [], dict[str, Any]()
+    for number, part in enumerate(job.parts, 1):
+        log.info("%d of %d: %s on %s", number, len(job.parts), resolution.follow(part.checkpoint), part.resources.split)
+        kind = repr((part.bundle.code.digest, part.params))
+        results.append(evaluate(part.but(snapshot=snapshots.get(kind), flow_run=job.flow_run), executor))
+        snapshots[kind] = results[-1]["snapshot"]
+    return {"parts": results}
 
 
 def compare(job: CompareJob, executor: Executor) -> Result:

@@ -32,6 +32,8 @@ class RayData:
 class Executor(abc.ABC):
     """Runs a function on every worker, and gives back rank 0's result or the first real failure."""
 
+    keeps_workers = False  # Whether they are other processes, which stay from one piece of work to the next.
+
     def __init__(self, stops: Stops | None = None) -> None:
         self.stops = stops or Stops()
         #: Whether the present work saves and returns on `WorkerContext.pause`, and whether it has been asked to.
@@ -60,6 +62,23 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     def renew(self) -> None:
         """Have the next work done by new processes, which inherit nothing from any earlier work."""
+
+    def side_by_side(
+        self, resources: Resources, wanted: int | None, most: int
+    ) -> tuple[list["Executor"], dict[str, Any]]:
+        """Executors that can work at the same time, this one first; and the resources that must change for that."""
+        if (wanted or 1) > 1:
+            log.info("In this process, trials run one after another.")
+        return [self], {}
+
+    def try_without_workers(self, work: Work[T], code: UsersCode, resources: Resources) -> T | None:
+        """The result of one process, where that saves starting the workers. Otherwise None."""
+        return None
+
+    def warm_up(self, code: UsersCode, resources: Resources) -> None:
+        """Wait until there are workers, so that a lack of room is no piece of work's failure."""
+        if self.keeps_workers:
+            self.run(_nothing, code, resources)
 
     def run(
         self,
@@ -90,3 +109,7 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def _attempt(self, work: Work[T], code: UsersCode, resources: Resources, rows: RayData | None) -> T: ...
+
+
+def _nothing(code: UsersCode, context: WorkerContext) -> None:
+    return None

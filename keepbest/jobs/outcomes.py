@@ -1,19 +1,33 @@
 """From a job that has run to what its caller is told. A flow adds its links to these."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from keepbest.errors import KeepbestError
-from keepbest.jobs.spec import EvaluateJob, Job, PredictJob, TrainJob
+from keepbest.errors import DamagedCheckpointError, KeepbestError
+from keepbest.jobs.spec import Job, PredictJob, TrainJob
 from keepbest.store.evaluations import StoredEvaluation, read_evaluation
 from keepbest.store.location import Location
 from keepbest.store.pins import pinned
-from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
+from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run, repair_advice
 
 log = logging.getLogger(__name__)
 
 Runner = Callable[[Job], dict[str, Any]]  # Inline, or through a driver.
+
+
+@contextlib.contextmanager
+def in_use(*checkpoints: StoredCheckpoint) -> Iterator[None]:
+    """Pinned. If one proves to be damaged, the error says how to have references pass over it."""
+    try:
+        with pinned(*checkpoints):
+            yield
+    except DamagedCheckpointError as error:
+        checkpoint = next((one for one in checkpoints if str(error).startswith(f"{one} is damaged")), None)
+        if checkpoint is None or "keepbest repair" in str(error):
+            raise
+        raise DamagedCheckpointError(f"{error} {repair_advice(checkpoint.run.folder)}") from None
 
 
 def trained(job: TrainJob, run: Runner) -> StoredRun:
@@ -23,15 +37,8 @@ def trained(job: TrainJob, run: Runner) -> StoredRun:
     return found
 
 
-def evaluated(checkpoint: StoredCheckpoint, job: EvaluateJob, run: Runner) -> tuple[StoredEvaluation, bool]:
-    """The evaluation, and whether it is an earlier one that still holds."""
-    with pinned(checkpoint):
-        result = run(job)
-    return evaluation_from(checkpoint, result), result["reused"]
-
-
 def predicted(checkpoint: StoredCheckpoint, job: PredictJob, run: Runner) -> dict[str, Any]:
-    with pinned(checkpoint):
+    with in_use(checkpoint):
         return {"checkpoint": checkpoint.to_json()} | run(job)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from keepbest.config.loading import Source, load_config, stale_direction, with_overrides
 from keepbest.config.origins import Origin, origin_of, validate
-from keepbest.config.schema import Block, Cluster, Promotion, Scoring
+from keepbest.config.schema import Cluster, Config, Evaluating, Promotion, Scoring, Sliced
+from keepbest.config.values import Block
 from keepbest.errors import InputError, listing
 from keepbest.jobs.spec import EvaluateJob, PredictJob, TrainJob
 from keepbest.recipes.source import (
@@ -22,11 +23,11 @@ from keepbest.recipes.source import (
     means_the_same,
     stored_copy,
 )
-from keepbest.store import resolution
+from keepbest.store import resolution, several
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.ownership import check_writable
 from keepbest.store.records import Link
-from keepbest.store.runs import StoredCheckpoint, read_run
+from keepbest.store.runs import StoredCheckpoint, read_run, run_folder
 from keepbest.system import cores
 from keepbest.system.provenance import git_state, user_name
 
@@ -41,6 +42,8 @@ def unique_run_name() -> str:
 
 def plan_training(config: Source, overrides: Overrides, default_name: str) -> TrainJob:
     loaded = load_config(config, overrides)
+    if as_trial := _settings_as_a_trial(loaded.config):
+        loaded = load_config(config, as_trial | dict(overrides or {}))
     settings = loaded.config.model_copy(update={"run": loaded.config.run or default_name})
     origin = origin_of(loaded.origins, "recipe" if settings.recipe else "function")
     bundle = _find(str(settings.recipe or settings.function), origin)
@@ -58,6 +61,19 @@ def plan_training(config: Source, overrides: Overrides, default_name: str) -> Tr
         user=user_name(),
     )
     return _with_threads_as_before(job) if cores.allowed() < cores.present() else job
+
+
+def _settings_as_a_trial(config: Config) -> dict[str, Any]:
+    """Those that the config's sweep gave the run, so that its name is enough to go on with it."""
+    run = (
+        config.sweep
+        and config.run
+        and read_run(run_folder(Location(str(config.storage)), config.experiment, config.run))
+    )
+    if not (run and (trial := run.state.trial)):
+        return {}
+    length = ("epochs", "steps") if trial.values.keys() & {"epochs", "steps"} else ()
+    return {key: run.start.config.get(key) for key in ("seed", "cpus_per_worker", *length)} | trial.values
 
 
 def _with_threads_as_before(job: TrainJob) -> TrainJob:
@@ -81,8 +97,13 @@ def find_checkpoint(ref: str, storage: str | None, config: str | None = None) ->
 
 
 def plan_evaluation(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> EvaluateJob:
-    request, origins = _request(_Use, ["evaluate"], checkpoint, config, overrides)
-    return EvaluateJob(**_job_fields(checkpoint, request, origins))
+    return EvaluateJob(**plan_use(checkpoint, config, overrides))
+
+
+def splits_of(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> tuple[list[str], bool]:
+    """Those to evaluate, and whether they were given as a list."""
+    split = _request(_Suite, ["evaluate"], checkpoint, config, overrides)[0].split
+    return ([split], False) if isinstance(split, str) else (list(dict.fromkeys(split)), True)
 
 
 def plan_prediction(
@@ -100,6 +121,18 @@ def plan_prediction(
     return job
 
 
+def find_checkpoints(ref: str, storage: str | None, config: str | None = None) -> list[StoredCheckpoint]:
+    found, notes = several.resolve_all(ref, storage_of(storage, config))
+    for note in notes:
+        log.warning("%s", note)
+    return found
+
+
+def plan_use(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> dict[str, Any]:
+    """The fields of a job that scores the checkpoint."""
+    return _job_fields(checkpoint, *_request(_Use, ["evaluate"], checkpoint, config, overrides))
+
+
 def plan_promotion(
     checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides
 ) -> tuple[Promotion, dict[str, Any]]:
@@ -114,6 +147,8 @@ def plan_promotion(
         )
     # In full, so that the champion's own config has no say in how it is scored.
     shared = request.model_dump(mode="json", include={*Scoring.model_fields, "cluster"})
+    reported = _request(_Use, ["evaluate"], checkpoint, config, None)[0].slices
+    shared["slices"] = list(dict.fromkeys([*reported, *request.slices]))
     return request, shared | {key: value for key, value in (overrides or {}).items() if key.split(".")[0] == "params"}
 
 
@@ -122,8 +157,12 @@ class _Code(Block):
     cluster: Cluster | None = None
 
 
-class _Use(Scoring, _Code):
+class _Use(Sliced, _Code):
     """What may be overridden when a checkpoint is used."""
+
+
+class _Suite(Evaluating, _Code):
+    pass
 
 
 class _Promote(Promotion, _Code):
@@ -139,6 +178,11 @@ def _request(
         loaded = load_config(config)
         source, origins = loaded.config.as_given(), {"": loaded.origins[""]}
     values = {key: value for block in blocks for key, value in (source.get(block) or {}).items()}
+    if model is not _Suite and isinstance(values.get("split"), list):  # What takes one split takes the first.
+        values["split"] = values["split"][0]
+    guarded = (source.get("promote") or {}).get("slices", ())
+    # Slices that are only reported guard nothing. Those that guard are reported too, so one evaluation serves both.
+    values["slices"] = guarded if model is _Promote else list(dict.fromkeys([*values.get("slices", ()), *guarded]))
     values |= {"cluster": source.get("cluster"), "params": checkpoint.params or {}}
     changed, origins = with_overrides(values, origins, overrides or {})
     if doubt := stale_direction(values, changed, origins, ""):
@@ -157,6 +201,7 @@ def _job_fields(checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, 
     inherited = set() if own and own.name == bundle.code.name else set(request.params) - overridden
     return {
         "inherited": sorted(inherited),
+        "slices": request.slices,
         "checkpoint": Link(uri=checkpoint.uri, id=checkpoint.saved.id),
         "bundle": bundle,
         "resources": resources,

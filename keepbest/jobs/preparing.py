@@ -9,7 +9,7 @@ from typing import Any
 
 from keepbest.config.params import settle_params
 from keepbest.config.schema import Config
-from keepbest.errors import InputError
+from keepbest.errors import InputError, RecipeError
 from keepbest.jobs.executor import RayData
 from keepbest.jobs.resume_checks import accepted_changes, changes_since, check_training_data, has_nothing_to_do
 from keepbest.jobs.spec import TrainJob
@@ -42,6 +42,7 @@ class Prepared:
     previous: StoredRun | None
     parent: StoredCheckpoint | None  # Which it has yet to read.
     history: dict[str, Any]  # Fields of the run's state: where it comes from, and what has changed.
+    failure: RecipeError | None = None  # Of taking the snapshot. The run is claimed all the same, to record it.
 
     @property
     def rows(self) -> RayData | None:
@@ -58,9 +59,9 @@ class Prepared:
             params=self.config.params,
             metric=self.config.checkpoint.metric,
             mode=self.config.checkpoint.mode,
-            **self.history,
+            **self.history | ({"trial": self.job.trial} if self.job.trial else {}),
         )
-        return claim, Assignment(self.job.folder, claim.token, self.config, self.start)
+        return claim, Assignment(self.job.folder, claim.token, self.config, self.start, self.job.pause_at)
 
 
 def checked_recipe(job: TrainJob, code: UsersCode) -> tuple[type[Recipe] | None, Config]:
@@ -113,12 +114,18 @@ def prepare_run(job: TrainJob, code: UsersCode) -> Prepared | None:
         link = Link(uri=parent.uri, id=parent.saved.id) if parent else None
         last = parent if config.fork_from else None
         history = _forking(last, changes_since(last, config, job.bundle) if last else {})
+    began = previous if previous and previous.state.attempts and not last else None
+    snapshot = failure = None
     if last and not config.accepts("data"):
         snapshot = last.start.snapshot
-    elif previous and not last and (previous.start.code, previous.state.params) == (job.bundle.code, config.params):
-        snapshot = previous.start.snapshot
-    else:
-        snapshot = recipe and take_snapshot(recipe, config.params)
+    elif began and (began.start.code, began.state.params) == (job.bundle.code, config.params):
+        snapshot = began.start.snapshot
+    elif recipe is not None:
+        try:
+            snapshot = take_snapshot(recipe, config.params)
+        except RecipeError as error:
+            failure = error
+    resumed = last.start if previous and previous.last_saved and last else None  # Its ways decide its bits.
     seeds = (config.seed, last and last.start.seed, previous and previous.start.seed, secrets.randbelow(2**31))
     start = Start(
         time=time.time(),
@@ -131,11 +138,12 @@ def prepare_run(job: TrainJob, code: UsersCode) -> Prepared | None:
         packages=package_versions(imported_by(code)),
         user=job.user,
         flow_run=job.flow_run,
-        heeds_quota=last.start.heeds_quota if previous and previous.last_saved and last else True,
+        heeds_quota=resumed.heeds_quota if resumed else True,
+        fetches_quickly=resumed.fetches_quickly if resumed else True,
     )
     if last:
         warn_of_other_versions(last.start.packages, str(last))
-    return Prepared(job, recipe, config, start, previous, parent, history)
+    return Prepared(job, recipe, config, start, previous, parent, history, failure)
 
 
 def _going_on(last: StoredCheckpoint, what: dict[str, Difference]) -> dict[str, Any]:

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from keepbest.errors import InputError
-from keepbest.jobs.comparing import plan_comparison, score_side_by_side
+from keepbest.jobs.comparing import Showings, plan_comparison, score_side_by_side
 from keepbest.jobs.outcomes import Runner
 from keepbest.jobs.planning import Overrides, find_checkpoint, plan_promotion, storage_of
 from keepbest.jobs.spec import CompareJob
+from keepbest.results import budget
 from keepbest.results.comparison import compare_each
 from keepbest.results.promotion import Rule, check_floors, decide, decide_under_each
 from keepbest.store.aliases import Alias, AliasMovedError, AliasState, Decision, Verdict
+from keepbest.store.documents import checksum
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.location import open_storage
 from keepbest.store.pins import pinned
@@ -46,7 +48,9 @@ def challenge(
     """Score challenger and champion on the same examples, and record the verdict."""
     settings, _ = plan_promotion(challenger, config, overrides)
     floors = {metric: (floor.at_least, floor.at_most) for metric, floor in settings.floors.items()}
-    rule = Rule(str(settings.metric), settings.mode or "min", settings.margin, floors)
+    rule = Rule(
+        str(settings.metric), settings.mode or "min", settings.margin, floors, settings.slices, settings.decisions
+    )
 
     def judge(seen: AliasState) -> tuple[Verdict, list[StoredEvaluation]]:
         checkpoints, job = plan_challenge(challenger, alias, seen, config, overrides)
@@ -54,7 +58,7 @@ def challenge(
             return Verdict(promoted=False, reason=_without_scores(challenger, alias, seen)), []
         ours, *theirs = sides = score_side_by_side(checkpoints, job, run)
         verdict = check_floors(rule, ours["current"].record.metrics) or (
-            decide_under_each(rule, compare_each(ours, theirs[0]).values()) if theirs else decide(rule, None)
+            _against_the_champion(rule, alias, seen, ours, theirs[0]) if theirs else decide(rule, None)
         )
         used = [evaluation for side in sides for evaluation in side.values()]
         for evaluation in reversed(used):  # Before the alias moves, so that the report compares with the old champion.
@@ -86,6 +90,26 @@ def decision_json(alias: Alias, decision: Decision) -> dict[str, Any]:
     return decision.to_json() | {"alias": alias.name, "checkpoint": alias.checkpoint_of(decision.candidate).to_json()}
 
 
+def _against_the_champion(rule: Rule, alias: Alias, seen: AliasState, ours: Showings, theirs: Showings) -> Verdict:
+    verdict = decide_under_each(rule, compare_each(ours, theirs).values())
+    if rule.decisions is None:
+        return verdict
+    asked = [
+        (one.record.checkpoint.id, one.record.metrics.get(rule.metric)) for one in (*ours.values(), *theirs.values())
+    ]
+    rounded = [(checkpoint, f"{score:.5g}" if score else score) for checkpoint, score in asked]
+    question = checksum([repr((rounded, rule.metric, rule.mode, rule.decisions)).encode()])[:10]
+    if (charge := budget.charge_for(seen.charged, ours["current"].record.data, question, rule.decisions)) is None:
+        return Verdict(
+            promoted=False,
+            reason=budget.spent(str(alias)),
+            metric=rule.metric,
+            difference=verdict.difference,
+            reading="cannot tell",
+        )
+    return verdict.but(charge=charge, reason=f"{verdict.reason} {budget.remark(seen.charged, charge)}")
+
+
 def _holds(checkpoint: StoredCheckpoint, seen: AliasState) -> bool:
     return seen.current is not None and seen.current.checkpoint.id == checkpoint.saved.id
 
@@ -112,4 +136,4 @@ def _settle(
         try:
             return alias.record(seen, candidate, verdict, forced=forced, **facts)
         except AliasMovedError as error:
-            log.info("%s Comparing with that.", error)
+            log.info("%s Judging again.", error)

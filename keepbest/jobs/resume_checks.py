@@ -14,9 +14,9 @@ from keepbest.recipes.inspection import build, items_so_far, uses_ray_data
 from keepbest.recipes.meaning import essence
 from keepbest.recipes.randomness import seed_all
 from keepbest.recipes.recipe import Recipe, Run
-from keepbest.recipes.source import Bundle, as_they_are_now, means_the_same, opened_path, stored_copy
+from keepbest.recipes.source import Bundle, as_they_are_now, means_the_same, stored_copy
 from keepbest.store.differences import accepting, differences, in_lines, refuse_differences
-from keepbest.store.records import DataSample, Difference
+from keepbest.store.records import DataSample, Difference, opened_path
 from keepbest.store.runs import StoredCheckpoint, StoredRun
 from keepbest.training.going_on import data_change
 

@@ -8,11 +8,12 @@ from pydantic import Field
 
 from keepbest.config.origins import Origin
 from keepbest.config.schema import Cluster, Config, Scoring
+from keepbest.config.sweep import Sweep
 from keepbest.errors import InputError
 from keepbest.recipes.source import Bundle
 from keepbest.store.documents import Record
 from keepbest.store.location import Location
-from keepbest.store.records import FlowRun, Link
+from keepbest.store.records import FlowRun, Link, Trial
 from keepbest.store.runs import run_folder
 
 SHIPPED_JOB = "job.json"
@@ -59,8 +60,7 @@ class _Job(Record):
         return None if address in (None, "", "local") else address
 
 
-class TrainJob(_Job):
-    kind: Literal["train"] = "train"
+class _ConfigJob(_Job):
     bundle: Bundle
     config: Config  # With its run's name and its storage filled in.
     git: dict[str, Any] | None = None
@@ -78,9 +78,28 @@ class TrainJob(_Job):
     def storage(self) -> Location:
         return Location(str(self.rehearse_in or self.config.storage))
 
+
+class TrainJob(_ConfigJob):
+    kind: Literal["train"] = "train"
+    trial: Trial | None = None
+    pause_at: int | None = None  # It stops at its first validation from this step on.
+
     @property
     def folder(self) -> Location:
         return run_folder(self.storage, self.config.experiment, str(self.config.run))
+
+
+class SweepJob(_ConfigJob):
+    kind: Literal["sweep"] = "sweep"
+
+    @property
+    def design(self) -> Sweep:
+        assert self.config.sweep is not None
+        return self.config.sweep
+
+    @property
+    def runs(self) -> Location:
+        return self.storage / self.config.experiment / "runs"
 
 
 class CheckpointJob(_Job):
@@ -89,6 +108,7 @@ class CheckpointJob(_Job):
     bundle: Bundle
     checkpoint: Link
     resources: Scoring
+    slices: tuple[str, ...] = ()
     params: dict[str, Any] = {}
     inherited: list[str] = []  # Parameters of other code than this recipe, which takes only those it declares.
     snapshot: Any = None  # Another evaluation's, to score the very same data.
@@ -103,6 +123,7 @@ class CheckpointJob(_Job):
 class EvaluateJob(CheckpointJob):
     kind: Literal["evaluate"] = "evaluate"
     force: bool = False
+    needs_slices: bool = True  # A champion's own code may be older than a key.
 
     @property
     def needs(self) -> list[str]:
@@ -123,6 +144,20 @@ class PredictJob(CheckpointJob):
             raise InputError(f"{self.out} is not empty, and its files would mix with the predictions. Choose another.")
 
 
+class AverageJob(CheckpointJob):
+    """Its `checkpoint` is the first ingredient, which gives the recipe and all that is not averaged."""
+
+    kind: Literal["average"] = "average"
+    others: list[Link]
+    out: str  # The new run's folder.
+    greedy: bool = False
+    is_scored: bool = True
+
+    @property
+    def needs(self) -> list[str]:
+        return ["dataset", "eval_step"] if self.is_scored else []
+
+
 class Side(Record):
     """One checkpoint of a comparison, with a job for each code that may be able to score it."""
 
@@ -132,13 +167,12 @@ class Side(Record):
     trouble: str | None = None  # Why one of them is missing.
 
 
-class CompareJob(_Job):
-    kind: Literal["compare"] = "compare"
-    sides: list[Side]
+class _OfParts(_Job):
+    """Several evaluations on one group of workers."""
 
     @property
     def parts(self) -> list[EvaluateJob]:
-        return [job for side in self.sides for job in (side.current, side.stored) if job]
+        raise NotImplementedError
 
     @property
     def first(self) -> EvaluateJob:
@@ -153,7 +187,25 @@ class CompareJob(_Job):
         return self.first.storage
 
 
-Job = TrainJob | EvaluateJob | PredictJob | CompareJob
+class CompareJob(_OfParts):
+    kind: Literal["compare"] = "compare"
+    sides: list[Side]
+
+    @property
+    def parts(self) -> list[EvaluateJob]:
+        return [job for side in self.sides for job in (side.current, side.stored) if job]
+
+
+class SuiteJob(_OfParts):
+    kind: Literal["suite"] = "suite"
+    jobs: list[EvaluateJob]
+
+    @property
+    def parts(self) -> list[EvaluateJob]:
+        return self.jobs
+
+
+Job = TrainJob | SweepJob | EvaluateJob | PredictJob | AverageJob | CompareJob | SuiteJob
 
 
 class Request(Record):

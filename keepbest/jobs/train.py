@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import logging
+import threading
 from typing import Any
 
-from keepbest.errors import DivergedError, KeepbestError, StoppedError, SupersededError
+from keepbest.errors import DivergedError, KeepbestError, RecipeError, StoppedError, SupersededError, WorkerLostError
 from keepbest.jobs.executor import Executor
 from keepbest.jobs.functions import call_function
 from keepbest.jobs.preparing import Prepared, prepare_run
@@ -19,13 +20,17 @@ from keepbest.training.attempt import train_attempt
 
 log = logging.getLogger(__name__)
 
+#: Trials that run side by side are threads of one driver, which has one set of modules.
+importing = threading.RLock()
+
 
 def train(job: TrainJob, executor: Executor) -> dict[str, Any]:
     """The result is in the store, so nothing is returned of it."""
-    code, stops = executor.code(job.bundle), executor.stops
-    with code.entered(), contextlib.ExitStack() as stack:
+    stops = executor.stops
+    with importing, (code := executor.code(job.bundle)).entered():
         if (prepared := prepare_run(job, code)) is None:
             return {}
+    with code.entered() if prepared.rows else contextlib.nullcontext(), contextlib.ExitStack() as stack:
         executor.check(prepared.config)
         stack.callback(setattr, stops, "pass_on", stops.pass_on)
         claim = None
@@ -33,16 +38,20 @@ def train(job: TrainJob, executor: Executor) -> dict[str, Any]:
             with stops.held():
                 claim, assignment = prepared.claim()
                 stops.pass_on = functools.partial(_pass_on_stop, claim)
+            if stops.since is not None:
+                raise StoppedError("Stopped.")
+            if prepared.failure is not None:
+                raise prepared.failure
             with pinned(prepared.parent) if prepared.parent else contextlib.nullcontext():
                 ending = _on_workers(prepared, code, assignment, executor)
         except BaseException as error:
             if claim is not None:
                 with stops.ignored():
-                    _record_failure(claim, error)
+                    record_failure(claim, error)
             raise
         with stops.ignored():
             run = claim.finish(ending.outcome, ending.message, ending.seconds)
-    if ending.outcome == "stopped":
+    if ending.outcome == "stopped" and not ending.is_paused:
         raise StoppedError(f"{run} stopped at step {run.state.step}. Train with run={run.name} to resume.")
     return {}
 
@@ -61,7 +70,7 @@ def _on_workers(prepared: Prepared, code: UsersCode, assignment: Assignment, exe
 
 
 def _is_stopped(ending: Ending) -> bool:
-    return ending.outcome == "stopped"
+    return ending.outcome == "stopped" and not ending.is_paused
 
 
 def _pass_on_stop(claim: Claim) -> bool:
@@ -72,10 +81,17 @@ def _pass_on_stop(claim: Claim) -> bool:
     return began
 
 
-def _record_failure(claim: Claim, error: BaseException) -> None:
+def record_failure(claim: Claim, error: BaseException) -> None:
+    """If the run is no longer this claim's, that is raised instead, since the new owner may have caused the error."""
     stopped = isinstance(error, StoppedError | KeyboardInterrupt)
     try:
-        claim.give_up("stopped" if stopped else "failed", str(error) or ("Stopped." if stopped else repr(error)))
+        message = str(error) or ("Stopped." if stopped else repr(error))
+        claim.give_up(
+            "stopped" if stopped else "failed", message, is_news=isinstance(error, RecipeError | WorkerLostError)
+        )
+    except SupersededError as second:
+        if isinstance(error, KeepbestError) and not (stopped or isinstance(error, SupersededError)):
+            raise second from error
     except KeepbestError as second:
-        if not isinstance(second, SupersededError) and str(second) != str(error):
+        if str(second) != str(error):
             log.warning("The failure could not be recorded in the store. %s", second)

@@ -13,7 +13,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from importlib import resources
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from keepbest.errors import KeepbestError, StoppedError
 from keepbest.jobs.spec import SHIPPED_JOB, Job, Request
@@ -65,14 +65,20 @@ def _serve(channel: events.Channel, stops: Stops, output: Output) -> None:
 
 def _check_and_warm_up(job: Job, executor: "RayExecutor", channel: events.Channel) -> None:
     """The flow starts its servers once it has this answer. Meanwhile an embedded Ray starts its workers."""
+    from keepbest.executors import machine
     from keepbest.jobs.life import refuse_bad_input
+    from keepbest.jobs.sweep import lanes_of
 
     logs.log.setLevel(logging.ERROR)  # The job itself will say all that there is to say.
     needs_workers = refuse_bad_input(job, executor)
-    logs.log.setLevel(logging.INFO)
+    if needs_workers and job.kind == "sweep" and not job.ray_address:
+        machine.side_by_side(job.resources, job.design.parallel)
     channel.send("result", value={})
     if needs_workers and not job.ray_address:
-        executor.start(job.resources)
+        lanes, changes = lanes_of(job, executor) if job.kind == "sweep" else ([executor], {})
+        for lane in lanes:
+            cast("RayExecutor", lane).start(job.resources.model_copy(update=changes))
+    logs.log.setLevel(logging.INFO)
 
 
 def _describe(request: Request, executor: "RayExecutor") -> dict[str, Any]:

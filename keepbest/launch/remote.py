@@ -98,7 +98,7 @@ def _connect(address: str) -> JobSubmissionClient:
 
 def _identity(job: Job) -> str:
     """Equal for a job and its retry. Training is known by its run, so any later flow can pick it up."""
-    about_the_caller = {"origins", "user", "git"} | ({"flow_run"} if job.kind == "train" else set())
+    about_the_caller = {"origins", "user", "git"} | ({"flow_run"} if job.kind in ("train", "sweep") else set())
     return checksum([job.model_dump_json(exclude=about_the_caller).encode()])
 
 

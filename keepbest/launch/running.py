@@ -52,9 +52,9 @@ def run_job(job: Job, meanwhile: Callable[[], object] = lambda: None) -> dict[st
 def ask(request: Request, meanwhile: Callable[[], object] = lambda: None) -> dict[str, Any]:
     job, driver, last = request.job, _start(request), None
     try:
-        last = _listen(driver, meanwhile, float("inf"))
+        last = _listen(driver, meanwhile, float("inf"), "trial" if job.kind == "sweep" else None)
     except BaseException:  # Ctrl-C, or the SIGTERM by which Prefect cancels. A second one cuts the wait short.
-        if job.kind != "train":  # Its driver says whether there is a step to save.
+        if job.kind not in ("train", "sweep"):  # Its driver says whether there is a step to save.
             log.warning("Stopping.")
         driver.ask_to_stop()
         word = _listen(driver, lambda: None, time.monotonic() + job.resources.timeouts.stop_seconds + 3)
@@ -67,8 +67,10 @@ def ask(request: Request, meanwhile: Callable[[], object] = lambda: None) -> dic
         else:
             ending = driver.close()
     if last is None:
-        advice = " Train again with the same run name to resume." if job.kind == "train" else ""
-        raise KeepbestError(f"The job's driver {ending}, with no result.{advice} Its output is in {log_file()}.")
+        advice = {"train": " Train again with the same run name to resume.", "sweep": " The same command resumes it."}
+        raise KeepbestError(
+            f"The job's driver {ending}, with no result.{advice.get(job.kind, '')} Its output is in {log_file()}."
+        )
     if last["kind"] == "error":
         raise events.rebuild_error(last)
     return dict(last["value"])
@@ -87,8 +89,11 @@ def _start(request: Request) -> Driver:
     return driver
 
 
-def _listen(driver: Driver, meanwhile: Callable[[], object], deadline: float) -> dict[str, Any] | None:
-    next_call = 0.0
+def _listen(
+    driver: Driver, meanwhile: Callable[[], object], deadline: float, unit: str | None = None
+) -> dict[str, Any] | None:
+    """With a `unit`, progress that is counted in any other is dropped."""
+    next_call, has_flooded = 0.0, False
     while time.monotonic() < deadline and (line := _next_line(driver)) is not None:
         event = events.decode(line)
         if event is None:
@@ -97,7 +102,12 @@ def _listen(driver: Driver, meanwhile: Callable[[], object], deadline: float) ->
             return event
         elif event["kind"] == "log":
             log.log(event["level"], "%s", event["message"])
-        elif event["kind"] == "progress":
+        elif event["kind"] == "flood":
+            chatter(event["text"] + "\n")
+            if not has_flooded:
+                log.info("The recipe prints more than can be shown. The lines that are left out are in %s.", log_file())
+            has_flooded = True
+        elif event["kind"] == "progress" and unit in (None, event["unit"]):
             progress(event)
         if time.monotonic() >= next_call:
             meanwhile()

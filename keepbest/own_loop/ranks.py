@@ -82,7 +82,8 @@ def need_each_other(items: Mapping[str, Any]) -> bool:
 
 def meet(key: str, action: str) -> None:
     """Wait for all ranks to show up. A collective would hang if one never does."""
-    store, patience = dist.distributed_c10d._get_default_store(), _patience()
+    world: Any = dist.group.WORLD
+    store, patience = world.get_group_store(), _patience()
     round_number = (store.add(f"keepbest/{key}", 1) - 1) // count()
     deadline = time.monotonic() + patience
     while (arrived := store.add(f"keepbest/{key}", 0) - round_number * count()) < count():

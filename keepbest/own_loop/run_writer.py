@@ -87,6 +87,7 @@ class RunWriter:
         for item in wanted.values():
             anchor(item)
         found = self._resume(load, peers)
+        self._writer.note_frozen(*wanted.values())
         self._restored = wanted
         self._loose = LooseState(lambda: wanted, lambda: wanted, functools.partial(Search, code=False))
         self._loose.restore(loose.get("entries", {}), own_ranks.device_of(wanted))

@@ -16,6 +16,7 @@ from keepbest.checkpoint.layout import as_bytes, flattened
 from keepbest.checkpoint.merging import identities
 from keepbest.checkpoint.stateful import GENERATORS, is_stateful
 from keepbest.distributed.shards import local_part
+from keepbest.internals.torch import writes_to
 from keepbest.recipes.reach import (
     ATOMS,
     CONTAINERS,
@@ -205,7 +206,7 @@ def _of_table(table: Any, whole: bool) -> Hashable:
 def _of_tensor(array: torch.Tensor, whole: bool) -> Hashable:
     if array.is_meta or array.is_quantized or array.layout != torch.strided or torch.nn.parameter.is_lazy(array):
         return id(array)
-    writes = 0 if array.is_inference() else array._version
+    writes = 0 if array.is_inference() else writes_to(array)
     array = local_part(array)[0]
     if array.numel() <= _HASHED_ELEMENTS:
         return array.shape, array.dtype, _content(array)

@@ -5,34 +5,27 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
-_MODULE_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from keepbest.internals.torch import count_global_hooks, module_hooks, step_hooks, tensor_hooks
 
 
 def hooks_of(holder: Any, is_own: Callable[[str | None], bool]) -> Iterator[Any]:
     """Libraries hook modules and optimizers for their own ends, so there only the user's hooks count."""
     if isinstance(holder, torch.Tensor):
-        for table in (holder._backward_hooks, getattr(holder, "_post_accumulate_grad_hooks", None)):
-            yield from (hook for hook in (table or {}).values() if not _is_ours(hook))
+        yield from (hook for hook in tensor_hooks(holder) if not _is_ours(hook))
         return
-    attributes = vars(holder)
-    names = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks") if isinstance(holder, Optimizer) else None
-    hooks = [hook for name in names or _MODULE_TABLES for hook in attributes.get(name, {}).values()]
-    if names:
-        hooks += [attributes[name] for name in ("step", "zero_grad") if name in attributes]
+    if isinstance(holder, Optimizer):
+        hooks = step_hooks(holder) + [vars(holder)[name] for name in ("step", "zero_grad") if name in vars(holder)]
+    else:
+        hooks = module_hooks(holder)
     yield from (hook for hook in hooks if _is_users(hook, is_own))
 
 
 def process_settings() -> dict[str, Any]:
     """By the name under which a message shows each."""
-    from torch.optim import optimizer
-
-    tables = [getattr(nn.modules.module, f"_global{name}", {}) for name in _MODULE_TABLES]
-    tables += [getattr(optimizer, f"_global_optimizer_{when}_hooks", {}) for when in ("pre", "post")]
     return {
-        "torch's global hooks": sum(map(len, tables)),
+        "torch's global hooks": count_global_hooks(),
         "torch's default dtype": torch.get_default_dtype(),
         "torch's choice of deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
     }

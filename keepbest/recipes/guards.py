@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from keepbest.recipes.datasets import is_dataset
 from keepbest.recipes.habits import Habits, name_of
-from keepbest.recipes.reach import Spot, holds_arrays, is_dataset
+from keepbest.recipes.reach import Spot, holds_arrays
 
 _SWITCHES = (".requires_grad", ".training")  # torch's own, which mean the same whatever else comes back.
 _MOST_LOOKS = 200

@@ -13,8 +13,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from keepbest.errors import InputError, did_you_mean, listing
+from keepbest.recipes.authors import is_users_file
 from keepbest.recipes.opened import OpenedFiles
-from keepbest.recipes.reach import is_keepbest_file, is_library_file
 from keepbest.recipes.source import Bundle
 from keepbest.recipes.tracebacks import from_users_frames, user_traceback
 from keepbest.recipes.unpacking import current_folder, own_folder, unpack
@@ -135,7 +135,7 @@ class UsersCode:
     def _holds(self, path: str) -> bool:
         path = os.path.abspath(path) + os.sep
         inside = any(path.startswith(os.path.join(os.path.abspath(top), "")) for top in self._paths)
-        return inside and not (is_library_file(path) or is_keepbest_file(path))
+        return inside and is_users_file(path)
 
     def _finder(self, path: str) -> importlib.machinery.FileFinder:
         if not (self._holds(path) and os.path.isdir(path or ".")):

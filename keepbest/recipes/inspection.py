@@ -14,8 +14,9 @@ from keepbest.checkpoint.items import is_item
 from keepbest.config.params import Params
 from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
+from keepbest.recipes.datasets import is_read_as_stream
 from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.reach import Search, are_plain, is_metric, is_read_as_stream
+from keepbest.recipes.reach import Search, are_plain, is_metric
 from keepbest.recipes.recipe import Recipe, Run
 from keepbest.recipes.tracebacks import users_code
 

@@ -5,7 +5,7 @@ import io
 import types
 from typing import Any
 
-from keepbest.recipes.reach import is_keepbest_file
+from keepbest.recipes.authors import is_keepbest_file
 
 
 def is_iterator(value: object) -> bool:

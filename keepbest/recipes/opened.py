@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
 
-from keepbest.recipes.reach import is_keepbest_file, is_library_file
+from keepbest.recipes.authors import is_keepbest_file, is_library_file
 from keepbest.recipes.source import source_checksum
 from keepbest.store.documents import checksum
 from keepbest.system.provenance import SECRET_NAME

@@ -5,7 +5,6 @@ stateful objects that they hold are taken, since the rest is the library's busin
 """
 
 import argparse
-import contextlib
 import datetime
 import decimal
 import enum
@@ -14,13 +13,10 @@ import functools
 import inspect
 import itertools
 import logging
-import os
 import random
 import sys
-import sysconfig
 import types
 import uuid
-import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -34,6 +30,10 @@ from torch import nn
 from keepbest.checkpoint.stateful import GENERATORS, get_state, is_stateful
 from keepbest.distributed.shards import local_part
 from keepbest.distributed.wrappers import unwrap
+from keepbest.internals.torch import buffer_table, child_table, parameter_table
+from keepbest.internals.torchmetrics import gathered_names
+from keepbest.recipes.authors import is_keepbest_file, is_library_file
+from keepbest.recipes.datasets import is_read_as_stream
 from keepbest.recipes.effects import hooks_of
 from keepbest.recipes.habits import Habits, habits_of
 
@@ -48,13 +48,8 @@ PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 VALUES = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction, uuid.UUID)
 CONTAINERS = (dict, OrderedDict, defaultdict, Counter, list, tuple, torch.Size, deque, set, frozenset)
 _OF_ANY_MODULE = frozenset(vars(nn.Module())) - {"training"}
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 Put = Callable[[Any], None]
-
-_datasets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass(slots=True)
@@ -80,14 +75,6 @@ class Rest:
     start: int
 
 
-def is_library_file(file: str) -> bool:
-    return "-packages" + os.sep in file or file.startswith((_STANDARD_LIBRARY, "<frozen"))
-
-
-def is_keepbest_file(file: str) -> bool:
-    return file.startswith(_PACKAGE) and not file.startswith(f"{_PACKAGE}examples")
-
-
 def is_metric(value: object) -> bool:
     torchmetrics = sys.modules.get("torchmetrics")
     return torchmetrics is not None and isinstance(value, torchmetrics.Metric | torchmetrics.MetricCollection)
@@ -96,30 +83,6 @@ def is_metric(value: object) -> bool:
 def is_table(value: object) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
-
-
-def note_dataset(dataset: Any) -> None:
-    """For what a recipe's `dataset` returned, with those that it wraps."""
-    with contextlib.suppress(TypeError):  # A list, say.
-        _datasets[id(dataset)] = dataset
-    if isinstance(dataset, torch.utils.data.Subset | torch.utils.data.ConcatDataset):
-        for inner in getattr(dataset, "datasets", None) or [dataset.dataset]:  # type: ignore[union-attr]
-            note_dataset(inner)
-
-
-def note_stream(dataset: Any) -> None:
-    with contextlib.suppress(TypeError):
-        _streams[id(dataset)] = dataset
-
-
-def is_read_as_stream(value: object) -> bool:
-    """Its place in the data is then saved by whatever reads it, and is no item or loose state."""
-    return id(value) in _streams
-
-
-def is_dataset(value: object) -> bool:
-    """Not by its methods, which a replay buffer has too."""
-    return id(value) in _datasets
 
 
 def are_plain(entries: Iterable[Any]) -> bool:
@@ -351,7 +314,8 @@ class Search:
         values |= {name: getattr(holder, name) for name in slots if not name.startswith("__") and hasattr(holder, name)}
         covered: Container[str] = ()
         if is_module:
-            covered = {name.removesuffix("_orig").removesuffix("_g") for name in holder._parameters}  # Made by hooks.
+            # Hooks make these.
+            covered = {name.removesuffix("_orig").removesuffix("_g") for name in parameter_table(holder)}
             values = {k: v for k, v in values.items() if k not in _OF_ANY_MODULE and (own or not k.startswith("_"))}
         elif _has_state(holder) and not isinstance(holder, self._plain):
             state = self.state_of(holder)
@@ -364,7 +328,7 @@ class Search:
             private = str(name).startswith("_") and name not in mine and not _has_state(value)
             if isinstance(name, str) and not private and name.lstrip("_") not in covered:
                 yield f"{path}.{name}", value, functools.partial(_set_attribute, holder, name), plain
-        for table in (holder._modules, holder._parameters, holder._buffers) if is_module else ():
+        for table in (child_table(holder), parameter_table(holder), buffer_table(holder)) if is_module else ():
             for name, value in table.items():
                 yield f"{path}.{name}", value, functools.partial(table.__setitem__, name), True
                 if isinstance(value, nn.Parameter) and storage_of(value) not in self._held:
@@ -415,10 +379,10 @@ def _of_metric(path: str, holder: Any) -> Iterator[tuple[str, Any, Put | None, b
     """What a torchmetrics object has gathered, which its `state_dict` leaves out. Any network in it stays as it is."""
     if not isinstance(holder, nn.Module):
         return
-    for name in (*getattr(holder, "_defaults", ()), "_update_count", "_computed") if is_metric(holder) else ():
+    for name in gathered_names(holder) if is_metric(holder) else ():
         if name in vars(holder):
             yield f"{path}.{name}", vars(holder)[name], functools.partial(_set_attribute, holder, name), True
-    for name, inner in holder._modules.items():
+    for name, inner in child_table(holder).items():
         if is_metric(inner) or isinstance(inner, nn.ModuleList | nn.ModuleDict):
             yield f"{path}.{name}", inner, None, True
 

@@ -11,6 +11,8 @@ from torch import nn
 
 from keepbest.checkpoint.items import Files
 from keepbest.distributed.wrappers import unwrap
+from keepbest.internals.torch import child_table
+from keepbest.internals.transformers import has_code
 
 FILES_SUFFIX = "-files"
 CONFIG = "config.json"
@@ -76,8 +78,7 @@ def _model_files(model: Any) -> dict[str, bytes]:
         config.architectures = [next(kind for kind in type(base).__mro__ if "fsdp" not in kind.__module__).__name__]
         config.dtype = getattr(base, "dtype", None)
         # save_pretrained refuses some configs that train and load well, so it is only for those with code to copy.
-        has_code = getattr(config, "_auto_class", True)
-        files |= _saved_by(config) if has_code else {CONFIG: config.to_json_string().encode()}
+        files |= _saved_by(config) if has_code(config) else {CONFIG: config.to_json_string().encode()}
     if hasattr(getattr(base, "generation_config", None), "to_json_string"):
         files["generation_config.json"] = base.generation_config.to_json_string().encode()
     if _has_adapters(model):
@@ -105,7 +106,9 @@ def _has_adapters(model: Any) -> bool:
 
 
 def _tuned_layers(model: nn.Module) -> list[Any]:
-    return [inner for inner in model.modules() if "base_layer" in inner._modules and hasattr(inner, "active_adapters")]
+    return [
+        inner for inner in model.modules() if "base_layer" in child_table(inner) and hasattr(inner, "active_adapters")
+    ]
 
 
 def _saved_by(value: Any) -> dict[str, bytes]:

@@ -16,7 +16,7 @@ from keepbest.recipes.meaning import essence
 from keepbest.store.documents import Record, checksum
 from keepbest.store.location import Location
 from keepbest.store.manifest import OpenedFile
-from keepbest.store.records import Code
+from keepbest.store.records import Code, opened_path, stored_path
 
 MAX_CODE_BYTES = 32 * 2**20
 MAX_FILES = 2000
@@ -59,14 +59,6 @@ class Bundle(Record):
 
 def _encoded(files: Mapping[str, bytes]) -> dict[str, str]:
     return {path: base64.b64encode(data).decode() for path, data in files.items()}
-
-
-def opened_path(path: str, checksum: str) -> str:
-    return f"code/{checksum[:16]}/{path}"
-
-
-def stored_path(code: Code, path: str) -> str:
-    return f"code/{code.digest[:16]}/{path}"
 
 
 def source_checksum(data: bytes) -> str:

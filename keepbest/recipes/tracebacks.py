@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 
 from keepbest.errors import KeepbestError, RecipeError
-from keepbest.recipes.reach import is_keepbest_file
+from keepbest.recipes.authors import is_keepbest_file
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from keepbest.checkpoint.merging import EVERYWHERE, merge, rebound_places
 from keepbest.checkpoint.stateful import GENERATORS, get_state, set_state
 from keepbest.errors import listing
 from keepbest.recipes.changes import anchors_of, copied, is_bulky, signature_of, size_of, values_of
+from keepbest.recipes.datasets import is_dataset
 from keepbest.recipes.guards import guards_among
 from keepbest.recipes.inspection import find_items, search_in
 from keepbest.recipes.loose import Changes
@@ -23,7 +24,6 @@ from keepbest.recipes.reach import (
     Spot,
     are_plain,
     holds_arrays,
-    is_dataset,
     is_removed,
     is_table,
     storage_of,

@@ -1,81 +1,140 @@
-"""The learning curve, as SVG that needs no script, font file or network."""
+"""Charts, as SVG images that need no script, font file or network."""
 
+import base64
+import io
 import math
+import re
+import warnings
 from collections import defaultdict
-from html import escape
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from keepbest.store.curves import Curves, Point
+from keepbest.store.runs import StoredRun
 
-_WIDTH, _HEIGHT = 440, 230
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 18, 34, 38
-_COLOURS = ("#8a94a6", "#2563eb", "#d97706", "#059669")
 _MOST_POINTS, _MOST_PANELS = 300, 6
+_GREY, _BLUE, _RED = "#8a94a6", "#2563eb", "#dc2626"
+_COLOURS = (_BLUE, "#d97706", "#059669", "#7c3aed", "#db2777")
+_STYLE: Any = {
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # Names may have dollar signs.
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e5e7eb",
+    "legend.frameon": False,
+}
 
 
-def learning_curve(curves: Curves, marked_step: int | None, metric: str | None) -> str | None:
+def learning_curve(run: StoredRun, marked_step: int | None) -> str | None:
+    """Only the curves that there is room for are read."""
+    metric, shown = run.state.metric, {"loss", _key(run.state.metric or "loss")}
+
+    def has_room(name: str) -> bool:
+        if len(shown) < _MOST_PANELS:
+            shown.add(_key(name))
+        return _key(name) in shown
+
+    return draw_curves(run.history(has_room), marked_step, metric)
+
+
+def draw_curves(curves: Curves, marked_step: int | None, metric: str | None) -> str | None:
     """One panel per key, with its splits together. None where nothing finite was logged."""
     panels: dict[str, Curves] = defaultdict(dict)
     for name, points in sorted(curves.items()):
         if finite := [point for point in points if abs(point.value) < 1e100]:
-            panels[name.partition("_")[2] or name][name] = _thinned(finite)
+            panels[_key(name)][name] = _thinned(finite)
     keys = sorted(panels, key=lambda key: (metric not in panels[key], key != "loss", key))[:_MOST_PANELS]
+
+    def draw(axes: Any, key: str) -> None:
+        lines, labels = [], [name[:40] for name in panels[key]]
+        for number, (name, points) in enumerate(panels[key].items()):
+            colour = _GREY if name.startswith("train_") else _COLOURS[max(number - 1, 0) % len(_COLOURS)]
+            steps, values, _ = zip(*points, strict=True)
+            lines += axes.plot(steps, values, color=colour, marker="o" if len(points) <= 30 else None, markersize=3)
+        if marked_step is not None:
+            lines.append(axes.axvline(marked_step, color=_RED, linestyle="--", linewidth=1))
+            labels.append(f"chosen: step {marked_step:,}")
+        _label_steps(axes, lines, labels)
+
+    return _image(keys, draw)
+
+
+def scores_by_setting(settings: Sequence[Mapping[str, Any]], space: Mapping[str, Any], metric: str) -> str | None:
+    """A panel for each key of a sweep's space. `settings` are those of its summary, best first."""
+    scored = [one for one in settings if one["score"] is not None and abs(one["score"]) < 1e100]
+
+    def draw(axes: Any, key: str) -> None:
+        given, is_listed = space[key], isinstance(space[key], list)
+        names = [repr(value) for value in given] if is_listed else []
+        places = [names.index(repr(one["values"][key])) if is_listed else one["values"][key] for one in scored]
+        colours = [_RED if one is scored[0] else _BLUE if one["status"] == "finished" else _GREY for one in scored]
+        axes.scatter(places[::-1], [one["score"] for one in scored][::-1], c=colours[::-1], s=24, zorder=3)
+        for place, one, colour in zip(places, scored, colours, strict=True):
+            axes.vlines(place, *one["interval"] or [one["score"]] * 2, color=colour, linewidth=1)
+        if is_listed:
+            axes.set_xticks(range(len(given)), [str(value)[:16] for value in given], rotation=45 * (len(given) > 6))
+        elif given["log"]:
+            axes.set(xscale="log", xlim=(given["low"] / 1.1, given["high"] * 1.1))
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter("{x:g}" if given["high"] < 10 * given["low"] else "")
+        axes.set(xlabel=key[:60], ylabel=metric[:40])
+        axes.set_title("red: the best; grey: not trained to the end", loc="left", fontsize=8, color=_GREY)
+
+    return _image(list(space)[: 2 * _MOST_PANELS] if scored else [], draw)
+
+
+def scores_by_step(evaluations: Sequence[Mapping[str, Any]]) -> str | None:
+    """A panel for each score, with a line and its intervals for each run and split."""
+    panels: dict[str, dict[str, list[tuple[int, float, Sequence[float]]]]] = defaultdict(lambda: defaultdict(list))
+    for one in sorted(evaluations, key=lambda one: one["checkpoint"]["step"]):
+        for name, value in one["metrics"].items():
+            if value is not None and abs(value) < 1e100:
+                point = one["checkpoint"]["step"], value, one["intervals"].get(name) or (value, value)
+                panels[name.removeprefix(f"{one['split']}_")][f"{one['checkpoint']['run']} on {one['split']}"].append(
+                    point
+                )
+
+    def draw(axes: Any, key: str) -> None:
+        lines = []
+        for number, points in enumerate(panels[key].values()):
+            (steps, values, bounds), colour = zip(*points, strict=True), _COLOURS[number % len(_COLOURS)]
+            lines += axes.plot(steps, values, color=colour, marker="o", markersize=3)
+            axes.fill_between(steps, *zip(*bounds, strict=True), color=colour, alpha=0.15, linewidth=0)
+        axes.set_ylabel(key[:40])
+        _label_steps(axes, lines[: len(_COLOURS)], [name[:40] for name in panels[key]][: len(_COLOURS)])
+
+    return _image(list(panels)[:_MOST_PANELS], draw)
+
+
+def _image(keys: Sequence[str], draw: Any) -> str | None:
+    """As a data URI, with a panel for each key. A browser runs no script in such an image."""
     if not keys:
         return None
-    width, height = _WIDTH * min(len(keys), 2), _HEIGHT * math.ceil(len(keys) / 2)
-    body = "".join(
-        f'<g transform="translate({_WIDTH * (at % 2)} {_HEIGHT * (at // 2)})">{_panel(panels[key], marked_step)}</g>'
-        for at, key in enumerate(keys)
-    )
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
-        'role="img" aria-label="Learning curve" font-family="system-ui, sans-serif" font-size="12" fill="#374151">'
-        f'<rect width="{width}" height="{height}" fill="#fff"/>{body}</svg>'
-    )
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    columns, rows, file = min(len(keys), 2), math.ceil(len(keys) / 2), io.BytesIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # The browser has the glyphs.
+        figure = Figure((4.6 * columns, 2.6 * rows), layout="constrained")
+        for position, key in enumerate(keys, 1):
+            draw(figure.add_subplot(rows, columns, position), key)
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+    legal = re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b"?", file.getvalue())  # XML has no place for these.
+    return f"data:image/svg+xml;base64,{base64.b64encode(legal).decode()}"
 
 
-def _panel(curves: Curves, marked_step: int | None) -> str:
-    points = [point for curve in curves.values() for point in curve]
-    steps = _ticks(0, max(max(point.step for point in points), marked_step or 0, 4))
-    values = _ticks(min(point.value for point in points), max(point.value for point in points))
-
-    def x(step: float) -> str:
-        return f"{_LEFT + (_WIDTH - _LEFT - _RIGHT) * step / steps[-1]:.1f}"
-
-    def y(value: float) -> str:
-        return f"{_TOP + (_HEIGHT - _TOP - _BOTTOM) * (values[-1] - value) / (values[-1] - values[0]):.1f}"
-
-    parts = [
-        f'<path d="M{_LEFT} {y(value)}H{_WIDTH - _RIGHT}" stroke="#e5e7eb"/>'
-        f'<text x="{_LEFT - 6}" y="{y(value)}" dy="4" text-anchor="end">{value:.4g}</text>'
-        for value in values
-    ]
-    parts += [f'<text x="{x(step)}" y="{_HEIGHT - 22}" text-anchor="middle">{step:,.0f}</text>' for step in steps]
-    parts.append(f'<text x="{x(steps[-1] / 2)}" y="{_HEIGHT - 6}" text-anchor="middle" fill="#6b7280">step</text>')
-    legend = []
-    for number, (name, curve) in enumerate(curves.items(), start=not next(iter(curves)).startswith("train_")):
-        colour = _COLOURS[number % len(_COLOURS)]
-        line = " ".join(f"{x(point.step)},{y(point.value)}" for point in curve)
-        parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.6"/>')
-        parts += [
-            f'<circle cx="{x(p.step)}" cy="{y(p.value)}" r="2.5" fill="{colour}"/>' for p in curve if len(curve) <= 30
-        ]
-        legend.append(f'<tspan fill="{colour}" font-weight="600" dx="10">{escape(name[:40])}</tspan>')
-    if marked_step is not None:
-        parts.append(
-            f'<path d="M{x(marked_step)} {_TOP}V{_HEIGHT - _BOTTOM}" stroke="#dc2626" stroke-dasharray="4 3"/>'
-        )
-        legend.append(f'<tspan fill="#dc2626" dx="10">chosen: step {marked_step:,}</tspan>')
-    return "".join(parts) + f'<text x="{_LEFT - 10}" y="20">{"".join(legend)}</text>'
+def _label_steps(axes: Any, lines: list[Any], labels: list[str]) -> None:
+    axes.set_xlabel("step")
+    axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
+    axes.legend(lines, labels, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0, fontsize=8)
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that enclose the range."""
-    if high - low <= max(abs(high), 1e-100) * 1e-9:
-        margin = abs(high) / 10 or 1
-        low, high = low - margin, high + margin
-    power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    gap = next(factor * power for factor in (1, 2, 5, 10) if (high - low) / (factor * power) <= 5.001)
-    return [number * gap for number in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+def _key(name: str) -> str:
+    return name.partition("_")[2] or name
 
 
 def _thinned(points: list[Point]) -> list[Point]:

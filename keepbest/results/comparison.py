@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,14 @@ import numpy as np
 
 from keepbest.errors import InputError
 from keepbest.results.columns import ID, KEY, Columns
-from keepbest.results.intervals import difference_interval, percentile_interval, unpaired_interval
+from keepbest.results.evidence import Evidence, of_interval, of_means, of_resamples
+from keepbest.results.intervals import difference_interval, linearised, percentile_interval, unpaired_interval
+from keepbest.results.slices import groups
 from keepbest.results.tables import read_columns
 from keepbest.results.wording import CodeUsed
-from keepbest.store.evaluations import Evaluation, Interval, StoredEvaluation
+from keepbest.store.evaluations import Evaluation, Interval, SliceScores, StoredEvaluation
 from keepbest.store.ranking import cost
+from keepbest.store.records import Mode
 from keepbest.store.runs import json_numbers
 
 SHOWN_EXAMPLES = 10
@@ -30,6 +33,7 @@ class Difference:
     a: float
     b: float
     interval: Interval | None  # Of a - b.
+    evidence: Evidence | None = None
 
     @property
     def value(self) -> float:
@@ -76,9 +80,7 @@ def compare(a: StoredEvaluation, b: StoredEvaluation) -> Comparison:
     if a.record.data != b.record.data or not np.array_equal(ours[KEY], theirs[KEY]):
         raise _unpaired(a, b, len(np.intersect1d(ours[KEY], theirs[KEY])))
     differences = {
-        name: Difference(
-            a.record.metrics[name], b.record.metrics[name], _interval(name, a.record, b.record, ours, theirs)
-        )
+        name: _difference(name.removeprefix(f"{a.record.split}_"), name, (a.record, b.record), (ours, theirs))
         for name in a.record.metrics
         if name in b.record.metrics
     }
@@ -124,11 +126,14 @@ def at_their_best(a: Mapping[CodeUsed, StoredEvaluation], b: Mapping[CodeUsed, S
 
 
 def _independent(a: Evaluation, b: Evaluation) -> dict[str, Difference]:
-    return {
-        name: Difference(value, other, unpaired_interval(value, a.intervals[name], other, b.intervals[name]))
-        for name, value in a.metrics.items()
-        if (other := b.metrics.get(name)) is not None
-    }
+    found = {}
+    for name in (name for name in a.metrics if name in b.metrics):
+        ours, theirs = a.metrics[name], b.metrics[name]
+        interval = unpaired_interval(ours, a.intervals[name], theirs, b.intervals[name])
+        found[name] = Difference(
+            ours, theirs, interval, of_interval(ours - theirs, interval, min(a.examples, b.examples))
+        )
+    return found
 
 
 def main_key(evaluation: StoredEvaluation, keys: set[str]) -> str | None:
@@ -147,13 +152,48 @@ def notes_at(columns: Columns, row: int) -> dict[str, str]:
     return {key: str(values[row])[:300] for (key, role), values in columns.items() if role == "note"}
 
 
-def _interval(name: str, a: Evaluation, b: Evaluation, ours: Columns, theirs: Columns) -> Interval | None:
-    key = name.removeprefix(f"{a.split}_")
-    if (key, "value") in ours and (key, "value") in theirs:
-        return difference_interval(*((side[key, "value"], side.get((key, "count"))) for side in (ours, theirs)))
-    if name in a.resamples and name in b.resamples:
-        return percentile_interval(np.subtract(a.resamples[name], b.resamples[name]))
-    return None
+def by_slice(comparison: Comparison, key: str, metric: str) -> dict[str, Difference] | None:
+    """In A's slices of a paired comparison. None where a whole-split metric was not scored on them for both."""
+    a, b, name = comparison.a.record, comparison.b.record, metric.removeprefix(f"{comparison.a.record.split}_")
+    sides, found = (read_columns(comparison.a), read_columns(comparison.b)), {}
+    for label, rows in groups(sides[0][key, "note"]).items():
+        ours, theirs = ({column: side[column][rows] for column in side if column[0] == name} for side in sides)
+        scores = a.slices[key][label], b.slices.get(key, {}).get(label)
+        if (name, "value") in ours and (name, "value") in theirs:
+            means = [linearised(side[name, "value"], side.get((name, "count")))[0] for side in (ours, theirs)]
+            scores = scores[0].but(metrics={metric: means[0]}), scores[0].but(metrics={metric: means[1]})
+        if (
+            scores[1] is None
+            or scores[1].examples != len(rows)
+            or not all(one and metric in one.metrics for one in scores)
+        ):
+            return None
+        found[label] = _difference(name, metric, (scores[0], scores[1]), (ours, theirs))
+    return found
+
+
+def _difference(
+    key: str, metric: str, scores: Sequence[Evaluation | SliceScores], sides: Sequence[Columns]
+) -> Difference:
+    a, b = (one.metrics[metric] for one in scores)
+    if all((key, "value") in side for side in sides):
+        first, second = ((side[key, "value"], side.get((key, "count"))) for side in sides)
+        return Difference(a, b, difference_interval(first, second), of_means(first, second))
+    if all(metric in one.resamples for one in scores):
+        resampled = np.subtract(scores[0].resamples[metric], scores[1].resamples[metric])
+        return Difference(a, b, percentile_interval(resampled), of_resamples(a - b, resampled, scores[0].examples))
+    return Difference(a, b, None)
+
+
+def worst_rows(columns: Columns, metric: str | None, mode: Mode | None) -> tuple[str, np.ndarray] | None:
+    """By a run's own metric, or else the loss: that key, and the rows. Which end is the bad one is never guessed."""
+    directions = {"loss": "min", (watched := (metric or "").partition("_")[2]): mode}
+    key = next((key for key in (watched, "loss") if (key, "value") in columns), None)
+    if key is None:
+        return None
+    values = per_example(columns, key)
+    badness = np.nan_to_num(values if directions[key] == "min" else -values, nan=np.inf)
+    return key, np.argsort(-badness, kind="stable")[:SHOWN_EXAMPLES]
 
 
 def _most_changed(ours: Columns, theirs: Columns, key: str) -> list[dict[str, Any]]:

@@ -8,31 +8,31 @@ from scipy.special import stdtrit
 
 from keepbest.store.evaluations import Interval
 
+Scored = tuple[np.ndarray, np.ndarray | None]  # Each example's value, and what it counts for in a ratio of sums.
+
 _Z = 1.959963984540054
 
 
 def mean_interval(values: np.ndarray, counts: np.ndarray | None = None) -> Interval | None:
     """Wilson's for a proportion; else Student's, with the delta method for a ratio of sums."""
     size = len(values)
-    if counts is None and size and _is_binary(values):
+    if counts is None and size and is_binary(values):
         share = float(values.mean())
         centre = (share + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
         half = _Z * math.sqrt(share * (1 - share) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
         return max(0.0, min(centre - half, share)), min(1.0, max(centre + half, share))
-    return _student(*_linearised(values, counts))
+    return _student(*linearised(values, counts))
 
 
-def difference_interval(
-    first: tuple[np.ndarray, np.ndarray | None], second: tuple[np.ndarray, np.ndarray | None]
-) -> Interval | None:
+def difference_interval(first: Scored, second: Scored) -> Interval | None:
     """Of the first mean less the second, each given as (values, counts) on the same examples in the same order."""
-    if first[1] is None and second[1] is None and _is_binary(first[0]) and _is_binary(second[0]):
+    if first[1] is None and second[1] is None and is_binary(first[0]) and is_binary(second[0]):
         # Bonett and Price's: Student's is too bold where two classifiers disagree on only a few examples.
         size = len(first[0]) + 2
         gained, lost = ((np.count_nonzero(a > b) + 1) / size for a, b in ((first[0], second[0]), (second[0], first[0])))
         half = _Z * math.sqrt((gained + lost - (gained - lost) ** 2) / size)
         return max(-1.0, float(gained - lost - half)), min(1.0, float(gained - lost + half))
-    (mean_a, terms_a), (mean_b, terms_b) = _linearised(*first), _linearised(*second)
+    (mean_a, terms_a), (mean_b, terms_b) = linearised(*first), linearised(*second)
     with np.errstate(all="ignore"):
         return _student(mean_a - mean_b, terms_a - terms_b)
 
@@ -61,11 +61,11 @@ def percentile_interval(resampled: Sequence[float] | np.ndarray) -> Interval | N
     return float(low), float(high)
 
 
-def _is_binary(values: np.ndarray) -> bool:
+def is_binary(values: np.ndarray) -> bool:
     return bool(((values == 0) | (values == 1)).all())
 
 
-def _linearised(values: np.ndarray, counts: np.ndarray | None) -> tuple[float, np.ndarray]:
+def linearised(values: np.ndarray, counts: np.ndarray | None) -> tuple[float, np.ndarray]:
     """The mean, and each example's influence on it."""
     weights = np.ones_like(values) if counts is None else counts
     with np.errstate(all="ignore"):

@@ -1,15 +1,19 @@
 """Whether a challenger takes an alias: a pure function of scores and a rule."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from keepbest.errors import InputError, did_you_mean, listing
-from keepbest.results.comparison import CODE_NAMES, Comparison, Difference
+from keepbest.results.budget import FALSE_PROMOTIONS
+from keepbest.results.comparison import CODE_NAMES, Comparison, Difference, by_slice
+from keepbest.results.evidence import surely_below_zero
 from keepbest.results.wording import interval, number
 from keepbest.store.aliases import Verdict
 from keepbest.store.ranking import cost
 from keepbest.store.records import Mode
+
+ONE_SIDE = 0.025  # Of a 95% interval.
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,17 @@ class Rule:
     mode: Mode
     margin: float = 0
     floors: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)  # (at least, at most)
+    slices: Sequence[str] = ()
+    decisions: int | None = None
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.mode == "min" else 1
+
+    @property
+    def chance(self) -> float:
+        """That one decision promotes a model which is no better."""
+        return FALSE_PROMOTIONS / self.decisions if self.decisions else ONE_SIDE
 
 
 def check_floors(rule: Rule, metrics: Mapping[str, float]) -> Verdict | None:
@@ -54,6 +69,8 @@ def decide_under_each(rule: Rule, comparisons: Iterable[Comparison]) -> Verdict:
 
     verdict, found = min(judged, key=lambda pair: (pair[0].promoted, lead(pair[0])))
     code = found.code[1]
+    if verdict.promoted and rule.slices:
+        verdict = _unless_a_slice_suffers(rule, verdict, sorted(relevant, key=lambda other: other is not found))
     if len(judged) == 1 and code == "current":
         return verdict.but(code=code)
     unpaired = "" if found.paired else ", whose examples cannot be paired with the challenger's"
@@ -71,20 +88,62 @@ def decide(rule: Rule, difference: Difference | None) -> Verdict:
     """For a challenger that has passed the floors. `difference` is None if there is no champion yet."""
     if difference is None:
         return Verdict(promoted=True, reason="It is the first candidate, and meets the floors.", metric=rule.metric)
-    sign = -1 if rule.mode == "min" else 1
     found = f"{rule.metric} {number(difference.a)} against the champion's {number(difference.b)}"
     margin = f" by more than the margin of {rule.margin:g}" if rule.margin else ""
+    bounds, evidence, gain = difference.interval, difference.evidence, rule.sign * difference.value
+    if rule.decisions:
+        bounds = evidence.bounds(rule.chance) if evidence else None
+    is_worse, needed = False, None
     if not math.isfinite(difference.b):
         promoted, reason = True, f"{found}, which is not finite."
-    elif difference.interval is not None:
-        promoted = min(sign * bound for bound in difference.interval) > rule.margin
-        bounds = f"the difference's 95% interval, {interval(difference.interval, signed=True)},"
-        reason = f"{found}: {bounds} {'shows' if promoted else 'does not show'} it to be better{margin}."
+    elif bounds is not None:
+        least, most = sorted(rule.sign * bound for bound in bounds)
+        promoted, is_worse = least > rule.margin, most < 0
+        named = f"the difference's {100 - 200 * rule.chance:.6g}% interval, {interval(bounds, signed=True)},"
+        reason = f"{found}: {named} {'shows' if promoted else 'does not show'} it to be better{margin}."
+        if evidence and not (promoted or is_worse or most < rule.margin):
+            needed = evidence.examples_to_show(gain - rule.margin, rule.chance)
+        reason += (
+            " It is worse." if is_worse else f" It would take about {needed:,} examples to tell." if needed else ""
+        )
+    elif rule.decisions:
+        promoted, reason = False, f"{found}: the score has no interval, which promote.decisions needs."
     elif rule.margin:
-        promoted = sign * difference.value > rule.margin
+        promoted = gain > rule.margin
         reason = f"{found}: it is {'' if promoted else 'not '}better{margin}. The score has no interval."
     else:
         promoted, reason = False, f"{found}: the score has no interval, so promoting needs a margin above 0."
     return Verdict(
-        promoted=promoted, reason=reason, metric=rule.metric, difference=difference.value, interval=difference.interval
+        promoted=promoted,
+        reason=reason,
+        metric=rule.metric,
+        difference=difference.value,
+        interval=bounds,
+        reading="better" if promoted else "worse" if is_worse else "cannot tell",
+        examples_needed=needed,
     )
+
+
+def check_slices(rule: Rule, verdict: Verdict, differences: Mapping[str, Difference]) -> Verdict:
+    """For a challenger that has won overall. `differences` are by slice, over all the keys together."""
+    evidence = {name: one.evidence for name, one in differences.items() if one.evidence}
+    if not (worse := surely_below_zero(evidence, rule.sign, ONE_SIDE)):
+        return verdict.but(reason=f"{verdict.reason} It is not surely worse on any of {len(differences)} slices.")
+    worse.sort(key=lambda name: rule.sign * differences[name].value)
+    named = (f"{name} ({number(differences[name].a)} against {number(differences[name].b)})" for name in worse)
+    reason = f"It is surely worse on the slice {listing(named, 5)}. Overall, {verdict.reason}"
+    return verdict.but(promoted=False, reason=reason, worse_slices=tuple(worse))
+
+
+def _unless_a_slice_suffers(rule: Rule, verdict: Verdict, comparisons: Iterable[Comparison]) -> Verdict:
+    for comparison in (one for one in comparisons if one.paired):
+        found = {key: by_slice(comparison, key, rule.metric) for key in rule.slices}
+        if None not in found.values():
+            return check_slices(
+                rule, verdict, {f"{key}={label}": one for key in found for label, one in (found[key] or {}).items()}
+            )
+    reason = (
+        f"Its slices cannot be compared with the champion's by {rule.metric}. That takes the same examples, and a "
+        f"metric whose inputs eval_step returns. Overall, {verdict.reason}"
+    )
+    return verdict.but(promoted=False, reason=reason)

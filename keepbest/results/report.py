@@ -11,7 +11,7 @@ from keepbest.errors import InputError, KeepbestError
 from keepbest.results import wording
 from keepbest.results.charts import learning_curve
 from keepbest.results.columns import ID, Columns
-from keepbest.results.comparison import SHOWN_EXAMPLES, Comparison, compare, main_key, notes_at, per_example
+from keepbest.results.comparison import Comparison, compare, notes_at, per_example, worst_rows
 from keepbest.results.tables import read_columns
 from keepbest.store.aliases import Alias
 from keepbest.store.evaluations import StoredEvaluation, find_evaluations
@@ -28,7 +28,8 @@ def render_report(evaluation: StoredEvaluation) -> str:
         record=record,
         checkpoint=evaluation.checkpoint,
         when=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(record.time)),
-        curve=learning_curve(run.history(), record.checkpoint.step, run.state.metric),
+        curve=learning_curve(run, record.checkpoint.step),
+        slices=[wording.slice_table(key, some) for key, some in evaluation.to_json()["slices"].items()],
         champion=_against_champion(evaluation),
         worst=_worst(evaluation, columns),
         confusion=_confusion(columns),
@@ -65,14 +66,17 @@ def _against_champion(evaluation: StoredEvaluation) -> Comparison | str:
 
 def _worst(evaluation: StoredEvaluation, columns: Columns) -> dict[str, Any] | None:
     state = evaluation.run.state
-    directions = {"loss": "min", (state.metric or "").partition("_")[2]: state.mode}
-    key = main_key(evaluation, {key for key, role in columns if role == "value" and key in directions})
-    if key is None:  # Which end is the bad one is never guessed.
+    if (worst := worst_rows(columns, state.metric, state.mode)) is None:
         return None
-    values = per_example(columns, key)
-    badness = np.nan_to_num(values if directions[key] == "min" else -values, nan=np.inf)
-    rows = np.argsort(-badness, kind="stable")[:SHOWN_EXAMPLES]
-    return {"key": key, "rows": [(columns[ID][row], float(values[row]), notes_at(columns, row)) for row in rows]}
+    (key, rows), previews = worst, evaluation.read_inputs().previews
+    values, ids = per_example(columns, key), columns[ID][rows].tolist()
+    shown = [
+        (name, previews.get(str(name), []), float(values[row]), notes_at(columns, row))
+        for name, row in zip(ids, rows, strict=True)
+    ]
+    for _, parts, _, notes in shown:  # A label has a column of its own.
+        parts[:] = [part for part in parts if part.png or part.text != notes.get(part.name or "label")]
+    return {"key": key, "rows": shown, "has_inputs": bool(previews)}
 
 
 def _confusion(columns: Columns) -> dict[str, Any] | None:
@@ -80,7 +84,7 @@ def _confusion(columns: Columns) -> dict[str, Any] | None:
     if any(side is None or side.dtype.kind == "f" or isinstance(side[0], np.ndarray) for side in pair):
         return None
     sides = [side.astype(np.int64) if side.dtype.kind == "b" else side for side in pair if side is not None]
-    if len({side.dtype.kind == "O" for side in sides}) > 1:
+    if any(side.dtype.kind == "O" for side in sides):
         sides = [side.astype(str) for side in sides]
     classes, codes, counts = np.unique(np.concatenate(sides), return_inverse=True, return_counts=True)
     shown = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CLASSES])

@@ -1,7 +1,7 @@
 """Numbers as people read them, the same in the terminal, in Prefect and in the report."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 CodeUsed = Literal["current", "stored"]  # The recipe as it is now or as it was named, or the copy that a run keeps.
 
@@ -21,6 +21,34 @@ def score_rows(
     metrics: Mapping[str, float | None], intervals: Mapping[str, Sequence[float] | None]
 ) -> list[tuple[str, str, str]]:
     return [(name, number(value), interval(intervals.get(name))) for name, value in metrics.items()]
+
+
+def reference(checkpoint: Mapping[str, Any]) -> str:
+    suffix = checkpoint["uri"].rpartition("/step-")[2].lstrip("0123456789")  # Of a step that was saved again.
+    return f"{checkpoint['experiment']}/{checkpoint['run']}@step={checkpoint['step']}{suffix}"
+
+
+def slice_table(key: str, slices: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows, from an evaluation's JSON."""
+    names = list(dict.fromkeys(name for one in slices.values() for name in one["metrics"]))
+    rows = [
+        [label[:60], f"{one['examples']:,}", *(_cell(one, name) for name in names)] for label, one in slices.items()
+    ]
+    return [key, "examples", *names], rows
+
+
+def suite_table(evaluations: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Checkpoints by the scores of each split."""
+    names = list(dict.fromkeys(name for one in evaluations for name in one["metrics"]))
+    cells: dict[str, dict[str, str]] = {}
+    for one in evaluations:
+        cells.setdefault(reference(one["checkpoint"]), {}).update({name: _cell(one, name) for name in one["metrics"]})
+    return ["checkpoint", *names], [[label, *(own.get(name, "") for name in names)] for label, own in cells.items()]
+
+
+def _cell(scores: Mapping[str, Any], name: str) -> str:
+    bounds = scores["intervals"].get(name)
+    return number(scores["metrics"].get(name)) + (f" ({interval(bounds)})" if bounds else "")
 
 
 def size(count: float) -> str:

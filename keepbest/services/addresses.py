@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -59,8 +61,16 @@ def last_address(name: str) -> str | None:
         return None
 
 
+def embedded_mlflow_file() -> Path:
+    return home() / "mlflow/mlflow.db"
+
+
 def embedded_mlflow_uri() -> str:
-    return f"sqlite:///{home_folder('mlflow') / 'mlflow.db'}"
+    return f"sqlite:///{embedded_mlflow_file()}"
+
+
+def mlflow_is_in_use() -> bool:
+    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or embedded_mlflow_file().exists()
 
 
 def mlflow_uri() -> str:
@@ -73,20 +83,29 @@ def mlflow_ui() -> str:
     return uri.rstrip("/") if uri.startswith("http") else last_address("mlflow") or f"http://127.0.0.1:{MLFLOW_PORT}"
 
 
+def serving_lines(model: str, alias: str) -> list[str]:
+    """Shell commands. The embedded database serves whether or not `keepbest up` runs."""
+    uri = without_password(os.environ.get("MLFLOW_TRACKING_URI") or embedded_mlflow_uri())
+    serve = ["mlflow", "models", "serve", "-m", f"models:/{model}@{alias}", "--env-manager", "local", "--port", "5001"]
+    return [f"export MLFLOW_TRACKING_URI={shlex.quote(uri)}", shlex.join(serve)]
+
+
 def without_password(text: str) -> str:
     """A URL, or any text that has URLs in it."""
     return re.sub(r"://[^/\s]*@", "://", text)
 
 
-def prefect_server_environment() -> dict[str, str]:
-    """For a Prefect server on the embedded database, whatever the user's own Prefect settings are."""
-    folder = home_folder("prefect")
+def prefect_server_environment(folder: Path) -> dict[str, str]:
+    """For a Prefect server on an embedded database, whatever the user's own Prefect settings are."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
     return inherited | {
         "PREFECT_HOME": str(folder),
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{folder / 'prefect.db'}",
         "PREFECT_SERVER_DATABASE_TIMEOUT": "60",  # Several commands may each have a server on this file.
+        # A worker that starts a retry asks for the last minute's events, and may obey the old cancel among them.
+        # It waits 3 s for a flow that it cancels, so that event is too old to be replayed.
+        "PREFECT_SERVER_EVENTS_MAXIMUM_WEBSOCKET_BACKFILL": "PT2S",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_UI_STATIC_DIRECTORY": str(folder / "ui"),
         "PREFECT__SERVER_FINAL": "1",

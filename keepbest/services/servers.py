@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -13,7 +14,7 @@ from filelock import FileLock
 
 from keepbest.errors import KeepbestError
 from keepbest.services import addresses
-from keepbest.system.home import home_folder
+from keepbest.system.home import folder_with_room, home_folder
 from keepbest.system.logs import log_file, log_stream
 from keepbest.system.processes import Child, free_port
 
@@ -22,11 +23,11 @@ _STARTUP_SECONDS = 300
 
 class Server:
     def __init__(
-        self, name: str, port: int, health: str, arguments: Sequence[str], environment: Mapping[str, str]
+        self, name: str, port: int, health: str, arguments: Sequence[str], environment: Mapping[str, str], folder: Path
     ) -> None:
         self.name, self.url = name, f"http://127.0.0.1:{port}"
         self._port, self._health = port, health
-        self.child = start_module(arguments, environment, cwd=home_folder(name.lower()))
+        self.child = start_module(arguments, environment, cwd=folder)
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _STARTUP_SECONDS
@@ -59,7 +60,8 @@ def start_module(arguments: Sequence[str], environment: Mapping[str, str], grace
 
 def start_prefect(port: int | None = None) -> Server:
     """With a port, a full server with its UI and scheduler. Without, a lean one for a single command."""
-    environment = addresses.prefect_server_environment()
+    folder = home_folder("prefect") if port else folder_with_room("prefect")
+    environment = addresses.prefect_server_environment(folder)
     if port is None:
         port = free_port()
         environment |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
@@ -75,8 +77,8 @@ def start_prefect(port: int | None = None) -> Server:
         str(port),
     ]
     arguments += ["--log-level", "warning", "--lifespan", "on", "--timeout-graceful-shutdown", "2"]
-    with FileLock(home_folder("prefect") / "start.lock"):  # Two first starts would both create the tables.
-        server = Server("Prefect", port, "/api/health", arguments, environment)
+    with FileLock(folder / "start.lock"):  # Two first starts would both create the tables.
+        server = Server("Prefect", port, "/api/health", arguments, environment, folder)
         server.wait_until_ready()
     return server
 
@@ -97,4 +99,11 @@ def start_mlflow(port: int) -> Server:
     ]
     arguments += ["--backend-store-uri", addresses.embedded_mlflow_uri()]
     arguments += ["--default-artifact-root", str(home_folder("mlflow/artifacts"))]
-    return Server("MLflow", port, "/health", arguments, environment | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
+    return Server(
+        "MLflow",
+        port,
+        "/health",
+        arguments,
+        environment | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+        home_folder("mlflow"),
+    )

@@ -1,14 +1,15 @@
 """Whether a reference that names nothing is waiting for a checkpoint, or is a mistake."""
 
 import fnmatch
+import glob
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from keepbest.store.aliases import Alias, aliases_of
 from keepbest.store.copies import refuse_half_copied
+from keepbest.store.finding import Survey, experiments, is_pattern, survey
 from keepbest.store.location import Location
 from keepbest.store.references import Address, Reference
-from keepbest.store.runs import StoredRun, experiments, is_pattern, read_runs
 
 
 def why_not_just_early(reference: Reference | Address, storage: Location, own_experiment: str) -> str | None:
@@ -16,7 +17,9 @@ def why_not_just_early(reference: Reference | Address, storage: Location, own_ex
     if isinstance(reference, Address):
         folder = reference.run
         if folder.parent.name != "runs":
-            return _doubt_about_runs(read_runs([folder]), Reference("", step=reference.step), [folder])
+            return _doubt_about_runs(
+                survey(folder.parent, glob.escape(folder.name)), Reference("", step=reference.step)
+            )
         storage, experiment = folder.parent.parent.parent, folder.parent.parent.name
         reference = Reference(experiment, folder.name, "step", step=reference.step)
     parent = storage / reference.experiment / "runs"
@@ -29,9 +32,8 @@ def why_not_just_early(reference: Reference | Address, storage: Location, own_ex
             return None  # Every challenger so far was rejected.
         known = [alias.name for alias in aliases_of(storage, reference.experiment)]
         return _misspelt(reference.alias, [*known, "best", "latest", "champion"], "selector")
-    folders = [parent / name for name in names if fnmatch.fnmatchcase(name, reference.runs)]
-    if folders:
-        return _doubt_about_runs(read_runs(folders), reference, folders)
+    if any(fnmatch.fnmatchcase(name, reference.runs) for name in names):
+        return _doubt_about_runs(survey(parent, reference.runs), reference)
     if is_pattern(reference.runs):
         start = re.split(r"[*?\[]", reference.runs)[0]
         starts = (name[: len(start) + more] for name in names for more in (0, 1, -1))
@@ -39,9 +41,12 @@ def why_not_just_early(reference: Reference | Address, storage: Location, own_ex
     return _misspelt(reference.runs, names, "run")
 
 
-def _doubt_about_runs(runs: Sequence[StoredRun], reference: Reference, folders: Sequence[Location]) -> str | None:
-    for folder in set(folders) - {run.folder for run in runs}:
+def _doubt_about_runs(there: Survey, reference: Reference) -> str | None:
+    for folder in there.vacant:
         refuse_half_copied(folder, None)
+    if there.unreadable:
+        return there.notes[0]
+    runs = there.runs
     for run in runs:
         if run.state.damaged:
             return f"{run} has damaged checkpoints."

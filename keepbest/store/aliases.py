@@ -7,11 +7,11 @@ import time
 import uuid
 from typing import Any, Literal
 
-from keepbest.errors import InputError, KeepbestError, did_you_mean, listing
+from keepbest.errors import InputError, InvalidFileError, KeepbestError, did_you_mean, listing
 from keepbest.store import pins
 from keepbest.store.documents import Record, RelativePath
 from keepbest.store.evaluations import Interval
-from keepbest.store.journal import Journal
+from keepbest.store.journal import Entry, Journal
 from keepbest.store.location import Location
 from keepbest.store.names import check_name
 from keepbest.store.records import FlowRun, Saved
@@ -31,6 +31,15 @@ class Holder(Record):
         return f"{self.run}@step={self.checkpoint.step}"
 
 
+class Charge(Record):
+    """A decision's part of the budget for false promotions on one set of examples."""
+
+    examples: str  # Their fingerprint.
+    question: str  # Asking the same one again costs nothing, since it has the same answer.
+    decisions: int  # It takes one part in this many.
+    left: int  # How many more such parts there are.
+
+
 class Verdict(Record):
     promoted: bool
     reason: str
@@ -38,6 +47,10 @@ class Verdict(Record):
     difference: float | None = None  # The challenger's score less the champion's.
     interval: Interval | None = None
     code: str | None = None  # Which code gave the champion the score that decided: "current" or "stored".
+    reading: Literal["better", "worse", "cannot tell"] | None = None  # Of a comparison with a champion.
+    examples_needed: int | None = None  # To tell, if the difference is as it seems.
+    worse_slices: tuple[str, ...] = ()  # As key=value.
+    charge: Charge | None = None
 
 
 class Decision(Record):
@@ -53,17 +66,25 @@ class Decision(Record):
         facts = {"action": self.action, "time": self.time, "candidate": str(self.candidate), "user": self.user}
         difference = self.verdict.difference
         finite = {"difference": difference if difference is not None and math.isfinite(difference) else None}
-        return self.verdict.model_dump(mode="json") | finite | facts
+        charge = self.verdict.charge
+        budget = {"budget": charge and {"decisions": charge.decisions, "left": charge.left}}
+        return self.verdict.model_dump(mode="json", exclude={"charge"}) | finite | facts | budget
 
 
 class AliasState(Record):
     holders: tuple[Holder, ...] = ()  # The last is the present one.
     rolled_back: tuple[str, ...] = ()  # Ids that only force can promote again.
     decision: Decision | None = None
+    charged: dict[str, dict[str, int]] = {}  # Each `Charge`'s decisions, by its examples and its question.
 
     @property
     def current(self) -> Holder | None:
         return self.holders[-1] if self.holders else None
+
+
+class _AliasJournal(Journal[AliasState]):
+    def _as_stored(self, entry: Entry[AliasState], head: Entry[AliasState] | None) -> Entry[AliasState]:
+        return entry.but(format=2) if entry.state.charged else entry  # Format 1's writer would forget the budget.
 
 
 class AliasMovedError(KeepbestError):
@@ -78,7 +99,7 @@ class Alias:
                 "best, latest and v1, v2... are reserved."
             )
         self.storage, self.experiment, self.name = storage, check_name(experiment, "an experiment"), name
-        self._journal = Journal(storage / experiment / "aliases" / name / "journal", AliasState)
+        self.journal = _AliasJournal(storage / experiment / "aliases" / name / "journal", AliasState)
 
     @classmethod
     def beside(cls, checkpoint: StoredCheckpoint, name: str) -> "Alias":
@@ -92,11 +113,14 @@ class Alias:
         return f"{self.experiment}@{self.name}"
 
     def state(self) -> AliasState:
-        entry = self._journal.newest()
+        try:
+            entry = self.journal.newest()
+        except InvalidFileError as error:
+            raise InvalidFileError(f"{error} To mend the alias: keepbest repair {self.experiment}") from None
         return entry.state if entry else AliasState()
 
     def history(self) -> list[Decision]:
-        return [entry.state.decision for entry in self._journal.since(0) if entry.state.decision]
+        return [entry.state.decision for entry in self.journal.entries() if entry.state.decision]
 
     def resolve(self) -> StoredCheckpoint:
         holder = self.state().current
@@ -125,7 +149,7 @@ class Alias:
         holder = Holder(run=candidate.run.name, checkpoint=candidate.saved)
         if verdict.promoted:  # Pinned first: an alias must never name what retention could remove.
             holder = holder.but(pin=f"alias:{self.name}:{uuid.uuid4().hex[:12]}")
-            pins.pin(candidate, str(holder.pin), until=None)
+            pins.pin([candidate], str(holder.pin), until=None)
         action = "reject" if not verdict.promoted else "force" if forced else "promote"
         decision = Decision.model_validate(
             dict(action=action, time=time.time(), candidate=holder, verdict=verdict, **facts)
@@ -159,10 +183,19 @@ class Alias:
             state = found or AliasState()
             if state.holders != seen.holders:
                 raise AliasMovedError(f"{self} has just moved to {state.current}.")
-            return AliasState(holders=holders, rolled_back=(*state.rolled_back, *rolled_back), decision=decision)
+            charged = state.charged
+            if charge := decision.verdict.charge:
+                if charged != seen.charged:
+                    raise AliasMovedError(f"Another decision has just used some of the budget of {self}.")
+                charged = charged | {
+                    charge.examples: charged.get(charge.examples, {}) | {charge.question: charge.decisions}
+                }
+            return AliasState(
+                holders=holders, rolled_back=(*state.rolled_back, *rolled_back), decision=decision, charged=charged
+            )
 
         # A fresh journal: one that remembers its own last entry would show `change` a stale state.
-        Journal(self._journal.folder, AliasState).append(decision.action, change)
+        _AliasJournal(self.journal.folder, AliasState).append(decision.action, change)
 
     def _unpin(self, holder: Holder) -> None:
         if holder.pin:

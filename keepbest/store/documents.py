@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar, Self
 import xxhash
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
-from keepbest.errors import InputError, StoreError
+from keepbest.errors import InputError, InvalidFileError, NewerFormatError
 from keepbest.store.backends.base import Chunks
 from keepbest.store.location import MAX_DOCUMENT_BYTES
 
-FORMAT = 1
+FORMAT = 2  # The newest. A file has the oldest format whose readers would get it right.
 
 
 class Record(BaseModel):
@@ -47,13 +47,15 @@ class Record(BaseModel):
             _refuse_newer_format(data, source)
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))[:120]
-            raise StoreError(f"{source} is not a valid keepbest file: {first['msg']} ({where}).") from None
+            raise InvalidFileError(
+                f"{source} is not a valid keepbest file: {first['msg']}{f' ({where})' * bool(where)}."
+            ) from None
 
 
 class Document(Record):
     """A record that is a file of its own."""
 
-    format: int = FORMAT
+    format: int = 1
 
     @classmethod
     def parse(cls, data: bytes, source: object) -> Self:
@@ -69,7 +71,9 @@ def _refuse_newer_format(data: bytes, source: object) -> None:
     except (ValueError, TypeError, KeyError, RecursionError):
         return
     if version > FORMAT:
-        raise InputError(f"{source} has format {version}, and this keepbest reads up to {FORMAT}. Upgrade keepbest.")
+        raise NewerFormatError(
+            f"{source} has format {version}, and this keepbest reads up to {FORMAT}. Upgrade keepbest."
+        )
 
 
 def storable(text: str) -> str:

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from keepbest.errors import AccessDeniedError, KeepbestError
-from keepbest.store.documents import Document, checksum
+from keepbest.store.documents import Document, Record, checksum
 from keepbest.store.location import Location
 from keepbest.store.manifest import File
 from keepbest.store.records import Code, FlowRun, Saved
@@ -16,6 +16,48 @@ from keepbest.system.home import home
 log = logging.getLogger(__name__)
 
 Interval = tuple[float, float]
+
+
+class SliceScores(Record):
+    examples: int
+    metrics: dict[str, float]
+    intervals: dict[str, Interval | None]
+    resamples: dict[str, list[float]] = {}
+
+    def to_json(self) -> dict[str, Any]:
+        intervals = {name: list(interval) if interval else None for name, interval in self.intervals.items()}
+        return {"examples": self.examples, "metrics": json_numbers(self.metrics), "intervals": intervals}
+
+
+class Preview(Record):
+    """A part of an example, as people would look at it."""
+
+    name: str = ""
+    text: str = ""
+    png: str | None = None  # Base 64.
+
+
+class Field(Record):
+    """How a recipe's own examples hold a value that JSON has as a number, a list or text."""
+
+    holder: Literal["tensor", "array", "plain"]
+    dtype: str | None = None
+
+
+class Serving(Record):
+    """What `predict_step` was found to need. The one field of a tuple or of a bare value is named ""."""
+
+    form: Literal["tuple", "bare", "dict"]
+    fields: dict[str, Field]
+
+
+class Inputs(Document):
+    """Of a few examples."""
+
+    previews: dict[str, list[Preview]] = {}  # By id.
+    serving: Serving | None = None
+    example: dict[str, Any] = {}  # One input, by field.
+    answer: dict[str, Any] = {}  # What `predict_step` made of it, by key.
 
 
 class Evaluation(Document):
@@ -34,6 +76,9 @@ class Evaluation(Document):
     metrics: dict[str, float]
     intervals: dict[str, Interval | None]
     resamples: dict[str, list[float]] = {}  # Bootstrap values of the whole-split metrics, for paired comparisons.
+    sliced_by: tuple[str, ...] = ()  # As was asked. A champion's older code may not return them all.
+    slices: dict[str, dict[str, SliceScores]] = {}  # By key, and then by its value.
+    seconds: float = 0
     workers: list[dict[str, Any]]
     table: File | None = None
     flow_run: FlowRun | None = None
@@ -66,6 +111,10 @@ class StoredEvaluation:
             raise KeepbestError(f"{self.table_file} is damaged. Score the checkpoint again with --force.")
         return data
 
+    def read_inputs(self) -> Inputs:
+        data = (file := self.folder / "inputs.json").read_if_present()
+        return Inputs() if data is None else Inputs.parse(data, file)
+
     def to_json(self) -> dict[str, Any]:
         record = self.record
         return {
@@ -77,11 +126,16 @@ class StoredEvaluation:
             "data": record.data,
             "metrics": json_numbers(record.metrics),
             "intervals": {name: list(interval) if interval else None for name, interval in record.intervals.items()},
+            "slices": {
+                key: {label: one.to_json() for label, one in some.items()} for key, some in record.slices.items()
+            },
             "workers": record.workers,
         }
 
 
-def keep_evaluation(run: StoredRun, record: Evaluation, table: bytes | memoryview) -> StoredEvaluation:
+def keep_evaluation(
+    run: StoredRun, record: Evaluation, table: bytes | memoryview, inputs: Inputs | None = None
+) -> StoredEvaluation:
     """In the store; for someone who may only read that, in their home folder."""
     record = record.but(table=File(size=len(table), checksum=checksum([table])))
     data = record.readable_bytes("the evaluation, with its parameters and snapshot")
@@ -89,6 +143,8 @@ def keep_evaluation(run: StoredRun, record: Evaluation, table: bytes | memoryvie
     def write(root: Location) -> StoredEvaluation:
         stored = StoredEvaluation(run, root / record.checkpoint.id / record.id, record)
         stored.table_file.write([table])
+        if inputs is not None:
+            (stored.folder / "inputs.json").write([inputs.to_bytes()])
         (stored.folder / "evaluation.json").create(data)  # Last: this is what lists it.
         return stored
 

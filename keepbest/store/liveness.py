@@ -9,10 +9,14 @@ from pathlib import Path
 
 import psutil
 
+from keepbest.errors import InvalidFileError, MissingFileError
 from keepbest.store.documents import Document
 from keepbest.store.location import Location
 from keepbest.store.records import Owner
 from keepbest.system.home import seconds_setting
+
+#: The tokens of this process's claims. One that is not here has ended, even if the store could not be told.
+held_here: set[str] = set()
 
 
 class Heartbeat(Document):
@@ -50,8 +54,9 @@ def beat(run: Location, token: str) -> None:
 
 def last_beat(run: Location, owner: Owner) -> Heartbeat:
     file = heartbeat_file(run, owner.token)
-    data = file.read_if_present()  # Empty after a power cut, since heartbeats are not synced.
-    return Heartbeat.parse(data, file) if data else Heartbeat(time=owner.since, lease=lease_seconds())
+    with contextlib.suppress(MissingFileError, InvalidFileError):  # After a power cut, since heartbeats are not synced.
+        return Heartbeat.parse(file.read(), file)
+    return Heartbeat(time=owner.since, lease=lease_seconds())
 
 
 def is_here(owner: Owner) -> bool:
@@ -59,10 +64,22 @@ def is_here(owner: Owner) -> bool:
 
 
 def is_alive(run: Location, owner: Owner) -> bool:
-    if is_here(owner) and not process_exists(owner):
+    if has_ended_here(owner):
         return False
-    heartbeat = last_beat(run, owner)
-    return time.time() < heartbeat.time + heartbeat.lease
+    heartbeat, now = last_beat(run, owner), time.time()
+    written = heartbeat.time if heartbeat.time <= now else min(heartbeat.time, last_written(run))  # A fast clock.
+    return now < written + heartbeat.lease
+
+
+def has_ended_here(owner: Owner) -> bool:
+    given_up = owner.pid == os.getpid() and owner.token not in held_here
+    return is_here(owner) and (given_up or not process_exists(owner))
+
+
+def last_written(run: Location) -> float:
+    """When its owner last wrote a heartbeat, or else anyone an entry, by the store's own clock."""
+    files = (run / "heartbeats").files() or (run / "journal").files()
+    return max((file.modified for file in files), default=0)
 
 
 def process_exists(owner: Owner) -> bool:

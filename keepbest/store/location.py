@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import fsspec
 
 from keepbest.errors import AccessDeniedError, InputError, MissingFileError, StoreError
-from keepbest.store.backends.base import WRITABLE, Backend, Chunks
+from keepbest.store.backends.base import WRITABLE, Backend, Chunks, Listed
 from keepbest.store.backends.local import LocalBackend
 from keepbest.system.home import default_storage
 from keepbest.system.variables import expand_variables
@@ -134,17 +134,18 @@ class Location:
         with self._using("read") as backend:
             return backend.open(self.uri)
 
-    def names(self) -> list[str]:
+    def names(self, *, hidden: bool = False) -> list[str]:
+        """Those that start with a dot, or the others."""
         with self._using("list") as backend:
-            return backend.names(self.uri)
+            return [name for name in backend.names(self.uri) if name.startswith(".") == hidden]
 
-    def first_names(self, pattern: str = "(?s).+") -> list[str]:
+    def first_names(self, pattern: str = "(?s)[^.].*") -> list[str]:
         with self._using("list") as backend:
             return backend.first_names(self.uri, pattern)
 
     def folders(self) -> list[str]:
         with self._using("list") as backend:
-            return backend.folders(self.uri)
+            return [name for name in backend.folders(self.uri) if not name.startswith(".")]
 
     def absent_folders(self) -> list["Location"]:
         """Those that writing a file in this folder would make, innermost first."""
@@ -152,8 +153,23 @@ class Location:
         return [Location(place) for place in places if not os.path.exists(place)]
 
     def walk(self) -> list[str]:
+        return [file.path for file in self.files()]
+
+    def files(self) -> list[Listed]:
         with self._using("list") as backend:
-            return backend.walk(self.uri)
+            return backend.files(self.uri)
+
+    def unfinished_uploads(self) -> list[Listed]:
+        with self._using("list the uploads to") as backend:
+            return backend.unfinished_uploads(self.uri)
+
+    def abort_upload(self, upload: str) -> None:
+        with self._using("abort an upload to") as backend:
+            backend.abort_upload(self.uri, upload)
+
+    def link_as(self, name: "Location") -> None:
+        with self._using("write") as backend:
+            backend.link(self.uri, name.uri)
 
     def write(self, chunks: Chunks) -> None:
         with self._using("write") as backend:

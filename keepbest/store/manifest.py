@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import NonNegativeInt
 
 from keepbest.store.documents import Document, Record, RelativePath
+from keepbest.store.records import Saved
 
 Kind = Literal["module", "optimizer", "scheduler", "state", "files", "loop"]
 
@@ -12,6 +13,7 @@ Kind = Literal["module", "optimizer", "scheduler", "state", "files", "loop"]
 class File(Record):
     size: NonNegativeInt
     checksum: str
+    pooled: bool = False  # If the run's folder lacks it, it has the same path in the experiment's.
 
 
 class Item(Record):
@@ -49,6 +51,11 @@ class Manifest(Document):
     @property
     def files(self) -> dict[str, File]:
         return {path: file for item in self.items.values() for path, file in item.files.items()}
+
+    def as_saved(self, checksum: str, path: str) -> Saved:
+        size = sum(file.size for file in self.files.values())
+        facts = self.model_dump(include={"step", "epoch", "time", "metrics", "data"})
+        return Saved(id=checksum, manifest=path, size=size, **facts)
 
 
 class Slice(Record):

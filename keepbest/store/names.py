@@ -12,6 +12,10 @@ _CHECKPOINT_FILES = (
     re.compile(rf"checkpoints/step-\d{{8,}}/{_TAGGED}\.(?:index\.json|json|{_TENSORS})"),
     re.compile(rf"shared/{_TAGGED}\.s\d+\.{_TENSORS}"),
 )
+_OTHER_FILES = re.compile(
+    r"journal/\d{10}\.json|starts/[0-9a-f]{16}\.json|heartbeats/[0-9a-f]{16}\.(json|stop)|curves/a\d+-\d+\.json"
+    r"|code/[0-9a-f]{16}/.+|evaluations/[0-9a-f]{32}/[\w-]+/((evaluation|inputs)\.json|examples\.parquet|report\.html)"
+)
 
 
 def check_name(name: str, kind: str) -> str:
@@ -52,3 +56,16 @@ def attempt_of(path: str) -> int:
     """0 for a file that is no checkpoint's."""
     author = author_of(path)
     return author[0] if author else 0
+
+
+def is_temporary(path: str) -> bool:
+    return bool(re.search(r"(^|/)\.([0-9a-f]{32}\.tmp|probe-[0-9a-f]{32}(/now)?)$", path))
+
+
+def is_of_a_run(path: str) -> bool:
+    """Whether keepbest gives a file this path in a run's folder. All others there are somebody's own."""
+    return bool(_OTHER_FILES.fullmatch(path) or author_of(path)) or is_temporary(path)
+
+
+def is_manifest(path: str) -> bool:
+    return bool(re.search(r"/manifest\.[\w-]+\.json$", path) and author_of(path))

@@ -14,11 +14,13 @@ from keepbest.errors import AccessDeniedError, InputError, KeepbestError, StoreE
 from keepbest.store import liveness
 from keepbest.store.copies import refuse_half_copied
 from keepbest.store.documents import storable
+from keepbest.store.erasing import erase
 from keepbest.store.location import Location
 from keepbest.store.manifest import Manifest
 from keepbest.store.pruning import Pruner
 from keepbest.store.records import Mode, Outcome, RunState, Start
-from keepbest.store.runs import StoredRun, read_run, run_journal, start_file
+from keepbest.store.run_journal import RunJournal
+from keepbest.store.runs import StoredRun, read_run, start_file
 from keepbest.store.writer import owned
 
 log = logging.getLogger(__name__)
@@ -64,24 +66,27 @@ def check_reachable(folder: Location, token: str, rank: int) -> None:
 
 def wait_until_free(folder: Location) -> StoredRun | None:
     """The run, once nobody writes to it. Refuses if its owner lives; outwaits one that died or is stopping."""
-    deadline = time.monotonic() + 2 * liveness.lease_seconds()
-    first_beat = None
+    began, first_beat = time.monotonic(), None
     while True:
-        run = read_run(folder)
+        if (run := read_run(folder)) is None:
+            erase(folder)
         if run is None or run.state.status != "running" or not liveness.is_alive(folder, run.state.owner):
-            refuse_half_copied(folder, run.state if run else None)
-            return run
-        owner = run.state.owner
+            break
+        owner, waited = run.state.owner, time.monotonic() - began
         beat = liveness.last_beat(folder, owner)
+        if beat == first_beat and waited > beat.lease:  # Whatever the clocks say.
+            break
         stopping = liveness.stop_file(folder, owner.token).read_if_present() is not None
         # On another machine, only a heartbeat that moves tells a live owner from one that has just died.
         proven = liveness.is_here(owner) or (first_beat is not None and beat != first_beat)
-        if (proven and not stopping) or time.monotonic() > deadline:
+        if (proven and not stopping) or waited > 2 * liveness.lease_seconds():
             raise _busy(run.state)
         if first_beat is None:
             log.info("Waiting to see whether process %d on %s still writes to %s.", owner.pid, owner.host, run)
             first_beat = beat
         time.sleep(0.25)
+    refuse_half_copied(folder, run.state if run else None)
+    return run
 
 
 class Claim:
@@ -104,7 +109,7 @@ class Claim:
         `more` are further fields of the run's state.
         """
         self.folder = folder
-        self._journal = run_journal(folder)
+        self._journal = RunJournal(folder)
         self._previous: RunState | None = None
         owner = liveness.this_process()
         self.token = owner.token
@@ -114,6 +119,8 @@ class Claim:
 
         def claim(state: RunState | None) -> RunState:
             self._previous = state
+            if (previous and state is None) or (state and state.status == "removed"):
+                raise InputError(f"The run at {folder} has just been removed. Start again to make a new one.")
             if state is None:
                 names: dict[str, Any] = {"experiment": folder.parent.parent.name, "run": folder.name}
                 return RunState(id=uuid.uuid4().hex, created=time.time(), status="running", **names, **facts)
@@ -123,17 +130,23 @@ class Claim:
 
         # Every manifest holds the parameters too, and has the lowest limit.
         Manifest(step=0, attempt=0, time=0, items={}, params=params).readable_bytes("the run's params")
-        contents = {**(files or {}), record: start.readable_bytes("the run's config and snapshot")}
+        contents = {
+            **(files or {}),
+            record: start.but(metric=metric, mode=mode).readable_bytes("the run's config and snapshot"),
+        }
         homes = {(folder / path).parent for path in (*contents, "journal/", "heartbeats/")}
         self._new_folders = {absent for home in homes for absent in home.absent_folders()}
         missing = [path for path in contents if not (folder / path).exists()]
         self._new_files = [path for path in missing if (folder / path).create(contents[path])]
         liveness.beat(folder, self.token)
+        liveness.held_here.add(self.token)
         try:
             self.state = self._journal.append("claim", claim)
-        except InputError:  # The code stays: the winner may have found its own copy already there.
-            (folder / record).delete()
-            liveness.heartbeat_file(folder, self.token).delete()
+        except BaseException as error:
+            liveness.held_here.discard(self.token)
+            if isinstance(error, InputError):  # The code stays: the winner may have found its own copy already there.
+                (folder / record).delete()
+                liveness.heartbeat_file(folder, self.token).delete()
             raise
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, name="keepbest-heartbeat", daemon=True)
@@ -150,18 +163,21 @@ class Claim:
             )
         finally:
             self._release()
-        Pruner(self.folder).sweep(self.state, through_attempt=self.state.attempt)
+        pruner = Pruner(self.folder)
+        pruner.sweep(self.state, through_attempt=self.state.attempt)
+        pruner.give_back(self.state)
         return StoredRun(self.folder, self.state)
 
-    def give_up(self, outcome: Outcome, message: str, *, extending: bool = True) -> None:
+    def give_up(self, outcome: Outcome, message: str, *, extending: bool = True, is_news: bool = False) -> None:
         """End a claim whose work did not complete.
 
         If no attempt began, the run is left as it was found. So is a finished one to which `extending` added nothing.
+        A failure that `is_news` is recorded even before an attempt, in a run that has nothing else to show.
         """
         try:
             run = read_run(self.folder)
             state, previous = owned(run.state if run else None, self.folder, self.token), self._previous
-            began = state.attempt != self.state.attempt
+            began = state.attempt != self.state.attempt or (is_news and not state.kept)
             if previous and (not began or (extending and previous.status == "finished")) and self._withdraw(previous):
                 return
             if began:
@@ -183,7 +199,16 @@ class Claim:
             if not {saved.id for saved in state.kept} <= {saved.id for saved in previous.kept}:
                 raise _CommittedError
             failed = (new.but(from_step=None, withdrawn=True) for new in state.attempts[len(previous.attempts) :])
-            return previous.but(pins=state.pins, attempts=(*previous.attempts, *failed))
+            still = {saved.id for saved in state.kept}
+            return previous.but(
+                attempts=(*previous.attempts, *failed),
+                checkpoints=tuple(saved for saved in previous.checkpoints if saved.id in still),
+                damaged=tuple(mark for mark in previous.damaged if mark.checkpoint.id in still),
+                **{
+                    field: getattr(state, field)
+                    for field in ("pins", "borrowed", "tags", "note", "trial", "removed_step")
+                },
+            )
 
         try:
             state = self._journal.append("withdraw", change)
@@ -203,6 +228,7 @@ class Claim:
 
     def _release(self) -> None:
         self._released.set()
+        liveness.held_here.discard(self.token)
         self._heart.join()
         with contextlib.suppress(KeepbestError):
             liveness.heartbeat_file(self.folder, self.token).delete()

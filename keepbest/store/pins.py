@@ -5,12 +5,13 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from keepbest.errors import AccessDeniedError, KeepbestError, StoreError
 from keepbest.store.location import Location
 from keepbest.store.records import Pin, RunState
-from keepbest.store.runs import StoredCheckpoint, run_journal
+from keepbest.store.run_journal import RunJournal
+from keepbest.store.runs import StoredCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -21,16 +22,18 @@ class AlreadyPrunedError(KeepbestError):
     """The checkpoint was retired between being resolved and being pinned."""
 
 
-def pin(checkpoint: StoredCheckpoint, holder: str, until: float | None) -> None:
-    """Add or renew a pin. The journal orders it against pruning: one of the two comes first."""
-    new = Pin(checkpoint=checkpoint.saved.id, holder=holder, until=until)
+def pin(checkpoints: Sequence[StoredCheckpoint], holder: str, until: float | None) -> None:
+    """Add or renew pins in one run. The journal orders them against pruning: one of the two comes first."""
+    new = [Pin(checkpoint=one.saved.id, holder=holder, until=until, since=time.time()) for one in checkpoints]
 
     def change(state: RunState | None) -> RunState:
-        if state is None or all(saved.id != new.checkpoint for saved in state.kept):
-            raise AlreadyPrunedError(f"{checkpoint} has just been pruned by its run. Resolve the reference again.")
-        return state.but(pins=(*_others(state, holder), new))
+        kept = {saved.id for saved in state.kept} if state else set()
+        for gone in (one for one in checkpoints if one.saved.id not in kept):
+            raise AlreadyPrunedError(f"{gone} has just been pruned by its run. Resolve the reference again.")
+        assert state is not None
+        return state.but(pins=(*_others(state, holder), *new))
 
-    run_journal(checkpoint.run.folder).append("pin", change)
+    RunJournal(checkpoints[0].run.folder).append("pin", change)
 
 
 def unpin(run: Location, holder: str) -> None:
@@ -39,23 +42,32 @@ def unpin(run: Location, holder: str) -> None:
             raise StoreError(f"The run at {run} no longer exists, or has dropped the pin.")
         return state.but(pins=_others(state, holder))
 
-    run_journal(run).append("unpin", change)
+    RunJournal(run).append("unpin", change)
 
 
 @contextlib.contextmanager
-def pinned(checkpoint: StoredCheckpoint) -> Iterator[None]:
-    """Hold a reader's pin, which expires if this process dies. Who may only read goes on without one."""
+def pinned(*checkpoints: StoredCheckpoint) -> Iterator[None]:
+    """Hold a reader's pins, which expire if this process dies. Who may only read goes on without them."""
+    with contextlib.ExitStack() as stack:
+        for folder in dict.fromkeys(one.run.folder for one in checkpoints):
+            stack.enter_context(_pinned_in_one_run([one for one in checkpoints if one.run.folder == folder]))
+        yield
+
+
+@contextlib.contextmanager
+def _pinned_in_one_run(checkpoints: Sequence[StoredCheckpoint]) -> Iterator[None]:
+    checkpoint = checkpoints[0]
     holder = f"reader:{uuid.uuid4().hex[:12]}"
     done = threading.Event()
 
     def renew() -> None:
         while not done.wait(READER_PIN_SECONDS / 3):
             with contextlib.suppress(KeepbestError):
-                pin(checkpoint, holder, time.time() + READER_PIN_SECONDS)
+                pin(checkpoints, holder, time.time() + READER_PIN_SECONDS)
 
     renewer: threading.Thread | None = threading.Thread(target=renew, name="keepbest-pin", daemon=True)
     try:
-        pin(checkpoint, holder, time.time() + READER_PIN_SECONDS)
+        pin(checkpoints, holder, time.time() + READER_PIN_SECONDS)
     except AccessDeniedError:
         renewer = None
         if checkpoint.run.state.status == "running":

@@ -9,10 +9,12 @@ same goes for the writer of a run that was deleted, and whose name another has t
 import logging
 from collections.abc import Iterable
 
-from keepbest.errors import DamagedCheckpointError, KeepbestError
+from keepbest.errors import DamagedCheckpointError, KeepbestError, SupersededError
 from keepbest.store.location import Location
 from keepbest.store.names import attempt_of, author_of, step_folder
+from keepbest.store.pool import Pool
 from keepbest.store.records import RunState, Saved
+from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import StoredCheckpoint, StoredRun
 
 log = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ class Pruner:
     def delete_retired(self, retired: Iterable[Saved], state: RunState) -> None:
         try:
             for saved in retired:
-                self._delete_unless_needed(self._files_of(saved, state), state)
+                self.delete(self.unneeded(self._files_of(saved, state), state))
                 self._files.pop(saved.id, None)
         except KeepbestError as error:
             self._warn(error)
@@ -41,8 +43,27 @@ class Pruner:
         """Clear what attempts that can no longer commit have left behind."""
         try:
             paths = [f"{top}/{path}" for top in ("checkpoints", "shared") for path in (self._folder / top).walk()]
-            authors = {(past.number, past.mark) for past in state.attempts if past.number <= through_attempt}
-            self._delete_unless_needed({path for path in paths if author_of(path) in authors}, state)
+            self.delete(self.leftovers(paths, state, through_attempt))
+        except KeepbestError as error:
+            self._warn(error)
+
+    def leftovers(self, paths: Iterable[str], state: RunState, through_attempt: int) -> set[str]:
+        authors = {(past.number, past.mark) for past in state.attempts if past.number <= through_attempt}
+        linked = set(state.borrowed if through_attempt == state.attempt else ())
+        return self.unneeded({path for path in paths if author_of(path) in authors or path in linked}, state)
+
+    def give_back(self, state: RunState) -> None:
+        """Of a run that has ended: leave the pool's files that none of its checkpoints uses."""
+
+        def change(found: RunState | None) -> RunState:
+            if found is None or (found.owner, found.status) != (state.owner, state.status):
+                raise SupersededError("The run has been taken up again.")
+            return found.but(borrowed=tuple(path for path in found.borrowed if path not in unused))
+
+        try:
+            if unused := self.unneeded(set(state.borrowed), state):
+                RunJournal(self._folder).append("give back", change)
+                Pool.of_run(self._folder).release(unused)
         except KeepbestError as error:
             self._warn(error)
 
@@ -52,14 +73,18 @@ class Pruner:
         for folder in {path.rpartition("/")[0] for path in paths}:
             (self._folder / folder).remove_if_empty()
 
-    def _delete_unless_needed(self, candidates: set[str], state: RunState) -> None:
+    def unneeded(self, paths: set[str], state: RunState) -> set[str]:
+        candidates = set(paths)
         for saved in state.kept:
+            if not candidates:
+                break
             try:
-                candidates = candidates - self._files_of(saved, state)
+                candidates.difference_update(self._files_of(saved, state))
             except DamagedCheckpointError:  # With its manifest unreadable, spare all that it could refer to.
-                places, attempt = (step_folder(saved.step), "shared/"), attempt_of(saved.manifest)
-                candidates = {p for p in candidates if not p.startswith(places) or attempt_of(p) > attempt}
-        self.delete(candidates)
+                folder, attempt = step_folder(saved.step), attempt_of(saved.manifest)
+                could = {p for p in candidates if p.startswith((folder, "shared/")) and attempt_of(p) <= attempt}
+                candidates -= could | set(state.borrowed)
+        return candidates
 
     def _files_of(self, saved: Saved, state: RunState) -> set[str]:
         if saved.id not in self._files:

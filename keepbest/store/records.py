@@ -41,6 +41,7 @@ class Pin(Record):
     checkpoint: str
     holder: str
     until: float | None  # An alias's pin has no end.
+    since: float = 0
 
 
 class Owner(Record):
@@ -59,7 +60,7 @@ class Attempt(Record):
     from_step: int | None = None  # None until it has restored.
     workers: int = 1
     mark: str | None = None  # Random. In its files' names, it sets them apart from any other run's in this folder.
-    withdrawn: bool = False  # It failed to extend a finished run, and nothing that it logged counts.
+    withdrawn: bool = False  # Nothing that it logged counts: it failed to extend a run, or only fences a lost one.
 
 
 class DataSample(Record):
@@ -99,12 +100,35 @@ class Change(Record):
     training_data: DataSample | None = None
 
 
+class Rung(Record):
+    """Where halving paused a trial, and its best score up to there."""
+
+    step: int
+    score: float
+
+
+class Trial(Record):
+    """A run's place in a sweep."""
+
+    sweep: str
+    number: int
+    values: dict[str, Any]
+    design: dict[str, Any]  # The config's `sweep` block.
+    rungs: tuple[Rung, ...] = ()
+    is_hopeless: bool = False  # It failed by itself, and would again.
+
+
+class Ingredient(Link):
+    run: str  # As experiment/run.
+    step: int
+
+
 class RunState(Record):
     id: str
     experiment: str
     run: str
     created: float
-    status: Literal["running"] | Outcome
+    status: Literal["running", "removed"] | Outcome  # Removed: its files are still being deleted.
     message: str = ""
     ended: float | None = None
     owner: Owner
@@ -115,12 +139,18 @@ class RunState(Record):
     total_steps: int | None = None
     training_data: DataSample | None = None
     fork: Fork | None = None
+    trial: Trial | None = None
+    ingredients: tuple[Ingredient, ...] = ()  # Of an average.
     changes: tuple[Change, ...] = ()
     attempts: tuple[Attempt, ...] = ()
     checkpoints: tuple[Saved, ...] = ()
     damaged: tuple[Damaged, ...] = ()
     pruned: tuple[Extreme, ...] = ()
+    removed_step: int = -1  # The highest that was unlisted by hand. Its plain URI, and those below, stay taken.
     pins: tuple[Pin, ...] = ()
+    borrowed: tuple[RelativePath, ...] = ()  # The files of the experiment's pool that it may refer to.
+    tags: dict[str, str] = {}
+    note: str = ""
     seconds: dict[str, float] = {}  # Where the last attempt's time went.
 
     @property
@@ -156,6 +186,14 @@ class Code(Record):
         return f"{self.root}/{self.file}:{self.name}" if self.root else f"{self.module}:{self.name}"
 
 
+def opened_path(path: str, checksum: str) -> str:
+    return f"code/{checksum[:16]}/{path}"
+
+
+def stored_path(code: Code, path: str) -> str:
+    return f"code/{code.digest[:16]}/{path}"
+
+
 class FlowRun(Record):
     id: str
     name: str
@@ -175,7 +213,10 @@ class Start(Document):
     packages: dict[str, str] = {}
     user: str | None = None
     flow_run: FlowRun | None = None
+    metric: str | None = None  # With `mode`, a copy of the state's, from which a lost journal is rebuilt.
+    mode: Mode | None = None
     heeds_quota: bool = False  # Whether its threads were counted from a container's CPU quota.
+    fetches_quickly: bool = False  # Through `__getitems__`, and seeding only the generators that are drawn from.
 
     @property
     def recipe(self) -> Code | None:

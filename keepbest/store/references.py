@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Literal, cast
 
 from keepbest.errors import InputError
+from keepbest.store.finding import is_pattern
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.names import check_name
 from keepbest.store.records import Mode
-from keepbest.store.runs import is_pattern
 
 _FORMS = (
     "Write EXPERIMENT@best, EXPERIMENT/RUN@latest, EXPERIMENT/RUN@step=N, "
@@ -68,4 +68,6 @@ def parse_reference(text: str, base: Path | None = None) -> Reference | Address:
         return Reference(experiment, runs, "step", step=int(found[1]), id_prefix=found[2])
     if not slash and re.fullmatch(r"[A-Za-z][\w-]*", selector):
         return Reference(experiment, kind="alias", alias=selector)
+    if selector == "all" or selector.startswith("top="):
+        raise InputError(f'"{text[:300]}" names several checkpoints, which only evaluate and average take. {_FORMS}')
     raise InputError(f'"{text[:300]}" is not a reference. {_FORMS}')

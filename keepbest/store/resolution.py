@@ -2,18 +2,21 @@
 
 import os
 import socket
+from collections.abc import Sequence
 
 from keepbest.errors import InputError, KeepbestError, listing
 from keepbest.store.aliases import Alias
-from keepbest.store.location import open_storage
+from keepbest.store.finding import look_for_runs
+from keepbest.store.location import Location, open_storage
 from keepbest.store.mending import is_mended, mended
-from keepbest.store.records import Link, Saved
+from keepbest.store.records import Link, Mode, Saved
 from keepbest.store.references import Address, parse_reference
-from keepbest.store.runs import StoredCheckpoint, StoredRun, find_runs, read_run
-from keepbest.store.selection import Choice, choose_best
+from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run, repair_advice
+from keepbest.store.selection import Choice, choose_best, rank_runs
 
 
-def resolve(text: str, storage: str | os.PathLike[str] | None = None) -> Choice:
+def resolve(text: str, storage: str | os.PathLike[str] | None = None, *, as_listed: bool = False) -> Choice:
+    """`@best` passes over a checkpoint that was deleted by hand, unless it is wanted `as_listed` in the journal."""
     reference = parse_reference(text)
     if isinstance(reference, Address):
         run = read_run(reference.run)
@@ -27,16 +30,62 @@ def resolve(text: str, storage: str | os.PathLike[str] | None = None) -> Choice:
     root = open_storage(storage)
     if reference.alias is not None:
         return Choice(Alias(root, reference.experiment, reference.alias).resolve())
-    runs = [mended(run) for run in find_runs(root, reference.experiment, reference.runs)]
+    found = look_for_runs(root, reference.experiment, reference.runs)
+    runs, notes = [mended(run) for run in found.runs], found.notes
     scope = reference.experiment if reference.runs == "*" else f"{reference.experiment}/{reference.runs}"
     if reference.step is not None:
         return Choice(_at_step(runs[0], reference.step, reference.id_prefix))
     if reference.kind == "best":
-        return choose_best(runs, scope, reference.metric, reference.mode)
+        if not as_listed:
+            runs, gone = without_deleted(runs, reference.metric, reference.mode)
+            notes += gone
+        try:
+            best = choose_best(runs, scope, reference.metric, reference.mode)
+        except InputError as error:
+            raise InputError(" ".join([str(error), *notes])) from None
+        return Choice(best.checkpoint, (*notes, *best.notes))
     latest = [checkpoint for run in runs if (checkpoint := run.latest)]
     if not latest:
         raise InputError(f'"{scope}" has no checkpoints yet. See "keepbest show {runs[-1]}".')
-    return Choice(max(latest, key=lambda checkpoint: checkpoint.saved.time))
+    return Choice(max(latest, key=lambda checkpoint: checkpoint.saved.time), tuple(notes))
+
+
+def without_deleted(
+    runs: Sequence[StoredRun], metric: str | None = None, mode: Mode | None = None, top: int = 1
+) -> tuple[list[StoredRun], list[str]]:
+    """The runs, less any checkpoint that would be among the best and whose manifest is gone; and a note of those."""
+    present, checked, gone = {run.folder: run for run in runs}, set[tuple[Location, str]](), list[StoredCheckpoint]()
+
+    def is_there(checkpoint: StoredCheckpoint) -> bool:
+        if (key := (checkpoint.run.folder, checkpoint.saved.id)) in checked or (
+            key[0] / checkpoint.saved.manifest
+        ).exists():
+            checked.add(key)
+        return key in checked
+
+    while ranking := rank_runs(list(present.values()), metric, mode):
+        lacking, whole = [], 0
+        for entry in ranking.entries:
+            whole += (found := is_there(entry))
+            lacking += [] if found else [entry.run.folder]
+            if whole == top:
+                break
+        if not lacking:
+            break
+        for folder in lacking:  # Read again, since it may have been pruned a moment ago for one that is better.
+            if (now := read_run(folder)) is None:
+                del present[folder]
+                continue
+            gone += (absent := [checkpoint for checkpoint in now.checkpoints if not is_there(checkpoint)])
+            ids = {checkpoint.saved.id for checkpoint in absent}
+            present[folder] = StoredRun(
+                folder, now.state.but(checkpoints=tuple(one for one in now.state.checkpoints if one.id not in ids))
+            )
+    if not gone:
+        return list(present.values()), []
+    is_one = len({checkpoint.run.folder for checkpoint in gone}) == 1
+    advice = repair_advice(gone[0].run.folder) if is_one else f"To mend them: keepbest repair {gone[0].run.experiment}"
+    return list(present.values()), [f"Left out, since their files were deleted: {listing(gone, 5)}. {advice}"]
 
 
 def follow(link: Link) -> StoredCheckpoint:

@@ -1,9 +1,9 @@
 """Reading runs and their checkpoints."""
 
-import fnmatch
+import contextlib
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from keepbest.errors import (
     DamagedCheckpointError,
     InputError,
+    InvalidFileError,
     KeepbestError,
     MissingFileError,
     did_you_mean,
@@ -19,23 +20,18 @@ from keepbest.errors import (
 from keepbest.store import liveness
 from keepbest.store.curves import Curves, read_history
 from keepbest.store.documents import checksum
-from keepbest.store.journal import Journal
 from keepbest.store.location import Location
 from keepbest.store.manifest import File, Index, Item, Manifest
 from keepbest.store.names import attempt_of, check_name, step_folder
 from keepbest.store.ranking import best_of_run
 from keepbest.store.records import Change, DataSample, RunState, Saved, Start
+from keepbest.store.run_journal import RunJournal
 
-CONCURRENT_REQUESTS = 32
 _ID_PREFIX = 8
 
 
 def run_folder(storage: Location, experiment: str, run: str) -> Location:
     return storage / check_name(experiment, "an experiment") / "runs" / check_name(run, "a run")
-
-
-def run_journal(folder: Location) -> Journal[RunState]:
-    return Journal(folder / "journal", RunState)
 
 
 def start_file(folder: Location, token: str) -> Location:
@@ -106,16 +102,26 @@ class StoredRun:
 
     @property
     def latest(self) -> "StoredCheckpoint | None":
-        return self.checkpoints[-1] if self.state.checkpoints else None
+        return StoredCheckpoint(self, self.state.checkpoints[-1]) if self.state.checkpoints else None
 
     def first_at(self, step: int) -> Saved | None:
         """The checkpoint that a step's plain URI names. A run from before `repeat` was recorded has the last."""
-        marked = (damaged.checkpoint for damaged in self.state.damaged)
-        found = [saved for saved in (*marked, *self.state.checkpoints) if saved.step == step and not saved.repeat]
-        return found[-1] if found else None
+        return self._first_saves.get(step)
 
-    def history(self) -> Curves:
-        return read_history(self.folder, self.state)
+    def newest_at(self, step: int) -> Saved | None:
+        return self._newest_saves.get(step)
+
+    @functools.cached_property
+    def _first_saves(self) -> dict[int, Saved]:
+        marked = (damaged.checkpoint for damaged in self.state.damaged)
+        return {saved.step: saved for saved in (*marked, *self.state.checkpoints) if not saved.repeat}
+
+    @functools.cached_property
+    def _newest_saves(self) -> dict[int, Saved]:
+        return {saved.step: saved for saved in self.state.checkpoints}
+
+    def history(self, wanted: Callable[[str], bool] = lambda name: True) -> Curves:
+        return read_history(self.folder, self.state, wanted)
 
     def to_json(self) -> dict[str, Any]:
         best, latest = self.best, self.latest
@@ -132,6 +138,9 @@ class StoredRun:
             "mode": self.state.mode,
             "best": best.to_json() if best else None,
             "latest": latest.to_json() if latest else None,
+            "ingredients": [found.model_dump(mode="json") for found in self.state.ingredients],
+            "tags": self.state.tags,
+            "note": self.state.note,
             "seconds": self.state.seconds,
             "attempts": [found.model_dump(include={"number", "from_step", "workers"}) for found in self.state.attempts],
             "fork": self.state.fork and self.state.fork.model_dump(mode="json"),
@@ -155,8 +164,8 @@ class StoredCheckpoint:
         return (self.run.folder / step_folder(self.saved.step)).uri + ("" if plain else self._suffix)
 
     def __str__(self) -> str:
-        newest = next((saved for saved in reversed(self.run.state.checkpoints) if saved.step == self.saved.step), None)
-        return f"{self.run}@step={self.saved.step}" + ("" if self._is(newest) else self._suffix)
+        plain = self._is(self.run.newest_at(self.saved.step))
+        return f"{self.run}@step={self.saved.step}" + ("" if plain else self._suffix)
 
     @property
     def later_changes(self) -> list[Change]:
@@ -183,7 +192,7 @@ class StoredCheckpoint:
         if data is None:
             raise self._absent(self.saved.manifest)
         if checksum([data]) != self.saved.id:
-            raise self._damaged(self.saved.manifest, "has the wrong checksum")
+            raise self._damaged(file, "has the wrong checksum")
         return Manifest.parse(data, file)
 
     def item(self, name: str) -> Item:
@@ -207,7 +216,7 @@ class StoredCheckpoint:
         except MissingFileError:
             raise self._absent(path) from None
         if checksum([data]) != self.file(path).checksum:
-            raise self._damaged(path, "has the wrong checksum")
+            raise self._damaged(self.run.folder / path, "has the wrong checksum")
         return Index.parse(data, self.run.folder / path)
 
     def file(self, path: str) -> File:
@@ -217,14 +226,17 @@ class StoredCheckpoint:
 
     def read_into(self, path: str, buffers: list[memoryview]) -> None:
         """Read a whole file into buffers that add up to its size, and check it."""
-        try:
-            whole = (self.run.folder / path).read_into(buffers)
-        except MissingFileError:
-            raise self._absent(path) from None
+        places = [self.run.folder, *([self.run.folder.parent.parent] if self.file(path).pooled else [])]
+        for place in places:
+            with contextlib.suppress(MissingFileError):
+                whole = (place / path).read_into(buffers)
+                break
+        else:
+            raise self._absent(path)
         if not whole:
-            raise self._damaged(path, f"is not {self.file(path).size} bytes long")
+            raise self._damaged(place / path, f"is not {self.file(path).size} bytes long")
         if checksum(buffers) != self.file(path).checksum:
-            raise self._damaged(path, "has the wrong checksum")
+            raise self._damaged(place / path, "has the wrong checksum")
 
     def verify(self) -> list[str]:
         """Check every file. Returns one sentence for each that is damaged."""
@@ -280,8 +292,8 @@ class StoredCheckpoint:
         """Also where there is no other to mistake it for."""
         return other is None or other.id == self.saved.id
 
-    def _damaged(self, path: str, how: str) -> DamagedCheckpointError:
-        return DamagedCheckpointError(f"{self} is damaged: {self.run.folder / path} {how}.")
+    def _damaged(self, file: Location, how: str) -> DamagedCheckpointError:
+        return DamagedCheckpointError(f"{self} is damaged: {file} {how}.")
 
     def _absent(self, path: str) -> KeepbestError:
         now = read_run(self.run.folder)
@@ -289,51 +301,27 @@ class StoredCheckpoint:
             return KeepbestError(f"{self} was deleted with its run, and another run has taken the name.")
         if now and all(saved.id != self.saved.id for saved in now.state.kept):
             return KeepbestError(
-                f"{self} was pruned by its run before it could be read. "
+                f"{self} was pruned by its run before it could be read, or was removed. "
                 "Resolve the reference again, or keep more checkpoints (checkpoint.keep_best, checkpoint.keep_last)."
             )
-        return self._damaged(path, "is missing")
+        if now is None:
+            return DamagedCheckpointError(f"{self} was removed with its run, so {self.run.folder / path} is missing.")
+        if "_files" in vars(self) and path in self._files and self._files[path].pooled:
+            return self._damaged(
+                self.run.folder / path,
+                f"is missing, and so is {self.run.folder.parent.parent / path}. The run shares it with others of "
+                'its experiment. If the run was copied, copy the file too, or use "keepbest copy"',
+            )
+        return self._damaged(self.run.folder / path, "is missing")
 
 
 def read_run(folder: Location) -> StoredRun | None:
-    entry = run_journal(folder).newest()
-    return StoredRun(folder, entry.state) if entry else None
+    try:
+        entry = RunJournal(folder).newest()
+    except InvalidFileError as error:
+        raise InvalidFileError(f"{error} {repair_advice(folder)}") from None
+    return StoredRun(folder, entry.state) if entry and entry.state.status != "removed" else None
 
 
-def read_runs(folders: Iterable[Location]) -> list[StoredRun]:
-    """Oldest first. A folder with no journal is no run."""
-    folders = list(folders)
-    if len(folders) > 1 and not folders[0].is_local:
-        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-            found = list(pool.map(read_run, folders))
-    else:
-        found = [read_run(folder) for folder in folders]
-    return sorted((run for run in found if run), key=lambda run: run.state.created)
-
-
-def experiments(storage: Location) -> list[str]:
-    names = (name for name in storage.folders() if name != "lost+found")  # At the top of a disk, and only root's.
-    return [name for name in names if (storage / name / "runs").folders()]
-
-
-def find_runs(storage: Location, experiment: str, pattern: str = "*") -> list[StoredRun]:
-    """The runs whose names match, oldest first. Finding none is an error that says what there is."""
-    parent = storage / check_name(experiment, "an experiment") / "runs"
-    if not is_pattern(pattern) and (run := read_run(run_folder(storage, experiment, pattern))):
-        return [run]
-    names = parent.folders()
-    if found := read_runs(parent / name for name in names if fnmatch.fnmatchcase(name, pattern)):
-        return found
-    if names and pattern != "*":
-        raise InputError(
-            f'"{experiment}" has no run "{pattern}".{did_you_mean(pattern, names)} Its runs: {listing(names)}.'
-        )
-    known = [name for name in experiments(storage) if name != experiment]
-    raise InputError(
-        f'There is no experiment "{experiment}" in {storage}.{did_you_mean(experiment, known)} '
-        f"Experiments there: {listing(known)}. Name another store with --storage or KEEPBEST_STORAGE."
-    )
-
-
-def is_pattern(name: str) -> bool:
-    return any(character in name for character in "*?[")
+def repair_advice(run: Location) -> str:
+    return f"To mend the run: keepbest repair {run.parent.parent.name}/{run.name}"

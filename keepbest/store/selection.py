@@ -24,6 +24,7 @@ class Ranking:
     mode: Mode
     entries: list[StoredCheckpoint]  # The best of each comparable run, best first.
     notes: list[str]
+    judge: StoredRun  # Which decided the metric, its direction and the data.
 
 
 def choose_best(runs: Sequence[StoredRun], scope: str, metric: str | None, mode: Mode | None) -> Choice:
@@ -57,9 +58,9 @@ def rank_runs(runs: Sequence[StoredRun], metric: str | None = None, mode: Mode |
         else:
             reason = f"scored on other validation data than {judge}" if candidates else f"with no finite {metric}"
             left_out.setdefault(reason, []).append(run.name)
-    notes += [f"Left out, {reason}: {', '.join(names)}." for reason, names in left_out.items()]
+    notes += [f"Left out, {reason}: {listing(names)}." for reason, names in left_out.items()]
     entries.sort(key=lambda entry: (cost(entry.saved.metrics[metric], mode), entry.saved.time))
-    return Ranking(metric, mode, entries, notes + _better_but_gone(runs, entries[0], metric, mode))
+    return Ranking(metric, mode, entries, notes + _better_but_gone(runs, entries[0], metric, mode), judge)
 
 
 def _better_but_gone(runs: Sequence[StoredRun], winner: StoredCheckpoint, metric: str, mode: Mode) -> list[str]:
@@ -81,7 +82,7 @@ def _better_but_gone(runs: Sequence[StoredRun], winner: StoredCheckpoint, metric
 def _nothing_scored(runs: Sequence[StoredRun], scope: str, metric: str | None) -> InputError:
     checkpoints = [saved for run in runs for saved in run.state.checkpoints]
     recorded = sorted({name for saved in checkpoints for name in saved.metrics})
-    newest = runs[-1]
+    newest = runs[-1] if runs else scope
     if not checkpoints:
         return InputError(f'"{scope}" has no checkpoints yet. See "keepbest show {newest}".')
     metric = metric or next((run.state.metric for run in reversed(runs) if run.state.metric), None)

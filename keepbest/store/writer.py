@@ -14,12 +14,13 @@ from keepbest.store.names import attempt_of, attempt_tag, new_mark
 from keepbest.store.pruning import Pruner
 from keepbest.store.ranking import Retention, to_keep, with_pruned
 from keepbest.store.records import Attempt, Damaged, RunState, Saved
-from keepbest.store.runs import read_run, run_journal, start_file
+from keepbest.store.run_journal import RunJournal
+from keepbest.store.runs import read_run, start_file
 
 
 def owned(state: RunState | None, folder: Location, token: str) -> RunState:
     """The fence: a change goes ahead only on a state that still names its writer."""
-    if state is None:
+    if state is None or state.status == "removed":
         raise SupersededError(f"The run at {folder} was removed while it was being written.")
     if state.owner.token != token:
         raise SupersededError(
@@ -38,7 +39,7 @@ class AttemptWriter:
         self.folder = folder
         self._token = token
         self._retention = retention
-        self._journal = run_journal(folder)
+        self._journal = RunJournal(folder)
         self._pruner = Pruner(folder)
 
         def begin(found: RunState | None) -> RunState:
@@ -84,6 +85,10 @@ class AttemptWriter:
         if self.attempt > 1:
             self._pruner.sweep(self.state, through_attempt=self.attempt - 1)
 
+    def borrow(self, paths: Iterable[str]) -> None:
+        """Say that files of the experiment's pool are about to be used."""
+        self._append("borrow", lambda state: state.but(borrowed=tuple(sorted({*state.borrowed, *paths}))))
+
     def commit(self, manifest: Manifest, path: str) -> Saved:
         """List a checkpoint whose files are durable. The same entry retires what it makes surplus."""
         try:
@@ -103,26 +108,20 @@ class AttemptWriter:
         data = manifest.readable_bytes(f"the manifest of step {manifest.step}")
         self._before_commit()
         (self.folder / path).write([data])
-        saved = Saved(
-            id=checksum([data]),
-            step=manifest.step,
-            epoch=manifest.epoch,
-            manifest=path,
-            time=manifest.time,
-            size=sum(file.size for file in manifest.files.values()),
-            metrics=manifest.metrics,
-            data=manifest.data,
-        )
+        saved = manifest.as_saved(checksum([data]), path)
         retired: list[Saved] = []
+        pooled = [name for name, file in manifest.files.items() if file.pooled]
 
         def change(state: RunState) -> RunState:
             now = time.time()
-            listed = (*state.checkpoints, saved.but(repeat=any(other.step >= saved.step for other in state.kept)))
+            repeat = saved.step <= state.removed_step or any(other.step >= saved.step for other in state.kept)
+            listed = (*state.checkpoints, saved.but(repeat=repeat))
             keep = to_keep(state.but(checkpoints=listed), self._retention, now)
             retired[:] = [other for other in listed if other.id not in keep]
             return state.but(
                 checkpoints=tuple(other for other in listed if other.id in keep),
                 pruned=with_pruned(state.pruned, retired),
+                borrowed=tuple(sorted({*state.borrowed, *pooled})),
                 pins=tuple(pin for pin in state.pins if pin.until is None or pin.until > now),
             )
 

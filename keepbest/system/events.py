@@ -50,7 +50,10 @@ class Channel(logging.Handler):
             self._stream.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send("log", level=record.levelno, message=record.getMessage())
+        if update := getattr(record, "progress", None):
+            self.send("progress", **vars(update))
+        else:
+            self.send("log", level=record.levelno, message=record.getMessage())
 
     def listen_to(self, logger_name: str) -> None:
         logger = logging.getLogger(logger_name)

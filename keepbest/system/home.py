@@ -1,10 +1,18 @@
 """Where the embedded defaults live, and the settings that come from the environment."""
 
+import functools
+import logging
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 from keepbest.errors import InputError
 from keepbest.system.variables import expand_variables
+
+log = logging.getLogger(__name__)
+
+_ROOM_BYTES = 32 * 2**20
 
 
 def home() -> Path:
@@ -23,6 +31,27 @@ def home_folder(name: str) -> Path:
         raise InputError(
             f"Cannot create {folder}: {error.strerror}. Set KEEPBEST_HOME to a folder that you can write."
         ) from error
+    return folder
+
+
+def folder_with_room(name: str) -> Path:
+    """`home_folder`, for what a job can do without afterwards. While the home's disk is full, a temporary one."""
+    nearest = next(folder for folder in (home(), *home().parents) if folder.exists())
+    if shutil.disk_usage(nearest).free >= _ROOM_BYTES:
+        return home_folder(name)
+    (folder := _spare(home()) / name).mkdir(exist_ok=True)
+    return folder
+
+
+@functools.cache
+def _spare(full: Path) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="keepbest-home-"))
+    log.warning(
+        "The disk of %s is full, so this command's log and its record in Prefect go to %s. Make room, as with "
+        '"keepbest gc", or set KEEPBEST_HOME.',
+        full,
+        folder,
+    )
     return folder
 
 

@@ -5,15 +5,16 @@ The first two are records of the "keepbest" logger. The terminal and Prefect eac
 
 import contextlib
 import functools
+import io
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from keepbest.system.home import home, home_folder
+from keepbest.system.home import folder_with_room, home
 
 log = logging.getLogger("keepbest")
 
@@ -23,8 +24,10 @@ class Progress:
     done: int
     total: int | None
     unit: str
-    metrics: Mapping[str, float]
+    metrics: Mapping[str, float] = field(default_factory=dict)
     scored: bool = False  # It carries fresh validation scores.
+    table: Sequence[Sequence[str]] = ()  # A sweep's, with its header.
+    ended: str | None = None  # The URI of a trial that has just ended or paused.
 
     def __str__(self) -> str:
         count = f"{self.unit} {self.done}" + (f"/{self.total}" if self.total else "")
@@ -36,9 +39,7 @@ def format_metrics(metrics: Mapping[str, float | None]) -> str:
 
 
 def progress(event: Mapping[str, Any]) -> None:
-    update = Progress(
-        event["done"], event["total"], event["unit"], event.get("metrics", {}), event.get("scored", False)
-    )
+    update = Progress(**{key: value for key, value in event.items() if key != "kind"})
     log.info("%s", update, extra={"progress": update})
 
 
@@ -94,7 +95,16 @@ def chatter(text: str) -> None:
     log_stream().write(text)
 
 
+class _LogFile(io.FileIO):
+    """What does not fit on the disk is dropped. No job is worth less than its log."""
+
+    def write(self, data: Any) -> int:
+        with contextlib.suppress(OSError):
+            super().write(data)
+        return len(data)
+
+
 @functools.cache
 def _open(_home: Path) -> TextIO:
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-    return (home_folder("logs") / name).open("a", buffering=1, encoding="utf-8", errors="replace")
+    return io.TextIOWrapper(_LogFile(folder_with_room("logs") / name, "a"), "utf-8", "replace", write_through=True)

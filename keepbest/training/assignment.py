@@ -14,6 +14,7 @@ class Assignment:
     token: str  # The owner's, for whom the workers write.
     config: Config  # With its parameters settled.
     start: Start
+    pause_at: int | None = None  # It stops at its first validation from this step on.
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,4 @@ class Ending:
     outcome: Literal["finished", "stopped"]
     message: str = ""
     seconds: dict[str, Any] = field(default_factory=dict)
+    is_paused: bool = False  # Stopped as the assignment asked.

@@ -63,6 +63,8 @@ def train_attempt(
         _check_metric(run, settings.metric)
     _compare_data(run, peers)
     facts = _checked_data(run, last, found.state, None if is_fork else job.config, peers)
+    if job.start.fetches_quickly:
+        run.feed.fetch_quickly()
     items = find_items(run.recipe)  # By now without the streams that `dataset` returns.
     run.carried = Carried(run.recipe, first, context.device)
     if parent and not is_fork:

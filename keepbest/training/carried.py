@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from keepbest.checkpoint.items import LoopState, anchor
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError, listing
+from keepbest.recipes.authors import is_users_file
 from keepbest.recipes.effects import process_settings
 from keepbest.recipes.first_state import FIRST_ITEM, FirstState
 from keepbest.recipes.inspection import find_items, search_in
 from keepbest.recipes.loose import LOOSE_ITEM, Changes, LooseState
-from keepbest.recipes.reach import is_keepbest_file, is_library_file
 from keepbest.recipes.recipe import Recipe
 from keepbest.store.differences import differences
 from keepbest.store.records import Difference
@@ -148,7 +148,7 @@ def _variables_of(frame: FrameType | None) -> Callable[[], dict[str, Any]]:
     """The local variables that the user's own `fit` had on entering its loop."""
     frames = []
     while frame is not None and not (frame.f_code.co_name == "fit" and "TrainingRun" in frame.f_code.co_qualname):
-        if not (is_keepbest_file(frame.f_code.co_filename) or is_library_file(frame.f_code.co_filename)):
+        if is_users_file(frame.f_code.co_filename):
             frames.append((frame, set(frame.f_locals)))
         frame = frame.f_back
     return lambda: {

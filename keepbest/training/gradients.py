@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from keepbest.distributed.shards import local_part
 from keepbest.distributed.wrappers import parameter_names
+from keepbest.internals.torch import sparse_parts, takes_step_hooks, writes_to
 from keepbest.recipes.inspection import modules_of
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ class Gradients:
     def watch(self, items: Mapping[str, Any]) -> None:
         for optimizer in _optimizers(items):
             # A wrapper that never ran `Optimizer.__init__` has no hooks, so its gradients are always saved.
-            if optimizer not in self._watched and "_optimizer_step_post_hooks" in vars(optimizer):
+            if optimizer not in self._watched and takes_step_hooks(optimizer):
                 self._watched.add(optimizer)
                 optimizer.register_step_post_hook(self._note_step)
 
@@ -61,11 +62,11 @@ class Gradients:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
-                    self._used[id(parameter)] = (weakref.ref(gradient), gradient._version)
+                    self._used[id(parameter)] = (weakref.ref(gradient), writes_to(gradient))
 
     def _is_used(self, parameter: nn.Parameter, gradient: torch.Tensor) -> bool:
         used, version = self._used.get(id(parameter), (None, 0))
-        return used is not None and used() is gradient and version == gradient._version
+        return used is not None and used() is gradient and version == writes_to(gradient)
 
 
 def _optimizers(items: Mapping[str, Any]) -> list[Optimizer]:
@@ -79,5 +80,5 @@ def _parameters(items: Mapping[str, Any]) -> dict[str, nn.Parameter]:
 
 def _stored(gradient: torch.Tensor) -> Any:
     if gradient.is_sparse:
-        return gradient._indices(), gradient._values()
+        return sparse_parts(gradient)
     return local if (local := local_part(gradient)[0]).any() else None

@@ -72,7 +72,7 @@ class TrainingRun(Run):
         self._sources = contextlib.ExitStack()
         self._scores: dict[str, Any] = {}  # This step's, as fields of its manifest.
         self._latest: dict[str, float] = {}
-        self._stopped = self._warned_of_preemption = self._warned_of_data = self._unsaved = False
+        self._stopped = self._paused = self._warned_of_preemption = self._warned_of_data = self._unsaved = False
         self._validated_on: str | None = None
         self._bad_losses = 0
         self._counted: dict[int, int] = {}  # The steps in so many epochs. Another count might come out otherwise.
@@ -85,7 +85,13 @@ class TrainingRun(Run):
     @functools.cached_property
     def validation_split(self) -> Split:
         return Split(
-            self.recipe, "val", self._context, self._batch_size, purpose="validation", limit=self._validation_limit
+            self.recipe,
+            "val",
+            self._context,
+            self._batch_size,
+            purpose="validation",
+            limit=self._validation_limit,
+            slices=self._config.slices,
         )
 
     @property
@@ -162,6 +168,8 @@ class TrainingRun(Run):
             metric, count = self._config.checkpoint.metric, self.loop_state.stale
             message = f"Stopped early: {metric} had not improved for {count} validations."
             return Ending("finished", message, self._seconds)
+        if self._paused and not self._is_at_end:
+            return Ending("stopped", f"Its sweep paused it at step {self.step}.", self._seconds, is_paused=True)
         return Ending("stopped" if self._stopped and not self._is_at_end else "finished", "", self._seconds)
 
     def batches(self) -> Iterator[Any]:
@@ -311,6 +319,8 @@ class TrainingRun(Run):
                 self._flush()
                 must_save |= self._newly_preempted()
             self._report()
+        if self._scores and self.step >= (self._job.pause_at or math.inf) and not self._stopped:
+            self._stopped = self._paused = True
         if self.step == 3:  # Early, rather than only at the first save.
             refuse_drift(find_items(self.recipe), self._context.peers)
         if self.step == self._first_step and self.rank == 0:  # By now `fit` or `train_step` has had its say.

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from keepbest.distributed.wrappers import unwrap
 from keepbest.errors import listing
+from keepbest.internals.torch import is_batch_norm
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def warn_of_evaluation_mode(items: Mapping[str, Any]) -> None:
 
 
 def _minds_the_mode(module: nn.Module) -> bool:
-    return _drops(module) or isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return _drops(module) or is_batch_norm(module)
 
 
 def _drops(module: nn.Module) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 
 from keepbest.errors import listing
 from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.source import opened_path, source_checksum
+from keepbest.recipes.source import source_checksum
 from keepbest.store.manifest import OpenedFile
+from keepbest.store.records import opened_path
 from keepbest.training.assignment import Assignment
 
 log = logging.getLogger(__name__)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from keepbest.errors import InputError
+from keepbest.internals.torch import inner_schedulers
 from keepbest.recipes.changes import copied
 from keepbest.store.records import Difference
 from keepbest.training.settings import Settings, group_settings, settings_of
@@ -62,7 +63,7 @@ class Asked:
 
     def _may_differ(self, scheduler: str, first: Settings) -> bool:
         """One that is given as a function has no settings to compare."""
-        parts = [self._items[scheduler], *getattr(self._items[scheduler], "_schedulers", ())]
+        parts = [self._items[scheduler], *inner_schedulers(self._items[scheduler])]
         return first.get(scheduler) != self.settings.get(scheduler) or any(isinstance(p, LambdaLR) for p in parts)
 
     def _follow_copies(self, name: str, first: Mapping[str, Any]) -> None:
@@ -93,7 +94,7 @@ class Asked:
     def _set_rates(self, name: str, schedules: list[str], rates: set[str], first: Settings) -> list[str]:
         """Returns the schedulers that now follow their new settings."""
         optimizer, groups = self._items[name], self._groups[name]
-        inner = [id(part) for key in schedules for part in getattr(self._items[key], "_schedulers", ())]
+        inner = [id(part) for key in schedules for part in inner_schedulers(self._items[key])]
         outer = [key for key in schedules if id(self._items[key]) not in inner]
         if not outer and ("initial_lr" in groups[0] or "initial_lr" not in optimizer.param_groups[0]):
             for place, field in (path.split(".") for path in rates):
@@ -156,7 +157,7 @@ class Asked:
 
 
 def _steps_of(scheduler: Any) -> int:
-    return int(scheduler.last_epoch) if hasattr(scheduler, "last_epoch") else _steps_of(scheduler._schedulers[0])
+    return int(scheduler.last_epoch) if hasattr(scheduler, "last_epoch") else _steps_of(inner_schedulers(scheduler)[0])
 
 
 def _rates(rates: list[float]) -> str:

@@ -15,7 +15,7 @@ import keepbest
 from keepbest.config.recording import as_recorded
 from keepbest.errors import InputError
 from keepbest.own_loop.run_writer import folder_of
-from keepbest.store.runs import run_journal
+from keepbest.store.run_journal import RunJournal
 
 SETTINGS = {"lr": 0.5, "betas": [0.25, 0.75]}
 
@@ -86,7 +86,7 @@ def test_a_run_whose_params_were_recorded_as_text_resumes_and_still_notices_a_ch
 
     assert (train(0.1), train(0.1)) == (1, 2)
     text = {"optim": "{'lr': 0.1}", "tags": "{'b', 'a'}", "hook": "<object object at 0x7f00>", "n": "3"}
-    run_journal(folder_of("toy/first", tmp_path)).append("finish", lambda state: state.but(params=text))
+    RunJournal(folder_of("toy/first", tmp_path)).append("finish", lambda state: state.but(params=text))
     assert (train(0.1), train(0.1)) == (3, 4)
     with pytest.raises(InputError, match=r"params\.optim"):
         train(0.2)

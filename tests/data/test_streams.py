@@ -281,3 +281,47 @@ def test_objects_of_the_recipes_own_class_show_that_a_stream_divides_itself(proj
 """
     project.train(**variant(project, source, workers=2, epochs=1, checkpoint__metric=None, checkpoint__mode=None))
     assert len({index for step in seen(project) for index in step}) == 48
+
+
+SHARED_EPOCH = """
+    class Own(streams.Sharded):
+        def __init__(self): self.epoch = torch.tensor(0).share_memory_()
+        def set_epoch(self, epoch): self.epoch.fill_(epoch)
+    class Slow(streams.Plain):
+        # As Hugging Face's set_epoch does, it adds the difference, but with time for another process to do so too.
+        def __init__(self, *parts): self.parts = parts
+        def set_epoch(self, epoch):
+            change = epoch - int(self.parts[0].epoch)
+            time.sleep(0.1)
+            self.parts[0].set_epoch(int(self.parts[0].epoch) + change)
+            time.sleep(0.1)
+        def __iter__(self): return (row | {"index": int(self.parts[0].epoch)} for row in self.parts[0])
+    class Mixture(streams.Plain):
+        class Entry:
+            def __init__(self, rows): self.rows = rows
+        def __init__(self, rows): self.entries = [(self.Entry(rows), 1.0)]
+        def set_epoch(self, epoch): self.entries[0][0].rows.set_epoch(epoch)
+        def __iter__(self): return iter(self.entries[0][0].rows)
+    class Persistent(Mixture):
+        def __init__(self, rows):
+            super().__init__(rows)
+            self.loader = torch.utils.data.DataLoader(rows, None, num_workers=1, persistent_workers=True)
+        def __iter__(self): return iter(self.loader)
+    made_on_import = Slow(Own())
+"""
+
+
+@pytest.mark.parametrize(
+    ("stream", "workers", "loaders"),
+    [
+        ("self.Mixture(self.Slow(streams.hugging_face()))", 1, 2),
+        ("self.Slow(self.Own())", 1, 2),
+        ("self.made_on_import", 2, 0),
+        ("self.Persistent(self.Slow(streams.hugging_face()))", 1, 0),
+    ],
+)
+def test_an_epoch_in_shared_memory_is_the_right_one_in_every_process(project, stream, workers, loaders):
+    source = f"{SHARED_EPOCH}    def dataset(self, split): return {stream}"
+    unscored = {"checkpoint__metric": None, "checkpoint__mode": None}
+    project.train(**variant(project, source, workers=workers, loaders=loaders, epochs=3, **unscored))
+    assert seen(project) == [[epoch] * 6 for epoch in range(3) for _ in range(8)]

@@ -11,7 +11,8 @@ from keepbest.cli.doctor import judge_nodes
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError, RecipeError, WorkerLostError
 from keepbest.executors import gpus, machine
-from keepbest.executors.ray import capacity, network
+from keepbest.executors.ray import backend as joining
+from keepbest.executors.ray import capacity
 from keepbest.executors.ray.trainer import ray_configs
 from keepbest.executors.working import classify
 from keepbest.system import cores
@@ -146,7 +147,7 @@ def test_a_run_that_began_with_a_thread_for_every_core_keeps_them(project, monke
 
 def test_gloo_takes_the_interface_that_has_the_nodes_address():
     found = {name: [SimpleNamespace(address=address)] for name, address in (("lo", "127.0.1.1"), ("ens5", "10.0.0.7"))}
-    assert (network.interface_with("10.0.0.7", found), network.interface_with("10.9.9.9", found)) == ("ens5", None)
+    assert (joining.interface_with("10.0.0.7", found), joining.interface_with("10.9.9.9", found)) == ("ens5", None)
 
 
 def test_doctor_names_the_nodes_that_lack_something_or_differ():

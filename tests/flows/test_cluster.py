@@ -11,6 +11,7 @@ import pytest
 import keepbest
 from keepbest.errors import InputError
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation
+from keepbest.jobs.trials import plan_sweep, read_study
 from keepbest.launch.running import run_job
 from keepbest.store.evaluations import evaluations_of
 from keepbest.store.location import Location
@@ -79,9 +80,9 @@ def test_a_job_outlives_its_flow_and_a_preempted_node_and_stops_on_cancel(projec
 @pytest.mark.on("azure")
 def test_an_elastic_run_goes_on_without_a_killed_node_and_grows_when_another_comes(project, cluster, bucket, tmp_path):
     node, _ = cluster.add_node()
-    project.storage, hurry = bucket, tmp_path / "hurry"
+    project.storage, hurry = bucket, tmp_path / "hurry"  # Until then, its steps get slower: they last 5 minutes.
     recipe = project.add(f"""
-    def strike(self): time.sleep(0 if os.path.exists({str(hurry)!r}) else 0.5)
+    def strike(self): time.sleep(0 if os.path.exists({str(hurry)!r}) else self.run.step / 25)
     def train_step(self, batch):
         torch.distributed.all_gather_object(parts := [None] * self.run.world_size, batch["index"].tolist())
         self.batches.all.append(sorted(sum(parts, [])))
@@ -92,7 +93,7 @@ def test_an_elastic_run_goes_on_without_a_killed_node_and_grows_when_another_com
 class Forgetful:
     def append(self, _): pass
 """)
-    settings = {"recipe": recipe, "epochs": 40, "checkpoint": None, "checkpoint.every_steps": 10}
+    settings = {"recipe": recipe, "epochs": 12, "checkpoint": None, "checkpoint.every_steps": 10}
     elastic = {"workers": {"min": 1, "max": 2}, "placement": "strict_spread", "cluster.address": cluster.url}
 
     def saves_on(workers):
@@ -121,6 +122,18 @@ class Forgetful:
     project.storage = str(tmp_path / "store")
     project.train(**settings)
     assert keepbest.resolve(run.latest.uri).state_dict("batches") == project.weights(item="batches")
+
+
+def test_a_sweep_is_one_job_whose_trials_take_the_room_that_there_is(project, cluster):
+    recipe = project.add("    def train_step(self, batch): return super().train_step(batch) | {'pid': os.getpid()}")
+    block = {"space": {"params.lr": [0.01, 0.02, 0.03]}, "parallel": 3}
+    given = {"sweep": block, "recipe": str(project.folder / recipe), "cpus_per_worker": 3, "epochs": 1}
+    before = len(cluster.jobs())
+    run_job(job := plan_sweep(project.config, given | {"storage": project.storage, "cluster.address": cluster.url}))
+
+    runs = read_study(job).runs.values()  # The cluster has room for one at a time, and the others never held it up.
+    assert [run.status for run in runs] == ["finished"] * 3 and len(cluster.jobs()) == before + 1
+    assert len({run.history()["train_pid"][-1].value for run in runs}) == 1
 
 
 SUBMIT = """

@@ -46,9 +46,8 @@ def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills
     from mlflow import MlflowClient
 
     arguments = ["mlflow", "server", "--workers", "1", "--port", str(port := free_port())]
-    mlflow = servers.Server(
-        "Team", port, "/health", arguments, os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    )
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    mlflow = servers.Server("Team", port, "/health", arguments, environment, tmp_path)
     try:
         mlflow.wait_until_ready()
         assert command("sync", "--storage", project.storage, "--json", MLFLOW_TRACKING_URI=mlflow.url).json["changes"]
@@ -56,4 +55,4 @@ def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills
         assert (run.info.status, len(client.get_metric_history(run.info.run_id, "train_loss"))) == ("FINISHED", 200)
     finally:
         mlflow.child.kill()
-    assert run.info.artifact_uri.startswith("mlflow-artifacts:") and list((home / "team").rglob("MLmodel"))
+    assert run.info.artifact_uri.startswith("mlflow-artifacts:") and list(tmp_path.glob("mlartifacts/**/MLmodel"))

@@ -7,7 +7,7 @@ from keepbest.calls import run_here
 from keepbest.errors import InputError
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
-from tests.support.views import mlflow_client
+from tests.support.views import mlflow_client, mlflow_runs, prefect_rows
 
 GROWING = """
     def snapshot(self): return int(os.environ["EXAMPLES"])
@@ -24,7 +24,7 @@ def jobs(monkeypatch, tmp_path_factory):
 
     def run_job(job):
         result = run_here(job)
-        scored = [found for side in result["sides"] for found in side.values()] if "sides" in result else [result]
+        scored = [found for side in result.get("sides", ()) for found in side.values()] + result.get("parts", [])
         started.extend(found["folder"].split("/")[-4] for found in scored if not found["reused"])
         return result
 
@@ -107,3 +107,26 @@ def test_the_flows_score_the_champion_with_its_own_code_too(project, jobs):
     refused = promote("toy/untrained", project.storage)
     assert (refused["promoted"], refused["code"]) == (False, "stored") and "kept with its run" in refused["reason"]
     assert compare("toy/untrained", "toy/good", project.storage)["code"] == {"a": "current", "b": "stored"}
+
+
+def test_the_flows_of_a_suite_an_average_and_gc(project, jobs):
+    from keepbest import flows
+    from keepbest.system.home import home
+
+    for run, lr in (("a", 0.03), ("b", 0.04), ("old", 1e-4), ("c", 0.05)):
+        project.train(experiment="soups", run=run, params__lr=lr)
+    suite = flows.evaluate("soups@top=2", project.storage, {"split": ["val", "test"], "slices": ["label"]})
+    assert len(suite["evaluations"]) == len(jobs) == 4
+    assert prefect_rows(home(), "select type from artifact where key like 'soups-suite%' order by type") == [
+        ("image",),
+        ("markdown",),
+    ]
+
+    soup = flows.average(["soups@top=2"], "soups/soup", project.storage)
+    assert flows.gc("soups", project.storage, keep_runs=2)["removed"]
+    assert "old" not in [run.name for run in keepbest.runs("soups", project.storage)]
+    shown = {run.info.run_name: run for run in mlflow_runs(mlflow_client(home()), "soups")}
+    assert len(shown["soup"].inputs.model_inputs) == len(soup["ingredients"]) == 2
+    first = suite["evaluations"][0]
+    scored = shown[f"evaluate {first['checkpoint']['run']}@step={first['checkpoint']['step']} on val"]
+    assert scored.data.metrics["label/0/val_loss"] == first["slices"]["label"]["0"]["metrics"]["val_loss"]

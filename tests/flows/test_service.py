@@ -1,11 +1,14 @@
 """keepbest as a service: one `keepbest up`, real deployments, and a browser."""
 
+import asyncio
 import contextlib
+import http.server
 import json
 import re
 import shutil
 import signal
 import socket
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +17,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import keepbest
+from keepbest.calls import run_here
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
 from keepbest.system.processes import free_port
-from tests.support.commands import cli, command, eventually, finish, start
+from tests.support.commands import blocks, cli, command, eventually, finish, start
 from tests.support.projects import Project
 from tests.support.views import family, living, mlflow_runs
 
@@ -60,6 +64,24 @@ class Service:
     def artifacts(self, run):
         return self.api("artifacts/filter", sort="CREATED_DESC", flow_runs={"id": {"any_": [run["id"]]}})
 
+    def replays(self, name):
+        """Whether a new subscriber is sent a past event of that name. Those come before any new event."""
+        from prefect.events import Event
+        from prefect.events.clients import PrefectEventSubscriber
+        from prefect.events.filters import EventFilter, EventNameFilter
+
+        async def listen():
+            wanted = EventFilter(event=EventNameFilter(name=[name, "test.now"]))
+            async with PrefectEventSubscriber(f"{self.prefect}/api", wanted) as events:
+                first = asyncio.ensure_future(anext(events))
+                while not first.done():
+                    now = Event(event="test.now", resource={"prefect.resource.id": "test"})
+                    self.send("POST", "events", [now.model_dump(mode="json")])
+                    await asyncio.wait([first], timeout=1)
+                return first.result().event
+
+        return asyncio.run(listen()) == name
+
     def run_prefect(self, *arguments):
         return start(
             *arguments,
@@ -100,7 +122,27 @@ def service(running, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def chain(running):
+def notified(running):
+    """The messages that the manual's automation has posted so far."""
+    messages = []
+
+    class Hook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response_only(204)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        script = f"webhook_url = 'http://127.0.0.1:{server.server_port}'\n" + blocks("docs/operating.md", "python")[0]
+        settings = {"PREFECT_API_URL": f"{running.prefect}/api", "PREFECT_HOME": running.home / "cli"}
+        assert (outcome := command("-c", script, program="python", **settings)).status == 0, outcome.err
+        yield messages
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def chain(running, notified):
     """One manual training, and the evaluation and promotion that follow from it."""
     arguments = [
         "-p",
@@ -121,7 +163,10 @@ def test_up_prints_its_links_and_registers_deployments_with_usable_forms(service
     assert service.mlflow in service.banner and f"export PREFECT_API_URL={service.prefect}/api" in service.banner
     flows = {flow["id"]: flow["name"] for flow in service.api("flows/filter")}
     deployments = {f"{flows[found['flow_id']]}/{found['name']}": found for found in service.api("deployments/filter")}
+    assert deployments["gc/weekly"]["schedules"][0]["active"] is False
     assert set(deployments) == {
+        "gc/weekly",
+        "sweep/manual",
         *("train/manual", "train/nightly", "promote/after-evaluate"),
         *("evaluate/manual", "evaluate/nightly", "evaluate/after-train"),
     }
@@ -150,7 +195,7 @@ def test_a_manual_training_is_followed_by_its_evaluation_and_a_champion(service,
     artifacts = service.artifacts(chain["train"])
     assert {"progress", "table", "image", "markdown"} == {artifact["type"] for artifact in artifacts}
     bests = [json.loads(artifact["data"])[0] for artifact in artifacts if artifact["key"] == "digits--first-best"]
-    assert bests[0]["uri"] == best.uri and len(bests) > 2  # One for each new best.
+    assert [row["uri"] for row in bests] == [best.uri]  # Each new best has taken the place of the one before.
     assert [artifact["data"] for artifact in artifacts if artifact["type"] == "progress"] == [100]
     assert any(service.mlflow in artifact["data"] for artifact in artifacts if artifact["type"] == "markdown")
     assert "artifacts/report.html" in service.artifacts(chain["evaluate"])[0]["data"]
@@ -162,6 +207,21 @@ def test_a_manual_training_is_followed_by_its_evaluation_and_a_champion(service,
     ]
     training, evaluation = mlflow_runs(service.client(), "digits")  # Promotion reused the evaluation.
     assert evaluation.inputs.model_inputs[0].model_id in {model.model_id for model in training.outputs.model_outputs}
+
+
+def test_flow_runs_have_names_and_a_decision_and_a_failure_are_notified(service, chain, notified, project, monkeypatch):
+    from keepbest import flows
+
+    best = f"digits/first@step={keepbest.resolve('digits/first@best').step}"
+    assert [run["name"] for run in chain.values()] == ["digits/first", best, best]
+    assert (scored := mlflow_runs(service.client(), "digits")[1].info).end_time > scored.start_time
+    monkeypatch.setattr("keepbest.tasks.training.run_job", lambda job, meanwhile: run_here(job))
+    monkeypatch.setenv("TOY_FAULT", "raise:2")
+    with pytest.raises(keepbest.KeepbestError):
+        flows.train(str(project.config), {"storage": project.storage})
+    eventually(lambda: len(notified) == 2, 60, "two notifications")
+    assert notified[0].startswith(f"{best} is now digits@champion. It is the first candidate")
+    assert notified[1] == "toy/first failed: ValueError: the toy broke"
 
 
 def test_the_champion_predicts_through_mlflow_in_a_new_process_and_through_the_flow(service, chain, tmp_path):
@@ -243,20 +303,24 @@ def test_a_schedule_fires_piled_up_runs_give_one_and_a_cancel_saves_for_the_retr
     service.send("PATCH", "work_pools/keepbest", {"is_paused": False})
     (run,) = eventually(lambda: fired("Cancelled") and fired("Running"), what="one run to start")
     service.send("DELETE", f"deployments/{nightly['id']}/schedules/{created['id']}")
-    for waiting in fired("Scheduled", "Late"):
+    runs = Location(toy.storage) / "toy/runs"
+    eventually(lambda: runs.names() and (runs / runs.names()[0] / "curves").names())
+    for waiting in fired("Scheduled", "Late"):  # By now the scheduler has added the last of them.
         with contextlib.suppress(httpx.HTTPStatusError):  # The server may have removed it with its schedule.
             service.send("DELETE", f"flow_runs/{waiting['id']}")
 
-    runs = Location(toy.storage) / "toy/runs"
-    eventually(lambda: runs.names() and (runs / runs.names()[0] / "curves").names())
     assert finish(service.run_prefect("flow-run", "cancel", run["id"])).status == 0
     eventually(lambda: run["id"] in {found["id"] for found in fired("Cancelled")})
     stopped = eventually(lambda: (found := read_run(runs / runs.names()[0])).status != "running" and found)
     assert stopped.status == "stopped" and stopped.state.step == stopped.history()["train_loss"][-1].step
 
+    # Told of the cancel again, a worker ends the retry, but only if the event comes just after the process has started.
+    assert not service.replays("prefect.flow-run.Cancelling")
     gate.touch()
     assert finish(service.run_prefect("flow-run", "retry", run["id"])).status == 0
-    eventually(lambda: fired("Completed"))
+    ends = "Completed", "Failed", "Crashed", "Cancelled"
+    (retried,) = eventually(lambda: [found for found in fired(*ends) if found["id"] == run["id"]], what="the retry")
+    assert retried["state_name"] == "Completed", retried["state"]["message"]
     (name,) = runs.names()
     assert [attempt.from_step for attempt in toy.run(name).state.attempts] == [0, stopped.state.step]
     assert not service.api("task_runs/filter", task_runs={"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})
@@ -264,10 +328,12 @@ def test_a_schedule_fires_piled_up_runs_give_one_and_a_cancel_saves_for_the_retr
 
 HOLDING = """
 import pathlib, time
-from keepbest.tracking.prefect.runtime import flow, task
+from keepbest.store.location import Location
+from keepbest.tracking.prefect.runtime import flow, name_flow_run, task
 
 @task
 def wait():
+    name_flow_run("toy/held", Location("/store/toy/runs/held"))
     pathlib.Path("waiting").touch()
     time.sleep(600)
 
@@ -280,7 +346,7 @@ if __name__ == "__main__":
 """
 
 
-def test_a_flow_that_is_killed_becomes_crashed_and_frees_its_slot(service, tmp_path):
+def test_a_flow_that_is_killed_becomes_crashed_and_frees_its_slot(service, notified, tmp_path):
     (tmp_path / "holding.py").write_text(HOLDING)
     limited = {"concurrency_limit": 1, "entrypoint": "holding.py:hold", "path": str(tmp_path)}
     deployment = service.api("deployments/", name="one", flow_id=service.api("flows/", name="hold")["id"], **limited)
@@ -299,6 +365,7 @@ def test_a_flow_that_is_killed_becomes_crashed_and_frees_its_slot(service, tmp_p
     finish(process)
     eventually(lambda: service.send("GET", f"flow_runs/{run['id']}").json()["state_type"] == "CRASHED", 60)
     assert slots() == 0
+    eventually(lambda: any(text.startswith("toy/held was lost") for text in notified), 60)
 
 
 def test_doctor_passes_what_works_and_says_how_to_fix_the_rest(service):

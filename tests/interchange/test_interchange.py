@@ -1,7 +1,9 @@
 """Import and export, on files that the real libraries wrote."""
 
 import argparse
+import contextlib
 import os
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +79,28 @@ def test_safetensors_from_a_bucket(bucket):
     for run, path in [("file", "old/w.safetensors"), ("folder", "old")]:
         assert cli("import", f"{bucket}/{path}", f"toy/{run}").status == 0
         assert same_weights(keepbest.resolve(f"toy/{run}@latest").state_dict(), state)
+
+
+def test_a_buckets_files_are_fetched_together_and_a_refused_one_leaves_no_run(project, bucket, proxy):
+    states = {step: nn.Linear(2, 1).state_dict() for step in (1, 2, 3)}
+    for step, state in states.items():
+        (Location(bucket) / f"old/checkpoint-{step}/w.safetensors").write([safetensors.torch.save(state)])
+
+    proxy.rule = lambda method, path: 403 if "checkpoint-2/" in path else None
+    refused = cli("import", f"{bucket}/old", "toy/first")
+    assert refused.status and "checkpoint-2/w.safetensors" in refused.err and project.run() is None
+
+    all_asked_for, met = threading.Barrier(len(states), timeout=10), []
+
+    def once_all_are_asked_for(method, path):
+        if method == "GET" and path.endswith("w.safetensors") and not met:
+            with contextlib.suppress(threading.BrokenBarrierError):
+                met.append(all_asked_for.wait())
+
+    proxy.rule = once_all_are_asked_for
+    assert cli("import", f"{bucket}/old", "toy/first").status == 0 and met
+    for step, state in states.items():
+        assert same_weights(keepbest.resolve(f"toy/first@step={step}").state_dict(), state)
 
 
 def test_a_lightning_checkpoint(project, tmp_path):

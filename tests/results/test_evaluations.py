@@ -1,5 +1,6 @@
 """Stored evaluations, and what is made of them."""
 
+import base64
 import io
 import re
 
@@ -121,5 +122,10 @@ def test_the_report_is_whole_self_contained_and_keeps_users_text_as_text(project
         "Worst examples",
         "Confusion matrix",
     ]
-    assert "Paired, on the same examples, with toy/first@step=10" in page and "chosen: step 20" in page
-    assert "<script" not in page and page.count("&lt;script&gt;") > 10 and not re.search(r"\b(src|href)=", page)
+    assert "Paired, on the same examples, with toy/first@step=10" in page
+    assert "chosen: step 20" in base64.b64decode(re.findall(r'svg\+xml;base64,([^"]+)', page)[0]).decode()
+    assert (
+        "<script" not in page
+        and page.count("&lt;script&gt;") > 10
+        and not re.search(r'\b(src|href)=(?!"data:image/)', page)
+    )

@@ -10,25 +10,9 @@ from keepbest.errors import InputError
 from keepbest.results import intervals
 from keepbest.results.comparison import Difference
 from keepbest.results.promotion import Rule, check_floors, decide
+from tests.support.simulation import accuracy, loss, mean, token_loss
 
 EXAMPLES = 360
-
-
-def accuracy(generator, difficulty):
-    return (generator.random(len(difficulty)) < stats.norm.cdf(2 + difficulty)).astype(float), None
-
-
-def loss(generator, difficulty):
-    return np.exp(0.5 * difficulty) * generator.gamma(4, 0.25, len(difficulty)), None
-
-
-def token_loss(generator, difficulty):
-    tokens = 1 + np.floor(60 * stats.norm.cdf(difficulty))  # The longer examples are also the harder.
-    return tokens * loss(generator, difficulty)[0], tokens
-
-
-def mean(values, counts):
-    return values.sum() / (len(values) if counts is None else counts.sum())
 
 
 @pytest.mark.parametrize("model", [accuracy, loss, token_loss])

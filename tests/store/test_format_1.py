@@ -10,7 +10,9 @@ import keepbest
 from keepbest.data.hashing import example_hash
 from keepbest.results.comparison import compare
 from keepbest.store.evaluations import evaluations_of
+from keepbest.store.run_journal import RunJournal
 from tests.support.commands import REPOSITORY, cli
+from tests.support.stores import unreferenced_files
 
 FIXTURE = REPOSITORY / "tests/fixtures/format-1"
 
@@ -50,3 +52,16 @@ def test_the_hash_that_fingerprints_are_made_of_never_changes():
     assert (
         example_hash({"x": torch.arange(6.0).view(2, 3), "y": (torch.tensor(1), "é", None, 0.5)}) == 0xF50E5821D2EC13F8
     )
+
+
+def test_it_keeps_its_format_until_it_is_changed_and_can_be_looked_after(project, old):
+    journal, where = RunJournal(project.run().folder), ["--storage", project.storage]
+    project.evaluate("toy@champion", recipe="stored")
+    assert (
+        cli("gc", "--yes", "--json", *where).json["removed"]
+        == cli("repair", "toy", "--json", *where).json["changes"]
+        == []
+    )
+    assert journal.newest().format == 1 and "is toy@champion" in cli("rm", "toy/first", "--yes", *where).err
+    assert cli("rm", "toy/first@step=13", "--yes", *where).status == 0
+    assert journal.newest().format == 2 and not unreferenced_files(project.run()) and not project.run().best.verify()

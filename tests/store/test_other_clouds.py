@@ -11,9 +11,9 @@ from keepbest.errors import InputError, StoreError
 from keepbest.store import location
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.ownership import check_writable
-from tests.support.buckets import Proxy
 from tests.support.isolation import google_account
 from tests.support.projects import same_weights
+from tests.support.s3 import Proxy
 from tests.support.stores import write_run
 
 pytestmark = pytest.mark.on("azure")
@@ -95,7 +95,9 @@ class Careless(Proxy):
 def test_the_probe_guards_google_cloud_storage(monkeypatch):
     from keepbest.store.backends import blobs
 
-    monkeypatch.setattr(blobs, "_options", lambda allow_http, usual=blobs._options: usual(allow_http=True))
+    monkeypatch.setattr(
+        blobs, "_options", lambda silence, allow_http, usual=blobs._options: usual(silence, allow_http=True)
+    )
     monkeypatch.setattr(location, "_backend", location._backend.__wrapped__)
     with Careless(200) as server:
         monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT_KEY", google_account(server.url))

@@ -163,7 +163,7 @@ def test_nothing_that_named_a_deleted_run_names_its_successor(tmp_path, home):
     for use in (
         alias.resolve,
         lambda: resolution.follow(Link(uri=old.uri, id=old.saved.id)),
-        lambda: pins.pin(old, "reader:late", None),
+        lambda: pins.pin([old], "reader:late", None),
         lambda: pins.unpin(old.run.folder, alias.state().current.pin),
         lambda: old.index("model"),
     ):

@@ -14,7 +14,8 @@ from keepbest.store.manifest import Index
 from keepbest.store.ownership import Claim
 from keepbest.store.pins import pin
 from keepbest.store.records import Link, Start
-from keepbest.store.runs import read_run, run_journal
+from keepbest.store.run_journal import RunJournal
+from keepbest.store.runs import read_run
 from tests.support.stores import Writer, flip_a_bit, steps, tensor_file, unreferenced_files, write_run
 
 
@@ -61,9 +62,9 @@ def test_a_replayed_step_does_not_take_the_uri_of_the_one_that_was_pruned_or_dam
 
 def test_in_a_run_that_recorded_no_repeats_the_plain_uri_still_names_the_last(tmp_path):
     writer = Writer(tmp_path)
-    pin(first := writer.save(0.5), "alias:champion", None)
+    pin([first := writer.save(0.5)], "alias:champion", None)
     second = again(writer, 0.4)
-    run_journal(writer.folder).append(
+    RunJournal(writer.folder).append(
         "commit", lambda state: state.but(checkpoints=tuple(saved.but(repeat=False) for saved in state.checkpoints))
     )
     assert keepbest.resolve(first.uri).id == second.saved.id

@@ -60,7 +60,7 @@ def test_concurrent_journal_appends_lose_nothing(storage):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(append_five, range(4)))
     journal = Journal(Location(storage), Count)
-    assert [entry.state.value for entry in journal.since(0)] == list(range(1, 21))
+    assert [entry.state.value for entry in journal.entries()] == list(range(1, 21))
     assert journal.newest().number == 19
 
 
@@ -163,7 +163,7 @@ def test_an_endpoint_that_never_answered_is_bad_input(monkeypatch):
 
 
 def test_a_server_that_ignores_conditions_is_not_written_to(servers, monkeypatch):
-    from tests.support.buckets import Proxy
+    from tests.support.s3 import Proxy
 
     with Proxy(servers.url("moto")) as proxy:
         proxy.rule = lambda method, path: "ignore conditions"
@@ -189,10 +189,10 @@ def test_an_append_whose_answer_was_lost_counts_once(bucket, proxy):
     assert journal.newest().number == 0
 
 
-def test_resolving_takes_two_requests_per_run_and_one_more(bucket, proxy):
+def test_resolving_takes_two_requests_per_run_and_two_more(bucket, proxy):
     for number in range(4):
         write_run(bucket, f"run-{number}", [0.9, 0.8, 0.7, 0.6, 0.5, 0.4 - number / 10])
     proxy.requests.clear()
 
     assert keepbest.resolve("toy@best", bucket).run == "run-3"
-    assert len(proxy.requests) == 2 * 4 + 1
+    assert len(proxy.requests) == 2 * 4 + 2  # The list of runs, and a look at whether the winner is still there.

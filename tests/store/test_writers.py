@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ from keepbest.store.backends import local
 from keepbest.store.location import Location
 from keepbest.store.ownership import Claim, check_reachable, wait_until_free
 from keepbest.store.records import Start
-from keepbest.store.runs import read_run, run_journal
+from keepbest.store.run_journal import RunJournal
+from keepbest.store.runs import read_run
 from tests.support.commands import cli, command
 from tests.support.stores import Writer, pause, steps, unreferenced_files, write_run
 
@@ -25,7 +27,7 @@ OPERATIONS = ("read", "read_into", "first_names", "names", "walk", "write", "cre
 
 
 def elsewhere(writer):
-    run_journal(writer.folder).append("claim", lambda state: state.but(owner=state.owner.but(machine="elsewhere")))
+    RunJournal(writer.folder).append("claim", lambda state: state.but(owner=state.owner.but(machine="elsewhere")))
 
 
 def test_a_second_writer_is_refused_while_the_first_lives(storage, monkeypatch):
@@ -136,6 +138,21 @@ def test_whenever_a_writer_is_paused_and_superseded_it_harms_no_listed_checkpoin
     assert number > 8
 
 
+def test_a_writer_that_is_superseded_halfway_through_a_file_says_so(tmp_path):
+    old, fsync = Writer(tmp_path, "first"), os.fsync
+    old.save(0.5)
+
+    def take_over_first(descriptor):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".index.json"):
+            pause(old)
+            Writer(tmp_path, "first").claim.finish("finished")
+        fsync(descriptor)
+
+    with mock.patch("os.fsync", take_over_first), pytest.raises(SupersededError, match="taken over"):
+        old.save(0.4)
+    assert_sound(old.folder, 0.5)
+
+
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("how", ["refused", "answer lost", "process dies"])
 def test_whichever_operation_fails_every_listed_checkpoint_loads_and_the_best_is_kept(tmp_path, monkeypatch, seed, how):
@@ -209,7 +226,7 @@ def test_a_store_that_refuses_deletes_costs_one_warning(project, bucket, proxy, 
 def test_a_pinned_checkpoint_stays_until_its_pin_is_released_or_expires(storage):
     writer = Writer(storage, keep_best=1, keep_last=1)
     with pins.pinned(first := writer.save(0.9)):
-        pins.pin(writer.save(0.8), "reader:dead", until=time.time() - 1)
+        pins.pin([writer.save(0.8)], "reader:dead", until=time.time() - 1)
         assert steps(writer.save(0.7).run) == [1, 3] and not first.verify()
     assert steps(writer.save(0.6).run) == [4]
     with pytest.raises(KeepbestError, match="has just been pruned"), pins.pinned(first):

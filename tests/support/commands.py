@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -59,9 +60,16 @@ def command(*arguments, **options):
 
 
 def eventually(probe, timeout=400, what=""):
-    """The first true value of `probe()`."""
+    """The first true value of `probe()`. A costly one is tried less often, to leave the cores to what it waits for."""
     deadline = time.monotonic() + timeout
-    while not (value := probe()):
+    while True:
+        began = time.monotonic()
+        if value := probe():
+            return value
         assert time.monotonic() < deadline, f"gave up waiting for {what or probe}"
-        time.sleep(0.1)
-    return value
+        time.sleep(min(0.1 + 10 * (time.monotonic() - began), 1))
+
+
+def blocks(page, language):
+    """The code in a page of the manual."""
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (REPOSITORY / page).read_text())

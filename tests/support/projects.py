@@ -1,7 +1,9 @@
 """A user's project folder, whose jobs are inline calls."""
 
 import json
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import torch
@@ -11,6 +13,7 @@ from keepbest import calls
 from keepbest.jobs.planning import find_checkpoint, plan_training
 from keepbest.store.evaluations import read_evaluation
 from keepbest.store.location import Location
+from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import read_run, run_folder
 from tests.support.ranks import on_ranks
 
@@ -46,6 +49,14 @@ class Project:
         result = on_ranks(1, _train, *arguments)[0] if forked else keepbest.train(*arguments)
         return read_run(Location(result["uri"]))
 
+    def sweep(self, block, *, dies_at=None, **overrides):
+        """`dies_at` is an event of a run's journal, and how many of them the sweep's process lives to write."""
+        given = FRUGAL | {"storage": self.storage, "sweep": {"name": "s", **block}} | self._dotted(overrides)
+        return on_ranks(1, _sweep, self.config, given, *dies_at)[0] if dies_at else calls.sweep_here(self.config, given)
+
+    def average(self, *refs, out="toy/soup", greedy=False, **overrides):
+        return calls.average_here(refs, out, self.storage, self._scoring(overrides), greedy)
+
     def evaluate(self, ref="toy", reuse=False, **overrides):
         """With `reuse`, a stored evaluation is returned if it still holds."""
         result = calls.evaluate_here(ref, self.storage, self._scoring(overrides), force=not reuse)
@@ -79,6 +90,20 @@ class Project:
 
 def _train(context, config, overrides):
     return keepbest.train(config, overrides)
+
+
+def _sweep(context, config, overrides, event, count):
+    seen, append = [], RunJournal.append
+
+    def fatal(self, name, change):
+        state = append(self, name, change)
+        seen.append(name)
+        if seen.count(event) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return state
+
+    RunJournal.append = fatal
+    return calls.sweep_here(config, overrides)
 
 
 def same_weights(first, second):

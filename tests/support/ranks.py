@@ -1,5 +1,6 @@
 """Several ranks as real processes with a gloo group, forked from one that has already imported torch."""
 
+import gc
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -74,6 +75,7 @@ def _rank(rank, count, pipe, work, arguments, address, environment, device, stra
             pickle.dumps((kind, value))
         )  # Plain pickle: torch's own would share memory with a dead process.
 
+    gc.freeze()  # Or its first collection would copy every page of the preloaded libraries.
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)

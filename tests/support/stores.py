@@ -2,8 +2,11 @@
 
 import torch
 
+import keepbest
 from keepbest.checkpoint.saving import Saver
+from keepbest.jobs import promoting
 from keepbest.store import liveness
+from keepbest.store.aliases import Alias
 from keepbest.store.location import open_storage
 from keepbest.store.ownership import Claim, wait_until_free
 from keepbest.store.ranking import Retention
@@ -78,3 +81,32 @@ def flip_a_bit(file):
 def unreferenced_files(run):
     listed = {path for found in run.checkpoints for path in (found.saved.manifest, *found.manifest.files)}
     return {path for path in run.folder.walk() if path.startswith(("checkpoints/", "shared/"))} - listed
+
+
+def adapted(seed=0, base=0):
+    """A frozen base of 66 kB, with a small head."""
+    with torch.random.fork_rng():
+        torch.manual_seed(base)
+        frozen = torch.nn.Linear(128, 128).requires_grad_(False)
+        torch.manual_seed(seed)
+        return torch.nn.Sequential(frozen, torch.nn.Linear(128, 1))
+
+
+def own_run(storage, name, *losses, model=None, **options):
+    """As a loop of one's own saves it. It goes on from any earlier call."""
+    model, folder = model or adapted(), run_folder(open_storage(storage), *name.split("/"))
+    with keepbest.open_run(name, storage=storage, metric="val_loss", mode="min", background=False, **options) as run:
+        for step, loss in enumerate(losses, run.restore(model=model) + 1):
+            for parameter in model[1].parameters():
+                parameter.data.add_(1)
+            run.log(step, {"loss": loss})
+            run.save(step, {"val_loss": loss}, model=model)
+    return read_run(folder)
+
+
+def promote(checkpoint, alias="champion"):
+    return promoting.force(checkpoint, Alias.beside(checkpoint, alias))
+
+
+def bytes_in(storage):
+    return sum({file.identity or file.path: file.size for file in open_storage(storage).files()}.values())

@@ -4,12 +4,14 @@ import contextlib
 import math
 import re
 import shutil
+import signal
 import sqlite3
 import subprocess
 
 import pytest
 
 from keepbest.errors import KeepbestError, RecipeError
+from keepbest.services import addresses
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
 from keepbest.system.processes import free_port
@@ -18,8 +20,8 @@ from keepbest.tracking.mlflow.client import Mlflow
 from keepbest.tracking.mlflow.runs import RunMirror
 from keepbest.tracking.mlflow.sync import notice_dead_runs
 from keepbest.tracking.prefect.artifacts import artifact_key
-from tests.support.commands import cli
-from tests.support.stores import Writer, pause
+from tests.support.commands import cli, command
+from tests.support.stores import Writer, own_run, pause, promote
 from tests.support.views import mlflow_client, mlflow_runs
 
 
@@ -158,3 +160,66 @@ def test_databricks_is_refused_by_name_before_it_is_contacted(monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "databricks://profile")
     with pytest.raises(KeepbestError, match="Databricks' MLflow is not supported"):
         Mlflow()
+
+
+def test_what_was_removed_or_tagged_shows(project, client, monkeypatch):
+    monkeypatch.setenv("KEEPBEST_STORAGE", project.storage)
+    for name in ("stays", "goes", "by-hand"):
+        own_run(project.storage, f"toy/{name}", 0.2, 0.1)
+    cli("sync")
+    with monkeypatch.context() as later:  # These are left for the next command that reaches MLflow.
+        later.setattr(addresses, "mlflow_is_in_use", lambda: False)
+        cli("tag", "toy/stays", "team=vision"), cli("rm", "toy/stays@step=1", "--yes")
+    cli("rm", "toy/goes", "--yes")
+    stays, goes, _ = mlflow_runs(client)
+    assert stays.data.tags["tag.team"] == "vision" and "keepbest.removed" not in stays.data.tags
+    assert (
+        goes.data.tags["keepbest.removed"] == "true"
+        and "removed from the store" in goes.data.tags["mlflow.note.content"]
+    )
+    models = client.search_logged_models([stays.info.experiment_id])
+    assert {model.name for model in models if "removed" in model.params} == {
+        "stays-step-1",
+        "goes-step-1",
+        "goes-step-2",
+    }
+
+    shutil.rmtree(f"{project.storage}/toy/runs/by-hand")
+    assert cli("sync", "--json").json["changes"] and not cli("sync", "--json").json["changes"]
+    assert mlflow_runs(client)[2].data.tags["keepbest.removed"] == "true"
+
+
+def test_sync_copes_with_a_trimmed_journal_and_an_unreadable_run(project, client):
+    run, broken = own_run(project.storage, "toy/first", 0.3, 0.2, 0.1), own_run(project.storage, "toy/broken", 0.5)
+    for _ in range(3):
+        promote(run.best), promote(run.checkpoints[0])
+    for journal in (run.folder / "journal", Location(project.storage) / "toy/aliases/champion/journal"):
+        for name in journal.names()[2:]:
+            (journal / name).delete()
+    (run.folder / "curves/a0001-000000.json").delete()
+    (broken.folder / "journal" / (broken.folder / "journal").names()[0]).replace(b"")
+    assert "keepbest repair toy/broken" in cli("sync", "--storage", project.storage).err
+    (shown,) = mlflow_runs(client)
+    assert shown.info.status == "FINISHED" and sorted(models_by_step(client, shown)) == [1, 2, 3]
+    assert [point.step for point in client.get_metric_history(shown.info.run_id, "train_loss")] == [2, 3]
+    assert client.get_model_version_by_alias("toy", "champion").source.endswith(
+        models_by_step(client, shown)[1].model_id
+    )
+
+
+KILLED_WHILE_MAKING_TABLES = """
+import os, signal, sqlalchemy
+from keepbest.tracking.mlflow.client import Mlflow
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
+def die(connection, cursor, statement, *rest):
+    if "CREATE TABLE _alembic_tmp" in statement: os.kill(os.getpid(), signal.SIGKILL)
+Mlflow()
+"""
+
+
+def test_a_kill_while_the_database_is_first_made_does_not_spoil_it(project, home):
+    assert command("-c", KILLED_WHILE_MAKING_TABLES, program="python").status == -signal.SIGKILL
+    own_run(project.storage, "toy/first", 0.3)
+    assert cli("sync", "--storage", project.storage, "--json").json["changes"]
+    assert [run.info.status for run in mlflow_runs(mlflow_client(home))] == ["FINISHED"]
+    assert {path.name for path in (home / "mlflow").iterdir()} == {"mlflow.db", "artifacts", "locks"}

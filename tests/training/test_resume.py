@@ -3,6 +3,7 @@
 import functools
 import math
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -13,11 +14,13 @@ from keepbest.errors import (
     InputError,
     RecipeError,
     StoppedError,
+    SupersededError,
     WorkerLostError,
 )
 from keepbest.executors.inline import rank
+from keepbest.training import attempt
 from tests.support.projects import same_weights
-from tests.support.stores import cut_in_half, flip_a_bit, steps, tensor_file, unreferenced_files
+from tests.support.stores import Writer, cut_in_half, flip_a_bit, steps, tensor_file, unreferenced_files
 
 
 @pytest.fixture
@@ -164,6 +167,23 @@ def test_resume_marks_a_damaged_checkpoint_and_uses_the_one_before(project, said
     assert [entry.checkpoint.step for entry in resumed.state.damaged] == [20] and file.read()
     assert same_weights(project.weights(), project.weights("unbroken"))
     assert history(resumed) == history(unbroken)
+
+
+def test_a_writer_whose_successor_prunes_what_it_is_restoring_says_that_it_was_taken_over(project, monkeypatch):
+    project.train()
+    restore = attempt.restore
+
+    def take_over_first(*arguments, **options):
+        with mock.patch("keepbest.store.liveness.is_alive", return_value=False):
+            successor = Writer(project.storage, keep_last=1, keep_best=1)
+        successor.save(0.0)
+        successor.claim.finish("finished")
+        restore(*arguments, **options)
+
+    monkeypatch.setattr(attempt, "restore", take_over_first)
+    with pytest.raises(SupersededError, match="taken over"):
+        project.train(epochs=3)
+    assert (project.run().status, project.run().latest.saved.step, project.run().state.damaged) == ("finished", 21, ())
 
 
 def test_with_nothing_whole_left_the_run_fails_rather_than_start_over(project):

@@ -11,8 +11,10 @@ import torch
 from keepbest.checkpoint.items import State
 from keepbest.checkpoint.stateful import GENERATORS, get_state, is_stateful, set_state
 from keepbest.data.hashing import rough_hash
+from keepbest.internals.torch import base_of
 from keepbest.recipes.changes import copied, signature, size_of
-from keepbest.recipes.reach import Search, Spot, names_used_by, note_stream, setter
+from keepbest.recipes.datasets import note_stream
+from keepbest.recipes.reach import Search, Spot, names_used_by, setter
 from keepbest.recipes.recipe import Recipe, Run
 
 Values = dict[str, Any]  # By path. A generator's is its state.
@@ -109,7 +111,7 @@ def _refilled(live: Any, value: Any) -> bool:
         live.extend(value) if isinstance(live, list | deque) else live.update(value)
         return True
     fits = isinstance(live, np.ndarray | torch.Tensor) and (live.shape, live.dtype) == (value.shape, value.dtype)
-    if fits and getattr(live, "base", getattr(live, "_base", None)) is None:  # A view may be of the data itself.
+    if fits and getattr(live, "base", base_of(live)) is None:  # A view may be of the data itself.
         live[...] = value
         return True
     return False

@@ -11,6 +11,7 @@ from typing import Any
 from keepbest.checkpoint.stateful import get_state, set_state
 from keepbest.data.hashing import rough_hash
 from keepbest.data.streams.attributes import Values
+from keepbest.data.streams.epochs import own_epochs
 from keepbest.data.streams.source import Source
 from keepbest.recipes import opened, randomness
 
@@ -58,6 +59,7 @@ class Reader:
         self._at_start: dict[str, Any] = {}  # The counters that have not moved since `__iter__` set them up.
 
     def chunks(self, size: int, *, marked: bool = True) -> Iterator[Chunk]:
+        own_epochs(self._source.recipe, self._source.dataset)
         with self._reading():
             trouble = self._find_place() if self._cursor and self._cursor["read"] else self._begin()
         while True:

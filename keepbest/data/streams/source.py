@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 from keepbest.checkpoint.stateful import get_state, is_stateful
 from keepbest.data.fetching import open_dataset
 from keepbest.data.streams.attributes import Attributes
+from keepbest.data.streams.epochs import own_epochs
 from keepbest.recipes import randomness
 from keepbest.recipes.changes import copied, signature
 from keepbest.recipes.reach import Search
@@ -27,6 +28,7 @@ class Source:
         self._is_mosaic, self._is_used = is_mosaic(dataset), False
         self._unseeded = self._find_unseeded()
         self._seed_generators()
+        own_epochs(recipe, dataset)
         self.attributes.note_first()
         self.first_state = self.state_between_passes()
         if self.is_stateful and not (is_own or isinstance(dataset, IterableDataset)):

@@ -19,6 +19,7 @@ import torch
 from keepbest.errors import KeepbestError, WorkerLostError
 from keepbest.executors.inline import worker
 from keepbest.executors.inline.rank import Plan
+from keepbest.internals.torch import native_library
 from keepbest.recipes.importing import UsersCode
 from keepbest.system import logs, startup
 from keepbest.system.processes import lives
@@ -41,7 +42,7 @@ class Processes:
 
     def start(self) -> None:
         forks = bool(self._ranks) and not self._fresh and _can_fork()
-        if forks:
+        if forks and self._plan.resources.size > 1:
             import torch._dynamo  # noqa: F401  Every optimizer imports it, so once will do for all.
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
@@ -138,5 +139,5 @@ def _can_fork() -> bool:
     """CUDA and a process group do not survive a fork. Nor do OpenMP's threads, which can be asked to end first."""
     if sys.platform != "linux" or torch.cuda.device_count() or torch.distributed.is_initialized():
         return False
-    pause = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+    pause = getattr(ctypes.CDLL(native_library()), "omp_pause_resource_all", None)
     return pause is not None and pause(_OPENMP_HARD_PAUSE) == 0

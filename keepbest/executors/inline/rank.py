@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore, HashStore
 
 from keepbest.config.schema import Resources
 from keepbest.distributed.peers import Peers
-from keepbest.executors.working import backend_of
+from keepbest.executors.working import backend_of, shares_a_core_with_gloo
 from keepbest.jobs.executor import Work
 from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.source import Bundle
+from keepbest.system.priority import patient_threads
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,14 @@ def joined(plan: Plan, rank: int, progress: Callable[..., None]) -> Iterator[Wor
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", NCCL_SOCKET_IFNAME="lo")
     device = torch.device("cuda", plan.gpus[rank]) if plan.gpus else torch.device("cpu")
     seconds = resources.timeouts.collective_seconds
-    store = FileStore(plan.meeting_file, size) if size > 1 else HashStore()
+    store = dist.FileStore(plan.meeting_file, size) if size > 1 else dist.HashStore()  # type: ignore[attr-defined]
     with torch.cuda.device(device) if plan.gpus else contextlib.nullcontext():
-        dist.init_process_group(
-            backend_of(resources), store=store, rank=rank, world_size=size, timeout=timedelta(seconds=seconds)
-        )
+        with patient_threads(patient := shares_a_core_with_gloo(resources)):
+            dist.init_process_group(
+                backend_of(resources), store=store, rank=rank, world_size=size, timeout=timedelta(seconds=seconds)
+            )
         try:
-            peers = Peers.of_world(seconds)
+            peers = Peers.of_world(seconds, patient=patient)
             yield WorkerContext(device, peers, resources.strategy, resources.loader_workers, progress=progress)
         finally:
             if dist.is_initialized():  # A training function may have destroyed it itself.

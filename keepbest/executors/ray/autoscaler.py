@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
@@ -19,6 +18,7 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 
 from keepbest.config.schema import Resources
 from keepbest.executors.ray import capacity
+from keepbest.internals.ray import free_resources
 
 _OWN_TYPE = re.compile(r"(node_[0-9a-f]+)?")  # With no autoscaler, each node is a type of its own, or has none.
 _ROUNDS_TO_REACT = 3  # Of Ray's first autoscaler, which never says that it cannot meet a request.
@@ -100,7 +100,7 @@ class Cluster:
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
     def free(self) -> list[capacity.Node]:
-        return list(available_resources_per_node().values())
+        return free_resources()
 
     def status(self) -> Status:
         client = internal_kv_get_gcs_client()

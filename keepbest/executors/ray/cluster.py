@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from keepbest.config.schema import Resources
 from keepbest.errors import InputError
 from keepbest.executors import machine
 from keepbest.executors.ray import embedded
@@ -21,7 +22,10 @@ def is_embedded() -> bool:
 def connect(job: Job, *, uses_ray_data: bool) -> None:
     """Start or join Ray."""
     if is_embedded():
-        embedded.start(machine.settle(job.resources), data_cpus=max(2, cores.allowed()) if uses_ray_data else 0)
+        resources: Resources = job.resources
+        if job.kind == "sweep" and not uses_ray_data:
+            resources = machine.all_together(resources, *machine.side_by_side(resources, job.design.parallel))
+        embedded.start(machine.settle(resources), data_cpus=max(2, cores.allowed()) if uses_ray_data else 0)
     else:
         # A Ray Job has been given its environment already.
         _join(os.environ.get("RAY_ADDRESS") or "auto", None if "--shipped" in sys.argv else job.runtime_env)

@@ -7,10 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import ray
-
 from keepbest.config.schema import Resources
 from keepbest.executors import gpus
+from keepbest.internals.ray import init_alone
 
 
 def loopback_environment(folder: Path) -> dict[str, str]:
@@ -34,15 +33,15 @@ def start(resources: Resources, *, data_cpus: int) -> None:
     taken = gpus.reserve(resources) if resources.device == "gpu" else 0
     os.environ.update(loopback_environment(scratch), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # Nobody can drain this Ray's only node.
+    if not data_cpus:  # Only Ray Data's tasks would use the spare processes that Ray starts.
+        os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
     quick_start: dict[str, Any] = {"worker_process_setup_hook": "keepbest.system.startup.collect_rarely"}
     try:
-        ray.init(
-            address="local",
+        init_alone(
+            scratch,
             num_cpus=resources.size * (resources.cpus_per_worker or 1) + data_cpus,
             num_gpus=taken,
-            include_dashboard=False,
             runtime_env={"env_vars": {"HOME": real_home}} | ({} if data_cpus else quick_start),
-            _temp_dir=str(scratch),
         )
     finally:
         os.environ["HOME"] = real_home

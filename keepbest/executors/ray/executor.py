@@ -1,17 +1,21 @@
 """Running work on a Ray TorchTrainer's workers, which stay for the next piece of work."""
 
+import functools
 import logging
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from keepbest.config.schema import Resources
-from keepbest.errors import StoppedError
+from keepbest.errors import InputError, RecipeError, StoppedError, WorkerLostError
 from keepbest.executors import machine
+from keepbest.executors.inline.executor import InlineExecutor
 from keepbest.jobs.executor import Executor, RayData, Work
 from keepbest.jobs.spec import Job
+from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.importing import UsersCode
 from keepbest.system.stopping import Stops
 
@@ -27,6 +31,8 @@ T = TypeVar("T")
 class RayExecutor(Executor):
     """Ray is imported when it is first needed, so that bad input does not wait for that."""
 
+    keeps_workers = True
+
     def __init__(self, stops: Stops, wait_for_output: Callable[[str, int], None]) -> None:
         super().__init__(stops)
         self._wait_for_output = wait_for_output
@@ -35,13 +41,14 @@ class RayExecutor(Executor):
         self._group: WorkerGroup | None = None
         self._asked: object = None  # What that group was started for.
         self._room: tuple[Resources, Room] | None = None
+        self._beside: list[RayExecutor] = []
 
     def expect(self, job: Job, *, uses_ray_data: bool) -> None:
         """Call before each job. The first decides which Ray is joined, or how large an embedded one is."""
         self._job, self._uses_ray_data = job, uses_ray_data
 
     def check(self, resources: Resources) -> None:
-        if os.environ.get("RAY_ADDRESS") == "local":
+        if _is_embedded():
             machine.settle(resources)
 
     def connect(self) -> None:
@@ -49,10 +56,11 @@ class RayExecutor(Executor):
         from keepbest.executors.ray import cluster
 
         assert self._job is not None
+        if self._connected:
+            return
         try:
-            if not self._connected:
-                cluster.connect(self._job, uses_ray_data=self._uses_ray_data)
-                self._connected = True
+            cluster.connect(self._job, uses_ray_data=self._uses_ray_data)
+            self._connected = True
         except SystemExit:  # `ray.init` installs a handler of SIGTERM that exits.
             raise KeyboardInterrupt from None
         finally:
@@ -80,11 +88,59 @@ class RayExecutor(Executor):
         if self._group is None or not self._group.is_usable or self._asked != asked:
             if self._group is not None:
                 self._group.end()
-            self._group, self._asked = WorkerGroup(self.find_room(resources), len(resources.sizes) > 1), asked
+            self._group = WorkerGroup(
+                self.find_room(resources),
+                is_elastic=len(resources.sizes) > 1,
+                uses_ray_data=self._uses_ray_data,
+                trains=self._job is not None and self._job.kind in ("train", "sweep"),
+            )
+            self._asked = asked
         return self._group
+
+    def side_by_side(
+        self, resources: Resources, wanted: int | None, most: int
+    ) -> tuple[list[Executor], dict[str, Any]]:
+        """Each has a group of workers of its own. On a cluster, as many fit as its present nodes can hold."""
+        from keepbest.executors.ray import autoscaler, capacity, cluster
+
+        if self._uses_ray_data:
+            if (wanted or 1) > 1:
+                log.info("Trials that read through Ray Data run one after another.")
+            return [self], {}
+        self.connect()
+        if cluster.is_embedded():
+            count, changes = machine.side_by_side(resources, wanted)
+        else:
+            nodes, least = autoscaler.Cluster().nodes(), resources.sizes[0]
+            fit = capacity.room_for(capacity.on_device(resources, capacity.has_gpus(nodes)), nodes) // least
+            count = wanted or max(fit, 1)
+            changes = {"workers": least} if min(count, most) > 1 and len(resources.sizes) > 1 else {}
+        while len(self._beside) < min(count, most) - 1:
+            self._beside.append(other := RayExecutor(Stops(), self._wait_for_output))
+            other._job, other._connected, other._codes = self._job, True, self._codes
+        return [self, *self._beside], changes
+
+    def try_without_workers(self, work: Work[T], code: UsersCode, resources: Resources) -> T | None:
+        """In a new process, so that this one stays as it is. A cluster's data and GPUs may not be here.
+
+        The parts of a suite share one group of workers, which is quicker than a process for each.
+        """
+        assert self._job is not None
+        needs_ray = "ray" in sys.modules or self._uses_ray_data  # The recipe imports it, or it has started.
+        if needs_ray or self._job.kind != "evaluate" or not _is_embedded() or resources.strategy == "fsdp":
+            return None
+        alone = machine.settle(resources).sized(1).model_copy(update={"retries": 0})
+        (executor := InlineExecutor(self.stops)).renew()
+        try:
+            return executor.run(functools.partial(_without_ray, work), code, alone)
+        except (InputError, RecipeError, WorkerLostError) as error:  # It may need all of its workers.
+            log.info("One process alone could not tell, so the workers will: %s", str(error).splitlines()[-1])
+            return None
 
     def renew(self) -> None:
         """The workers end, and give their room back."""
+        while self._beside:
+            self._beside.pop().renew()
         if self._group is not None:
             self._group.end()
         if self._room is not None:
@@ -123,3 +179,14 @@ class RayExecutor(Executor):
             if room and not self.is_growing:
                 room.stop_asking()
             self._wait_for_output(name, settled.size)
+
+
+def _is_embedded() -> bool:
+    """As `cluster.is_embedded`, without importing Ray."""
+    return os.environ.get("RAY_ADDRESS") == "local"
+
+
+def _without_ray(work: Work[T], code: UsersCode, context: WorkerContext) -> T:
+    """A recipe that called Ray here would start one with stock settings, which contacts other hosts."""
+    sys.modules["ray"] = None  # type: ignore[assignment]
+    return work(code, context)

@@ -42,11 +42,14 @@ class Mailbox:
             self._outcomes[rank] = outcome
             self._changed.notify_all()
 
-    async def outcomes(self, known: int, seconds: float) -> dict[int, Any] | None:
-        """By rank, once there are more than `known`. None if the time runs out first."""
+    async def outcomes(self, number: int, known: int, seconds: float) -> dict[int, Any] | None:
+        """By rank, once there are more than `known`. None if the time runs out first.
+
+        This call may overtake the one that posts its work, and must not answer with the work before.
+        """
         async with self._changed:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await self._changed.wait_for(lambda: len(self._outcomes) > known)
+                    await self._changed.wait_for(lambda: number in self._work and len(self._outcomes) > known)
                 return dict(self._outcomes)
         return None

@@ -19,16 +19,17 @@ from typing import Any
 
 import ray
 from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from keepbest.config.schema import Resources
-from keepbest.errors import InputError, KeepbestError, WorkerLostError
+from keepbest.errors import DivergedError, InputError, KeepbestError, RecipeError, WorkerLostError
 from keepbest.executors.ray import capacity, cluster, room
+from keepbest.executors.ray.backend import ProcessGroup
 from keepbest.executors.ray.mailbox import Mailbox
-from keepbest.executors.ray.network import OnRaysNetwork
 from keepbest.executors.ray.worker import ABORT, DONE, Parcel, serve
-from keepbest.executors.working import backend_of
+from keepbest.executors.working import backend_of, shares_a_core_with_gloo
+from keepbest.internals.ray import Lean
 from keepbest.system import events
 
 _POLL_SECONDS = 0.2
@@ -37,15 +38,11 @@ _ENDING_SECONDS = 60
 _SECONDS_TO_TAKE_ROOM = 60  # It was there a moment ago. If it is gone, fewer workers are better than a long wait.
 
 
-class _Trainer(TorchTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        """An embedded Ray ends with its driver, so it needs no actor, and no two seconds, to tidy up after one."""
-        callbacks: list[Any] = super()._create_default_callbacks()  # type: ignore[misc]
-        needless = "PlacementGroupCleanerCallback" if cluster.is_embedded() else None
-        return [callback for callback in callbacks if type(callback).__name__ != needless]
+class _Trainer(Lean, TorchTrainer):
+    pass
 
 
-def ray_configs(resources: Resources) -> tuple[ScalingConfig, TorchConfig]:
+def ray_configs(resources: Resources) -> tuple[ScalingConfig, ProcessGroup]:
     scaling = ScalingConfig(
         num_workers=resources.size,
         use_gpu=resources.device == "gpu",
@@ -53,13 +50,12 @@ def ray_configs(resources: Resources) -> tuple[ScalingConfig, TorchConfig]:
         accelerator_type=resources.accelerator_type,
         placement_strategy=resources.placement.upper(),
     )
-    return scaling, (TorchConfig if cluster.is_embedded() else OnRaysNetwork)(
-        backend=backend_of(resources), timeout_s=math.ceil(resources.timeouts.collective_seconds)
-    )
+    seconds = math.ceil(resources.timeouts.collective_seconds)
+    return scaling, ProcessGroup(backend_of(resources), seconds, shares_a_core_with_gloo(resources))
 
 
 class WorkerGroup:
-    def __init__(self, resources: Resources, is_elastic: bool) -> None:
+    def __init__(self, resources: Resources, *, is_elastic: bool, uses_ray_data: bool, trains: bool) -> None:
         """Starts the workers, and does not wait for them. `resources` is settled."""
         self.resources, self._is_elastic = resources, is_elastic
         self._numbers = itertools.count()
@@ -75,7 +71,9 @@ class WorkerGroup:
             RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S=str(patience),
             RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S=str(max(resources.timeouts.collective_seconds, 30)),
         )
-        self._fit = threading.Thread(target=self._run_trainer, name="keepbest-fit", daemon=True)
+        self._fit = threading.Thread(
+            target=self._run_trainer, args=(uses_ray_data, trains), name="keepbest-fit", daemon=True
+        )
         self._fit.start()
 
     @property
@@ -93,13 +91,13 @@ class WorkerGroup:
 
     def run(self, parcel: Parcel, meanwhile: Callable[[], None]) -> Any:
         """Rank 0's result. `meanwhile` is called a few times a second, and may raise to give up."""
-        self._mailbox.post.remote(next(self._numbers), [ray.put(parcel)])
+        self._mailbox.post.remote(number := next(self._numbers), [ray.put(parcel)])
         self._closed = True  # Until every worker has answered.
         outcomes: dict[int, tuple[str, Any]] = {}
         deadline = math.inf
         while len(outcomes) < self.resources.size and self._fit.is_alive() and time.monotonic() < deadline:
             meanwhile()
-            news = ray.get(self._mailbox.outcomes.remote(len(outcomes), _POLL_SECONDS)) or {}
+            news = ray.get(self._mailbox.outcomes.remote(number, len(outcomes), _POLL_SECONDS)) or {}
             outcomes |= {rank: pickle.loads(data) for rank, data in news.items() if rank not in outcomes}
             if any(kind == "failure" for kind, _ in outcomes.values()):
                 deadline = min(deadline, time.monotonic() + _AGREEMENT_SECONDS)
@@ -108,7 +106,10 @@ class WorkerGroup:
             self._closed = False
             return outcomes[0][1]
         # A refusal that all have reached together leaves no collective half done.
-        if len(failures) == self.resources.size and all(isinstance(found, InputError) for found in failures):
+        # Nor does any failure of a lone worker, though one on a GPU may have spoilt its CUDA context.
+        is_lone = self.resources.size == 1 and self.resources.device == "cpu"
+        harmless = (InputError, DivergedError, *[RecipeError] * is_lone)
+        if len(failures) == self.resources.size and all(isinstance(found, harmless) for found in failures):
             self._closed = False
             raise failures[0]
         real = next((found for found in failures if not isinstance(found, WorkerLostError)), None)
@@ -123,10 +124,10 @@ class WorkerGroup:
             self._fit.join(_ENDING_SECONDS)
         self._closed = True
 
-    def _run_trainer(self) -> None:
+    def _run_trainer(self, uses_ray_data: bool, trains: bool) -> None:
         scaling, backend = ray_configs(self.resources)
         never_retry = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)  # type: ignore[call-arg]
-        loop = functools.partial(serve, self._mailbox, self.resources, not cluster.is_embedded())
+        loop = functools.partial(serve, self._mailbox, self.resources, not cluster.is_embedded(), trains)
         try:
             with tempfile.TemporaryDirectory(
                 dir=os.environ.get("KEEPBEST_SCRATCH"), ignore_cleanup_errors=True
@@ -134,7 +135,14 @@ class WorkerGroup:
                 run = RunConfig(
                     name=f"keepbest-{uuid.uuid4().hex[:12]}", storage_path=place, failure_config=never_retry
                 )
-                _Trainer(lambda: loop(), scaling_config=scaling, torch_config=backend, run_config=run).fit()
+                _Trainer(
+                    lambda: loop(),
+                    scaling_config=scaling,
+                    torch_config=backend,
+                    run_config=run,
+                    is_embedded=cluster.is_embedded(),
+                    uses_ray_data=uses_ray_data,
+                ).fit()
         except BaseException as error:
             self._error = error
 

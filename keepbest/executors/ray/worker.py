@@ -21,12 +21,13 @@ from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError, KeepbestError, WorkerLostError
 from keepbest.executors import gpus
 from keepbest.executors.isolation import free_memory, left_as_it_was
-from keepbest.executors.working import classify, do
+from keepbest.executors.working import classify, do, shares_a_core_with_gloo
 from keepbest.jobs.executor import Work
 from keepbest.recipes.context import Stream, WorkerContext
 from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.source import Bundle
 from keepbest.system import events
+from keepbest.system.printing import Throttle
 
 DONE, ABORT = "done", "abort"
 
@@ -42,7 +43,7 @@ class Parcel:
     streams: dict[str, list[Stream]]  # By split, then by rank.
 
 
-def serve(mailbox: Any, resources: Resources, preemptible: bool) -> None:
+def serve(mailbox: Any, resources: Resources, preemptible: bool, trains: bool) -> None:
     rank = ray.train.get_context().get_world_rank()
     channel = events.Channel(sys.stdout)
     channel.listen_to("keepbest")
@@ -50,7 +51,8 @@ def serve(mailbox: Any, resources: Resources, preemptible: bool) -> None:
     if rank == 0:
         mailbox.until_paused.remote().future().add_done_callback(lambda told: None if told.exception() else pause.set())
     find_context = functools.cache(lambda: _find_context(resources, channel, preemptible, pause))
-    import torch._dynamo  # noqa: F401  Every optimizer imports it, and it is quicker before the collector wakes.
+    if trains:
+        import torch._dynamo  # noqa: F401  Every optimizer imports it, and it is quicker before the collector wakes.
 
     for number in itertools.count():
         posted = ray.get(mailbox.take.remote(number))
@@ -59,7 +61,8 @@ def serve(mailbox: Any, resources: Resources, preemptible: bool) -> None:
         if posted == ABORT:  # Ray ends the others, who may be waiting for this one, only after a failure.
             raise RuntimeError(events.encode("aborted"))
         parcel: Parcel = ray.get(posted[0])
-        printed = _Printed(channel, f"[worker {rank}] " if resources.size > 1 else "")
+        channel.filters = [throttle := Throttle(channel)]
+        printed = _Printed(channel, throttle, f"[worker {rank}] " if resources.size > 1 else "")
         try:
             with contextlib.redirect_stdout(printed), left_as_it_was():
                 result = _work_on(parcel, find_context(), number)
@@ -68,6 +71,7 @@ def serve(mailbox: Any, resources: Resources, preemptible: bool) -> None:
             traceback.print_exc()
             outcome = ("failure", events.describe_error(classify(error, rank, _LOST)))
         printed.write("\n")
+        throttle.close()
         channel.send("end", attempt=parcel.name)
         ray.get(mailbox.report.remote(rank, pickle.dumps(outcome)))
         result = outcome = parcel = None  # type: ignore[assignment]
@@ -104,7 +108,7 @@ def _find_context(
         torch.cuda.set_device(device)
     return WorkerContext(
         device,
-        Peers.of_world(resources.timeouts.collective_seconds),
+        Peers.of_world(resources.timeouts.collective_seconds, patient=shares_a_core_with_gloo(resources)),
         progress=functools.partial(channel.send, "progress"),
         preempted=lambda: preemptible and ray.train.get_preemption_info() is not None,
         pause=pause,
@@ -114,13 +118,15 @@ def _find_context(
 class _Printed:
     """The recipe's own `print`, which people expect to see."""
 
-    def __init__(self, channel: events.Channel, prefix: str) -> None:
+    def __init__(self, channel: events.Channel, throttle: Throttle, prefix: str) -> None:
+        self._throttle = throttle
         self._channel, self._prefix, self._partial, self._stream = channel, prefix, "", sys.stdout
 
     def write(self, text: str) -> int:
         *lines, self._partial = (self._partial + text).split("\n")
         for line in filter(None, lines):
-            self._channel.send("log", level=logging.INFO, message=self._prefix + line[:10_000])
+            if self._throttle.admits(message := self._prefix + line[:10_000]):
+                self._channel.send("log", level=logging.INFO, message=message)
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,14 +1,24 @@
 """The few file operations that the store needs, and their read-only form over any fsspec URL."""
 
 import re
+import time
 from collections.abc import Sequence
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
+
+from fsspec.core import strip_protocol
 
 from keepbest.errors import AccessDeniedError, InputError
 
 Chunks = Sequence[bytes | memoryview]
 
 WRITABLE = "Use a folder, or an s3://, az:// or gs:// address, as the storage."
+
+
+class Listed(NamedTuple):
+    path: str  # Relative to the folder that was listed.
+    size: int
+    modified: float  # By the store's own clock.
+    identity: object = None  # Equal for two names of one file. An unfinished upload has its id here.
 
 
 class ReadOnlyError(InputError, AccessDeniedError):
@@ -47,8 +57,7 @@ class Backend:
             paths = self.fs.ls(uri, detail=False)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        names = (path.rstrip("/").rpartition("/")[2] for path in paths)
-        return sorted(name for name in names if not name.startswith("."))
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def first_names(self, uri: str, pattern: str) -> list[str]:
         """The first of the `names` that match, where a backend can get those more cheaply than all."""
@@ -58,10 +67,21 @@ class Backend:
         """Those of `names` that are not files."""
         return [name for name in self.names(uri) if self.fs.isdir(f"{uri}/{name}")]
 
-    def walk(self, uri: str) -> list[str]:
-        """Every file below a folder, relative to it."""
-        root = self.fs._strip_protocol(uri).rstrip("/")
-        return [path[len(root) + 1 :] for path in self.fs.find(uri)]
+    def files(self, uri: str) -> list[Listed]:
+        """Every file below a folder."""
+        root = strip_protocol(uri).rstrip("/")
+        found = self.fs.find(uri, detail=True)
+        return [Listed(path[len(root) + 1 :], facts["size"] or 0, time.time()) for path, facts in found.items()]
+
+    def unfinished_uploads(self, uri: str) -> list[Listed]:
+        """Those below a folder, where the store keeps and bills them for ever."""
+        return []
+
+    def abort_upload(self, uri: str, upload: str) -> None:
+        raise self._read_only(uri)
+
+    def link(self, uri: str, name: str) -> None:
+        """Give a file a second name that takes no room, where the store can."""
 
     def write(self, uri: str, chunks: Chunks) -> None:
         """Store a file under a name that nobody else uses; durable on return."""

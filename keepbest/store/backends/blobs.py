@@ -11,8 +11,8 @@ from obstore import exceptions
 from obstore.store import AzureStore, GCSStore
 
 from keepbest.errors import InputError
-from keepbest.store.backends.base import Chunks
-from keepbest.store.backends.retrying import TRANSIENT_STATUSES, RetryingBackend
+from keepbest.store.backends.base import Chunks, Listed
+from keepbest.store.backends.retrying import SILENT_SECONDS, TRANSIENT_STATUSES, RetryingBackend
 
 _FIRST_PROCESS = os.getpid()
 _READ_BYTES = 2**20
@@ -39,7 +39,7 @@ class BlobBackend(RetryingBackend):
         super().__init__(None)
         self._is_google = is_google
         self._service, self._advice = ("GCS", _GOOGLE_ADVICE) if is_google else ("Azure", _AZURE_ADVICE)
-        self._stores: dict[str, Any] = {}
+        self._stores: dict[tuple[str, int], Any] = {}
 
     def read(self, uri: str, limit: int) -> bytes:
         def fetch() -> bytes:
@@ -83,10 +83,13 @@ class BlobBackend(RetryingBackend):
     def folders(self, uri: str) -> list[str]:
         return self._listed(uri, files=False)
 
-    def walk(self, uri: str) -> list[str]:
+    def files(self, uri: str) -> list[Listed]:
         store, key = self._place(uri)
         found = self._retrying(uri, lambda: store.list(key or None, chunk_size=5000).collect())
-        return [entry["path"][len(key) :].lstrip("/") for entry in found]
+        return [
+            Listed(entry["path"][len(key) :].lstrip("/"), entry["size"], entry["last_modified"].timestamp())
+            for entry in found
+        ]
 
     def write(self, uri: str, chunks: Chunks) -> None:
         self._put(uri, b"".join(chunks), "overwrite")
@@ -111,7 +114,7 @@ class BlobBackend(RetryingBackend):
         return store.get(key)
 
     def _put(self, uri: str, data: bytes, mode: str) -> None:
-        store, key = self._place(uri)
+        store, key = self._place(uri, uploads=len(data) > _READ_BYTES)
         self._retrying(uri, lambda: store.put(key, data, mode=mode, use_multipart=False))
 
     def _listed(self, uri: str, *, files: bool) -> list[str]:
@@ -119,16 +122,17 @@ class BlobBackend(RetryingBackend):
         found = self._retrying(uri, lambda: store.list_with_delimiter(key or None))
         paths = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"] if files)]
         names = {path[len(key) :].strip("/") for path in paths}
-        return sorted(name for name in names if name and not name.startswith("."))
+        return sorted(name for name in names if name)
 
-    def _place(self, uri: str) -> tuple[Any, str]:
+    def _place(self, uri: str, *, uploads: bool = False) -> tuple[Any, str]:
         bucket, _, key = uri.partition("://")[2].partition("/")
-        if bucket not in self._stores:
+        silence = 300 if uploads else SILENT_SECONDS  # The wait for an answer includes the upload.
+        if (bucket, silence) not in self._stores:
             try:
-                self._stores[bucket] = _open_google(bucket) if self._is_google else _open_azure(bucket)
+                self._stores[bucket, silence] = (_open_google if self._is_google else _open_azure)(bucket, silence)
             except (exceptions.BaseError, ValueError) as error:
                 raise InputError(f"Cannot open {uri}: {_first_line(error)}. {self._advice}") from None
-        return self._stores[bucket], key
+        return self._stores[bucket, silence], key
 
     def _is_an_answer(self, error: Exception) -> bool:
         return _status(error) is not None
@@ -169,7 +173,7 @@ class _Ranges(AbstractBufferedFile):  # type: ignore[misc]
         super().__init__(None, uri, size=size)
 
 
-def _open_azure(place: str) -> AzureStore:
+def _open_azure(place: str, silence: int) -> AzureStore:
     """`place` is a container, or container@account.dfs.core.windows.net."""
     container, _, host = place.partition("@")
     pairs = (part.partition("=") for part in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
@@ -179,16 +183,16 @@ def _open_azure(place: str) -> AzureStore:
     if host:
         config["account_name"] = host.partition(".")[0]
     endpoint = config.get("endpoint") or os.environ.get("AZURE_STORAGE_ENDPOINT", "")
-    return AzureStore(container, config=config, **_options(allow_http=endpoint.startswith("http://")))
+    return AzureStore(container, config=config, **_options(silence, allow_http=endpoint.startswith("http://")))
 
 
-def _open_google(bucket: str) -> GCSStore:
-    return GCSStore(bucket, **_options(allow_http=False))
+def _open_google(bucket: str, silence: int) -> GCSStore:
+    return GCSStore(bucket, **_options(silence, allow_http=False))
 
 
-def _options(*, allow_http: bool) -> dict[str, Any]:
+def _options(silence: int, *, allow_http: bool) -> dict[str, Any]:
     """By default a request may take 30 seconds in all, which a file of weights on a slow line does not meet."""
-    client = {"timeout": "1h", "read_timeout": "300s", "connect_timeout": "10s"} | (
+    client = {"timeout": "1h", "read_timeout": f"{silence}s", "connect_timeout": "10s"} | (
         {"allow_http": True} if allow_http else {}
     )
     return {"client_options": client, "retry_config": {"max_retries": 0}}

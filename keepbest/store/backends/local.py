@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import fsspec
 
-from keepbest.store.backends.base import Backend, Chunks
+from keepbest.store.backends.base import Backend, Chunks, Listed
 
 
 class LocalBackend(Backend):
@@ -20,16 +20,32 @@ class LocalBackend(Backend):
 
     def names(self, uri: str) -> list[str]:
         try:
-            return sorted(name for name in os.listdir(uri) if not name.startswith("."))
+            return sorted(os.listdir(uri))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def folders(self, uri: str) -> list[str]:
         return [name for name in self.names(uri) if os.path.isdir(f"{uri}/{name}")]
 
+    def files(self, uri: str) -> list[Listed]:
+        found = []
+        for folder, _, names in os.walk(uri, onerror=_unless_gone):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    facts, path = os.lstat(f"{folder}/{name}"), f"{folder}/{name}"[len(uri) :].lstrip("/")
+                    identity = (facts.st_dev, facts.st_ino) if facts.st_nlink > 1 else None
+                    found.append(Listed(path, facts.st_size, facts.st_mtime, identity))
+        return sorted(found, key=lambda file: file.path)
+
+    def link(self, uri: str, name: str) -> None:
+        with contextlib.suppress(OSError):  # Linux lets nobody link to a file that they may only read.
+            _make_folder(os.path.dirname(name))
+            os.link(uri, name)
+
     def write(self, uri: str, chunks: Chunks) -> None:
         _write(uri, chunks, durable=True)
-        _sync_folder(os.path.dirname(uri))
+        with contextlib.suppress(FileNotFoundError):  # A successor has cleared it away, as the commit will find out.
+            _sync_folder(os.path.dirname(uri))
 
     def replace(self, uri: str, data: bytes) -> None:
         with _temporary(uri, data, durable=False) as path:
@@ -52,6 +68,11 @@ class LocalBackend(Backend):
     def remove_if_empty(self, uri: str) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(uri)
+
+
+def _unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
 
 
 @contextlib.contextmanager

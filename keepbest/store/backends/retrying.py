@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}
 
+SILENT_SECONDS = 15  # How long a request other than an upload may go without a byte of its answer.
+
 # A wrong address should fail fast, while an outage in mid-run deserves patience.
 _PATIENCE_BEFORE_FIRST_ANSWER = 3.0
 _PATIENCE = 60.0
@@ -35,13 +37,13 @@ class RetryingBackend(Backend):
         raise NotImplementedError
 
     def _retrying(self, uri: str, request: Callable[[], T]) -> T:
-        failing_since = None
+        began, failing_since = time.monotonic(), None
         for tries in itertools.count(1):
             try:
                 result = request()
             except Exception as error:
                 self._answered |= self._is_an_answer(error)
-                failing_since = failing_since or time.monotonic()
+                failing_since = failing_since or (time.monotonic() if self._answered else began)
                 if not self._may_pass(error) or time.monotonic() - failing_since >= self._patience():
                     raise self._explain(uri, error, tries) from None
                 time.sleep(min(0.1 * 2**tries, 5) * _jitter.uniform(0.5, 1))

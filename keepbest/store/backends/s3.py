@@ -1,5 +1,6 @@
 """S3 as the store: uncached, one request per operation, and with one retry policy."""
 
+import contextlib
 import itertools
 import re
 import threading
@@ -13,8 +14,9 @@ from botocore import exceptions as boto
 from fsspec.asyn import sync
 
 from keepbest.errors import InputError
-from keepbest.store.backends.base import Chunks
-from keepbest.store.backends.retrying import TRANSIENT_STATUSES, RetryingBackend
+from keepbest.internals import s3fs
+from keepbest.store.backends.base import Chunks, Listed
+from keepbest.store.backends.retrying import SILENT_SECONDS, TRANSIENT_STATUSES, RetryingBackend
 from keepbest.store.backends.s3_bulk import BulkClient
 
 _TRANSIENT_ERRORS = (
@@ -41,13 +43,13 @@ class S3Backend(RetryingBackend):
             fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False, config_kwargs=options)
         )
         self.fs.retries = 1
-        self.fs.read_timeout = 60
+        self.fs.read_timeout = SILENT_SECONDS
         self._bulk_client: BulkClient | None = None
         self._making_client = threading.Lock()
 
     def read(self, uri: str, limit: int) -> bytes:
         async def fetch() -> bytes:
-            body = (await self.fs._call_s3("get_object", **self._object(uri), **self.fs.req_kw))["Body"]
+            body = (await s3fs.call(self.fs, "get_object", **self._object(uri), **self.fs.req_kw))["Body"]
             data = bytearray()
             try:
                 while len(data) < limit and (chunk := await body.read(limit - len(data))):
@@ -66,21 +68,45 @@ class S3Backend(RetryingBackend):
         return cast(IO[bytes], fsspec.filesystem("s3", skip_instance_cache=True).open(uri, "rb"))
 
     def names(self, uri: str) -> list[str]:
-        return _visible(itertools.chain.from_iterable(self._pages(uri, Delimiter="/")))
+        return sorted(itertools.chain.from_iterable(self._pages(uri, Delimiter="/")))
 
     def first_names(self, uri: str, pattern: str) -> list[str]:
         if self._object(uri)["Bucket"].endswith("--x-s3"):  # A directory bucket lists in no order.
             return super().first_names(uri, pattern)
         for page in self._pages(uri, Delimiter="/", MaxKeys=8):
-            if found := [name for name in _visible(page) if re.fullmatch(pattern, name)]:
+            if found := [name for name in sorted(page) if re.fullmatch(pattern, name)]:
                 return found
         return []
 
     def folders(self, uri: str) -> list[str]:
-        return _visible(itertools.chain.from_iterable(self._pages(uri, files=False, Delimiter="/")))
+        return sorted(itertools.chain.from_iterable(self._pages(uri, files=False, Delimiter="/")))
 
-    def walk(self, uri: str) -> list[str]:
-        return list(itertools.chain.from_iterable(self._pages(uri)))
+    def files(self, uri: str) -> list[Listed]:
+        start = len(self._object(uri + "/")["Key"])
+        entries = (entry for page in self._answers(uri) for entry in page.get("Contents", []))
+        return [
+            Listed(entry["Key"][start:], entry["Size"], entry["LastModified"].timestamp())
+            for entry in entries
+            if not entry["Key"].endswith("/")
+        ]
+
+    def unfinished_uploads(self, uri: str) -> list[Listed]:
+        bucket, prefix = self._object(uri + "/").values()
+        request, found = {"Bucket": bucket}, []  # MinIO takes a prefix for a whole key.
+        while True:
+            page = self._retrying(uri, lambda: self.fs.call_s3("list_multipart_uploads", **request))
+            found += [
+                Listed(entry["Key"][len(prefix) :], 0, entry["Initiated"].timestamp(), entry["UploadId"])
+                for entry in page.get("Uploads", [])
+                if entry["Key"].startswith(prefix)
+            ]
+            if not page.get("IsTruncated"):
+                return found
+            request.update(KeyMarker=page["NextKeyMarker"], UploadIdMarker=page["NextUploadIdMarker"])
+
+    def abort_upload(self, uri: str, upload: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._call("abort_multipart_upload", uri, UploadId=upload)
 
     def write(self, uri: str, chunks: Chunks) -> None:
         self._retrying(uri, lambda: self._bulk().put(self._object(uri), chunks))
@@ -111,13 +137,17 @@ class S3Backend(RetryingBackend):
         self._retrying(uri, lambda: self.fs.call_s3(method, **self._object(uri), **arguments))
 
     def _pages(self, uri: str, *, files: bool = True, **options: Any) -> Iterator[list[str]]:
+        start = len(self._object(uri + "/")["Key"])
+        for page in self._answers(uri, **options):
+            keys = [entry["Key"] for entry in page.get("Contents", []) if files]
+            keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+            yield [name for key in keys if (name := key[start:].rstrip("/"))]
+
+    def _answers(self, uri: str, **options: Any) -> Iterator[dict[str, Any]]:
         bucket, prefix = self._object(uri + "/").values()
         request = {"Bucket": bucket, "Prefix": prefix, **options, **self.fs.req_kw}
         while True:
-            page = self._retrying(uri, lambda: self.fs.call_s3("list_objects_v2", **request))
-            keys = [entry["Key"] for entry in page.get("Contents", []) if files]
-            keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
-            yield [name for key in keys if (name := key[len(prefix) :].rstrip("/"))]
+            yield (page := self._retrying(uri, lambda: self.fs.call_s3("list_objects_v2", **request)))
             if not page.get("IsTruncated"):
                 return
             request.update(ContinuationToken=page["NextContinuationToken"], MaxKeys=1000)
@@ -164,7 +194,3 @@ def _transient(error: BaseException) -> bool:
             _TRANSIENT_CODES.search(error.response["Error"].get("Code") or "")
         )
     return isinstance(error, _TRANSIENT_ERRORS)
-
-
-def _visible(names: Iterator[str] | list[str]) -> list[str]:
-    return sorted(name for name in names if not name.startswith("."))

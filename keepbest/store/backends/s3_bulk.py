@@ -15,6 +15,7 @@ import botocore.session
 from botocore import UNSIGNED
 from botocore.config import Config
 
+from keepbest.internals.s3fs import client_options
 from keepbest.store.backends.base import Chunks
 
 _READ_BYTES = 2**20  # Small enough to stay in the processor's cache on its way.
@@ -22,7 +23,9 @@ _READ_BYTES = 2**20  # Small enough to stay in the processor's cache on its way.
 
 class BulkClient:
     def __init__(self, fs: Any) -> None:
-        options = fs._prepare_config_kwargs() | ({"signature_version": UNSIGNED} if fs.anon else {})
+        options = client_options(fs) | ({"signature_version": UNSIGNED} if fs.anon else {})
+        if "read_timeout" not in fs.config_kwargs:  # Megabytes may still be on their way when the wait begins.
+            options["read_timeout"] = 60
         session = botocore.session.Session(profile=fs.kwargs.get("profile"))
         # S3 checks an upload by its CRC32, or by its signature where that is off. The manifest checks a download.
         checksums = options.get("request_checksum_calculation") or session.get_config_variable(

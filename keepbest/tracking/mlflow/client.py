@@ -16,6 +16,7 @@ from keepbest.errors import KeepbestError
 from keepbest.services import addresses
 from keepbest.store.documents import checksum
 from keepbest.system.home import home_folder
+from keepbest.tracking.mlflow import database
 
 T = TypeVar("T")
 
@@ -39,6 +40,8 @@ class Mlflow:
             )
         self.changes = 0
         self._experiments: dict[str, str] = {}
+        if self.uri == addresses.embedded_mlflow_uri():
+            database.create_if_absent()
         _set_global_uri(self.uri)
         with self.lock("start"):  # Processes that create the SQLite tables together trip over each other.
             self.client: Any = MlflowClient(self.uri)
@@ -79,6 +82,13 @@ class Mlflow:
             return self.client.get_run(found[0].info.run_id)
         self.changes += 1
         return self.client.create_run(experiment_id, milliseconds(started), {"keepbest.id": identity}, name)
+
+    def runs_of(self, experiment_id: str, query: str) -> list[Any]:
+        found, token = [], None
+        while True:
+            found += (page := self.client.search_runs([experiment_id], query, page_token=token))
+            if not (token := page.token):
+                return found
 
     def describe(self, run: Any, params: Mapping[str, str], tags: Mapping[str, str | None]) -> None:
         new_params = [Param(name, value) for name, value in params.items() if name not in run.data.params]

@@ -4,10 +4,12 @@ import math
 
 from mlflow.entities import LoggedModelInput, Metric
 
+from keepbest.results.slices import MISSING
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import names as mlflow_names
 from keepbest.tracking.mlflow.client import Mlflow, dataset_digest, milliseconds
+from keepbest.tracking.mlflow.models import describe_input
 from keepbest.tracking.mlflow.runs import RunMirror
 
 
@@ -17,7 +19,9 @@ def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEv
     model = training.models.get(record.checkpoint.id)
     name = f"evaluate {checkpoint.run.name}@step={record.checkpoint.step} on {record.split}"
     with mlflow.lock(record.id):
-        run = mlflow.run_for(evaluation.run.experiment, f"{evaluation.run.name}/{record.id}", name, record.time)
+        run = mlflow.run_for(
+            evaluation.run.experiment, f"{evaluation.run.name}/{record.id}", name, record.time - record.seconds
+        )
         experiment_id, run_id = run.info.experiment_id, run.info.run_id
         links = {
             "run": mlflow_names.run_url(experiment_id, run_id),
@@ -28,6 +32,8 @@ def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEv
         if "keepbest.report" not in run.data.tags and (report := evaluation.report_file.read_if_present()):
             mlflow.client.log_text(run_id, report.decode(), "report.html")
             mlflow.describe(run, {}, {"keepbest.report": evaluation.report_file.uri})
+        if model:
+            training.models[record.checkpoint.id] = describe_input(mlflow, evaluation, model)
         if run.info.status == "FINISHED":
             return links
 
@@ -61,6 +67,17 @@ def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEv
             metrics.append(Metric(mlflow_names.key(metric), value if finite else math.nan, when, step, **owner))
             for end, bound in zip(("low", "high"), record.intervals.get(metric) or (), strict=False):
                 metrics.append(Metric(mlflow_names.key(f"{metric}.{end}"), bound, when, step))
+        for key, label, scores in ((key, *one) for key, some in record.slices.items() for one in some.items()):
+            values = {"examples": scores.examples, **scores.metrics} | {
+                f"{metric}.{end}": bound
+                for metric, bounds in scores.intervals.items()
+                for end, bound in zip(("low", "high"), bounds or (), strict=False)
+            }
+            prefix = f"{key}/{'missing' if label == MISSING and 'missing' not in record.slices[key] else label}"
+            metrics += [
+                Metric(mlflow_names.key(f"{prefix}/{name}"), value if math.isfinite(value) else math.nan, when, step)
+                for name, value in values.items()
+            ]
         mlflow.log_metrics(run_id, metrics)
         mlflow.set_status(run, "FINISHED", record.time)
         return links

@@ -8,17 +8,25 @@ import queue
 import subprocess
 import threading
 import time
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
+from keepbest.errors import StoppedError
 from keepbest.services import addresses, servers
 from keepbest.store.aliases import Alias
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.location import Location
 from keepbest.system import events
+from keepbest.system.backlog import note_run
 
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60  # How long a flow waits at its end for MLflow to catch up.
+
+
+def patience_after(error: BaseException) -> float:
+    """Whoever stops a flow is waiting for it to end. A failure is as worth recording as a success."""
+    return PATIENCE_SECONDS if isinstance(error, Exception) and not isinstance(error, StoppedError) else 10
 
 
 class Publisher:
@@ -52,8 +60,18 @@ class Publisher:
             return url
         return None
 
-    def publish_run(self, run: Location, patience: float = PATIENCE_SECONDS) -> dict[str, str]:
-        return self._ask(patience, do="run", uri=run.uri)
+    def publish_run(
+        self, run: Location, patience: float = PATIENCE_SECONDS, meanwhile: Callable[[], None] = lambda: None
+    ) -> dict[str, str]:
+        self._send(do="run", uri=run.uri)
+        meanwhile()
+        return self._answer(patience)
+
+    def publish_later(self, run: Location) -> None:
+        self._send(do="later", uri=run.uri)
+
+    def publish_sweep(self, runs: Location, name: str, patience: float = PATIENCE_SECONDS) -> dict[str, str]:
+        return self._ask(patience, do="sweep", uri=runs.uri, name=name)
 
     def publish_evaluation(self, evaluation: StoredEvaluation) -> dict[str, str]:
         return self._ask(PATIENCE_SECONDS, do="evaluation", uri=evaluation.run.folder.uri, folder=evaluation.folder.uri)
@@ -63,6 +81,9 @@ class Publisher:
             PATIENCE_SECONDS, do="alias", storage=alias.storage.uri, experiment=alias.experiment, name=alias.name
         )
 
+    def catch_up(self, runs: Location) -> None:
+        self._ask(PATIENCE_SECONDS, do="changes", uri=runs.uri)
+
     def check(self) -> str | None:
         """What is wrong with MLflow, if anything."""
         self._ask(PATIENCE_SECONDS, do="check")
@@ -70,6 +91,9 @@ class Publisher:
 
     def _ask(self, patience: float, **request: str) -> dict[str, str]:
         self._send(**request)
+        return self._answer(patience)
+
+    def _answer(self, patience: float) -> dict[str, str]:
         asked = time.monotonic()
         with contextlib.suppress(queue.Empty):
             while not self._gone:
@@ -108,3 +132,13 @@ class Publisher:
                 if event := events.decode(line):
                     self._events.put(event)
         self._events.put({"kind": "gone"})
+
+
+def publish_changes(runs: Collection[Location]) -> None:
+    """After these were removed, mended or labelled. Where MLflow has never been used, it is not started for this."""
+    for run in runs:
+        note_run(run.uri)
+    if runs and addresses.mlflow_is_in_use():
+        with Publisher() as mlflow:
+            for folder in {run.parent for run in runs}:
+                mlflow.catch_up(folder)

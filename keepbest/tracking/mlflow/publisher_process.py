@@ -12,6 +12,7 @@ from typing import Any
 from keepbest.services import addresses
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
+from keepbest.system.priority import stand_back
 
 _POLL_SECONDS = 2
 
@@ -19,12 +20,15 @@ _POLL_SECONDS = 2
 def main() -> None:
     addresses.keep_libraries_quiet()
     os.nice(5)  # Training comes first.
+    stand_back(True)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # If the flow is killed, use the grace period to say so.
     requests: queue.Queue[dict[str, Any] | None] = queue.Queue()
 
     def read() -> None:
         for line in sys.stdin:
-            requests.put(json.loads(line))
+            requests.put(request := json.loads(line))
+            stand_back(request["do"] in ("follow", "later"))
+        stand_back(False)
         requests.put(None)
 
     threading.Thread(target=read, daemon=True).start()
@@ -43,6 +47,8 @@ def main() -> None:
             break
         if request["do"] == "follow":
             followed = request["uri"]
+        elif request["do"] == "later":
+            session.attempt(lambda: session.trial(request["uri"]), now=False)  # noqa: B023
         else:
             followed, method = "", getattr(session, request.pop("do"))
             session.channel.send("done", links=session.attempt(lambda: method(**request), now=True))  # noqa: B023

@@ -9,12 +9,14 @@ from typing import Any
 from keepbest.services.addresses import without_password
 from keepbest.store.aliases import Alias
 from keepbest.store.evaluations import read_evaluation
+from keepbest.store.finding import survey
 from keepbest.store.location import Location
 from keepbest.system.events import Channel
 from keepbest.tracking.mlflow.client import Mlflow, explain
 from keepbest.tracking.mlflow.evaluations import publish_evaluation
 from keepbest.tracking.mlflow.registry import publish_alias
 from keepbest.tracking.mlflow.runs import RunMirror
+from keepbest.tracking.mlflow.sweeps import publish_sweeps
 from keepbest.tracking.mlflow.sync import catch_up, mirror_of, notice_dead_runs
 
 _RETRY_SECONDS = 30
@@ -73,6 +75,26 @@ class Session:
                 mlflow, Alias(Location(storage), experiment, name), lambda run: mirror_of(mlflow, run)
             )
         }
+
+    def trial(self, uri: str) -> dict[str, Any]:
+        self._mirrors[uri] = self._mirrors.get(uri) or RunMirror(self.connect(), Location(uri))
+        self._mirrors[uri].update(final=True)
+        return {}
+
+    def sweep(self, uri: str, name: str) -> dict[str, Any]:
+        runs = survey(Location(uri), f"{name}-*").runs
+        for run in (run for run in runs if run.state.trial and run.state.trial.sweep == name):
+            if (
+                (mirror := self._mirrors.get(run.folder.uri)) is None
+                or mirror.run is None
+                or mirror.run.state != run.state
+            ):
+                self.trial(run.folder.uri)
+        return {"run": publish_sweeps(self.connect(), runs).get(name)}
+
+    def changes(self, uri: str) -> dict[str, Any]:
+        catch_up(self.connect(), Location(uri))
+        return {}
 
     def check(self) -> dict[str, Any]:
         self.connect().client.search_experiments(max_results=1)

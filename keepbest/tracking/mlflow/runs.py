@@ -6,19 +6,23 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from mlflow.entities import Metric
+from mlflow.entities import LoggedModelInput, Metric
 
 from keepbest.store import curves
 from keepbest.store.differences import in_brief
+from keepbest.store.journal import Entry
 from keepbest.store.location import Location
-from keepbest.store.records import Saved, Start
-from keepbest.store.runs import StoredCheckpoint, StoredRun, run_journal
+from keepbest.store.records import RunState, Saved, Start
+from keepbest.store.run_journal import RunJournal
+from keepbest.store.runs import StoredCheckpoint, StoredRun
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import models as mlflow_models
 from keepbest.tracking.mlflow import names as mlflow_names
 from keepbest.tracking.mlflow.client import Mlflow, dataset_digest, milliseconds
+from keepbest.tracking.mlflow.sweeps import parent_of
 
-URI_TAG = "keepbest.uri"
+URI_TAG, ID_TAG, REMOVED_TAG = "keepbest.uri", "keepbest.run", "keepbest.removed"
+_LABEL = "tag."
 STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "lost": "KILLED"}
 
 
@@ -26,15 +30,17 @@ class RunMirror:
     """Reads each journal entry and curve segment once. After an error, make a new one."""
 
     def __init__(self, mlflow: Mlflow, folder: Location) -> None:
-        self._mlflow, self._folder, self._journal = mlflow, folder, run_journal(folder)
+        self._mlflow, self._folder, self._journal = mlflow, folder, RunJournal(folder)
         self.run: StoredRun | None = None
         self.mlflow_run: Any = None
         self.models: dict[str, Any] = {}
         self._identity = ""
-        self._next_entry = 0
+        self._last: Entry[RunState] | None = None
         self._next_segment: dict[int, int] = defaultdict(int)
+        self._removed: set[str] = set()
         self._unpublished: dict[str, Saved] = {}
-        self._logged: dict[str, dict[int, int]] = {}  # The timestamp of each step that MLflow has, by metric.
+        self._reached: dict[str, int] = {}  # The last step that MLflow has of each curve.
+        self._scored: dict[str, dict[int, int]] = {}  # The timestamp of each step that it has of each score.
 
     @property
     def url(self) -> str | None:
@@ -43,11 +49,18 @@ class RunMirror:
 
     def update(self, *, final: bool = False) -> None:
         changed = final
-        for entry in self._journal.since(self._next_entry):
-            self.run, self._next_entry, changed = StoredRun(self._folder, entry.state), entry.number + 1, True
-            if entry.event == "commit":
+        for entry in self._journal.after(self._last):
+            before = self._last.state.kept if self._last else ()
+            if entry.event == "commit" and self._last and self._last.number + 1 == entry.number:
                 self._unpublished[entry.state.checkpoints[-1].id] = entry.state.checkpoints[-1]
-        if self.run is None or not self.run.state.attempts:  # Until then the run may yet be withdrawn.
+            elif entry.state.kept != before:  # Also the first entry, and one after a gap.
+                self._unpublished |= {saved.id: saved for saved in entry.state.kept if saved.id not in self.models}
+            if entry.event in ("remove", "remove checkpoint", "repair"):
+                self._removed |= {saved.id for saved in before} - {saved.id for saved in entry.state.kept}
+            self.run, self._last, changed = StoredRun(self._folder, entry.state), entry, True
+        if self.run is None or self.run.state.status == "removed":
+            return
+        if self.run.state.status == "running" and not self.run.state.attempts:  # It may yet be withdrawn.
             return
         run = StoredRun(self._folder, self.run.state)  # Anew, since its status is cached.
         with self._mlflow.lock(run.state.id):
@@ -55,7 +68,7 @@ class RunMirror:
                 self._attach(run)
             if self.mlflow_run.info.lifecycle_stage != "active":
                 return
-            self._log_curves(run)
+            self._log_curves(run, listing=final)
             if changed:
                 self._describe(run)
                 self._publish_checkpoints(run)
@@ -68,11 +81,12 @@ class RunMirror:
             self.mlflow_run = self._mlflow.client.get_run(self.mlflow_run.info.run_id)
             return
         self.mlflow_run = self._mlflow.run_for(run.experiment, identity, run.name, run.state.created)
-        history = self._mlflow.client.get_metric_history
-        self._logged = {
-            name: {point.step: point.timestamp for point in history(self.mlflow_run.info.run_id, name)}
-            for name in self.mlflow_run.data.metrics
-        }
+        self._reached, self._scored = {}, {}
+        for name in self.mlflow_run.data.metrics:
+            points = self._mlflow.client.get_metric_history(self.mlflow_run.info.run_id, name)
+            self._reached[name] = max((point.step for point in points), default=-1)
+            if not name.startswith("train_"):
+                self._scored[name] = {point.step: point.timestamp for point in points}
         self.models = mlflow_models.find_models(self._mlflow, self.mlflow_run)
         self._identity = identity
 
@@ -83,6 +97,7 @@ class RunMirror:
         changeable = {name: start.config.get(name) for name in ("epochs", "steps", "workers", "device", "strategy")}
         tags = {name: str(value) for name, value in changeable.items() if value is not None} | {
             URI_TAG: run.folder.uri,
+            ID_TAG: state.id,
             "keepbest.start": state.start,
             "keepbest.best": run.best and run.best.uri,
             "keepbest.latest": run.latest and run.latest.uri,
@@ -95,7 +110,16 @@ class RunMirror:
             "mlflow.source.git.dirty": "true" if git.get("dirty") else None,
             "mlflow.note.content": _note(run),
         }
-        self._mlflow.describe(self.mlflow_run, params_of(run), tags)  # type: ignore[arg-type]
+        if state.trial and "mlflow.parentRunId" not in self.mlflow_run.data.tags:
+            tags["mlflow.parentRunId"] = parent_of(self._mlflow, run).info.run_id
+        if state.ingredients and not self.mlflow_run.inputs.model_inputs:
+            self._name_ingredients(run)
+        labels = {mlflow_names.key(_LABEL + key): value for key, value in state.tags.items()}
+        self._mlflow.describe(self.mlflow_run, params_of(run), tags | labels)  # type: ignore[arg-type]
+        for key in self.mlflow_run.data.tags:
+            if key == REMOVED_TAG or (key.startswith(_LABEL) and key not in labels):
+                self._mlflow.client.delete_tag(self.mlflow_run.info.run_id, key)
+                self._mlflow.changes += 1
         if data := state.training_data:
             self._mlflow.log_dataset(self.mlflow_run, "train", data.digest, data.length, "training")
         for fingerprint in {saved.data for saved in state.checkpoints if saved.data}:
@@ -103,20 +127,45 @@ class RunMirror:
                 self.mlflow_run, "val", fingerprint, int(fingerprint.partition("-")[0]), "validation"
             )
 
-    def _log_curves(self, run: StoredRun) -> None:
+    def _name_ingredients(self, run: StoredRun) -> None:
+        """As its input models, where MLflow has them."""
+        names = {one.run.partition("/")[0] for one in run.state.ingredients}
+        found = [one.experiment_id for one in map(self._mlflow.client.get_experiment_by_name, names) if one]
+        ids = (one.id for one in run.state.ingredients if one.id.isalnum() and found)
+        queries = (f"tags.`{mlflow_models.CHECKPOINT_TAG}` = '{one}'" for one in ids)
+        models = [model for query in queries for model in self._mlflow.client.search_logged_models(found, query)[:1]]
+        if models:
+            self._mlflow.client.log_inputs(
+                self.mlflow_run.info.run_id, models=[LoggedModelInput(one.model_id) for one in models]
+            )
+            self._mlflow.changes += 1
+
+    def _log_curves(self, run: StoredRun, *, listing: bool) -> None:
         """Scores are left to their checkpoints, so that each is logged once, with its model."""
+        there = curves.segments_of(self._folder) if listing else []  # The first ones may have expired.
         for attempt in (attempt.number for attempt in run.state.attempts if self._next_segment[attempt.number] >= 0):
             read = functools.partial(curves.read_segment, self._folder, run.state.id, attempt)
-            while (segment := read(self._next_segment[attempt])) is not None:
-                current = curves.merge([curves.current(segment, attempt, run.state)])
-                points = ((name, point) for name in current if name.startswith("train_") for point in current[name])
-                fresh = [self._metric(name, point) for name, point in points if not self._has(name, point.step)]
-                self._mlflow.log_metrics(self.mlflow_run.info.run_id, fresh)
+            last = max((number for of, number in there if of == attempt), default=-1)
+            while (segment := read(self._next_segment[attempt])) is not None or self._next_segment[attempt] < last:
+                self._log_segment(curves.merge([curves.current(segment or {}, attempt, run.state)]))
                 self._next_segment[attempt] += 1
             if attempt != run.state.attempt:
                 self._next_segment[attempt] = -1  # It is over.
 
+    def _log_segment(self, segment: curves.Curves) -> None:
+        """Only what goes beyond MLflow's curve, so that a replayed step appears once."""
+        fresh: list[Metric] = []
+        for name in (name for name, points in segment.items() if points and name.startswith("train_")):
+            key, reached = mlflow_names.key(name), self._reached.get(mlflow_names.key(name), -1)
+            fresh += [_metric(key, point, milliseconds(point.time)) for point in segment[name] if point.step > reached]
+            self._reached[key] = max(reached, segment[name][-1].step)
+        self._mlflow.log_metrics(self.mlflow_run.info.run_id, fresh)
+
     def _publish_checkpoints(self, run: StoredRun) -> None:
+        kept = {saved.id for saved in run.state.kept}
+        if run.state.trial:  # A model takes a tenth of a second, and a sweep has pruned thousands by now.
+            pruned = [self._unpublished.pop(one) for one in list(self._unpublished) if one not in kept]
+            self._log_scores([saved for saved in pruned if not self._has_scores_at(saved)], None)
         for saved in list(self._unpublished.values()):
             checkpoint = StoredCheckpoint(run, saved)
             model = self.models.get(saved.id) or mlflow_models.find_models(self._mlflow, self.mlflow_run, saved.id).get(
@@ -126,7 +175,7 @@ class RunMirror:
                 self._mlflow, self.mlflow_run, checkpoint, _params(checkpoint.start, checkpoint.params)
             )
             if str(model.status) != "READY":
-                self._log_scores(saved, model.model_id)
+                self._log_scores([saved], model.model_id)
                 model = mlflow_models.complete_model(self._mlflow, self.mlflow_run, checkpoint, model)
             self.models[saved.id] = model
             del self._unpublished[saved.id]
@@ -138,26 +187,29 @@ class RunMirror:
         damaged = {entry.checkpoint.id for entry in run.state.damaged}
         for gone in set(self.models) - {saved.id for saved in run.state.checkpoints}:
             self.models[gone] = mlflow_models.mark_gone(
-                self._mlflow, self.models[gone], "damaged" if gone in damaged else "pruned"
+                self._mlflow,
+                self.models[gone],
+                "damaged" if gone in damaged else "removed" if gone in self._removed else "pruned",
             )
 
-    def _log_scores(self, saved: Saved, model_id: str) -> None:
-        dataset = {"dataset_name": "val", "dataset_digest": dataset_digest(saved.data)} if saved.data else {}
+    def _has_scores_at(self, saved: Saved) -> bool:
+        return all(saved.step in self._scored.get(mlflow_names.key(name), ()) for name in saved.metrics)
+
+    def _log_scores(self, checkpoints: list[Saved], model_id: str | None) -> None:
         metrics = []
-        for name, value in saved.metrics.items():
+        for saved, name, value in ((one, *score) for one in checkpoints for score in one.metrics.items()):
+            dataset = {"dataset_name": "val", "dataset_digest": dataset_digest(saved.data)} if saved.data else {}
             # On a model MLflow stores NaN as 0, which would make a diverged checkpoint sort first by loss.
-            owner = {"model_id": model_id, **dataset} if math.isfinite(value) else {}
-            metrics.append(self._metric(name, curves.Point(saved.step, value, saved.time), **owner))
+            owner = {"model_id": model_id, **dataset} if model_id and math.isfinite(value) else {}
+            # A replayed step keeps its first timestamp, by which MLflow knows an equal value for a repeat.
+            key = mlflow_names.key(name)
+            timestamp = self._scored.setdefault(key, {}).setdefault(saved.step, milliseconds(saved.time))
+            metrics.append(_metric(key, curves.Point(saved.step, value, saved.time), timestamp, **owner))
         self._mlflow.log_metrics(self.mlflow_run.info.run_id, metrics)
 
-    def _has(self, name: str, step: int) -> bool:
-        return step in self._logged.get(mlflow_names.key(name), ())
 
-    def _metric(self, name: str, point: curves.Point, **owner: str) -> Metric:
-        """A replayed step keeps its first timestamp, by which MLflow knows an equal value for a repeat."""
-        key = mlflow_names.key(name)
-        timestamp = self._logged.setdefault(key, {}).setdefault(point.step, milliseconds(point.time))
-        return Metric(key, point.value if math.isfinite(point.value) else math.nan, timestamp, point.step, **owner)
+def _metric(key: str, point: curves.Point, timestamp: int, **owner: str) -> Metric:
+    return Metric(key, point.value if math.isfinite(point.value) else math.nan, timestamp, point.step, **owner)
 
 
 def params_of(run: StoredRun) -> dict[str, str]:
@@ -190,7 +242,9 @@ def _note(run: StoredRun) -> str:
     )
     places = {"Best": run.best, "Latest": run.latest, "Forked from" if run.state.fork else "Started from": start.parent}
     lines += [f"{label}: {markdown.code(place.uri)}" for label, place in places.items() if place]
+    lines += [f"Averaged: {markdown.code(one.uri)}" for one in run.state.ingredients[:20]]
     lines += [markdown.text(f"Changed {change}") for change in _changes(run)]
+    lines += [markdown.text(line) for line in run.state.note.splitlines() if line.strip()]
     if run.state.message:
         lines.append(markdown.text(run.state.message.splitlines()[-1][:300]))
     return "\n\n".join(lines)[:7900]

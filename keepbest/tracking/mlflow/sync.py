@@ -1,18 +1,25 @@
 """Bringing MLflow level with the store."""
 
 import contextlib
+import logging
 import time
 
-from keepbest.errors import KeepbestError
+from keepbest.errors import InvalidFileError, KeepbestError, NewerFormatError
 from keepbest.store.aliases import aliases_of
+from keepbest.store.copies import is_half_copied
 from keepbest.store.evaluations import evaluations_of
+from keepbest.store.finding import Survey, look_for_runs, survey
 from keepbest.store.location import Location
-from keepbest.store.runs import StoredRun, find_runs, read_run
+from keepbest.store.runs import StoredRun, read_run
 from keepbest.system.backlog import noted_runs
+from keepbest.tracking.mlflow import models
 from keepbest.tracking.mlflow.client import Mlflow
 from keepbest.tracking.mlflow.evaluations import publish_evaluation
 from keepbest.tracking.mlflow.registry import publish_alias
-from keepbest.tracking.mlflow.runs import URI_TAG, RunMirror
+from keepbest.tracking.mlflow.runs import ID_TAG, REMOVED_TAG, URI_TAG, RunMirror
+from keepbest.tracking.mlflow.sweeps import publish_sweeps
+
+log = logging.getLogger(__name__)
 
 _CATCH_UP_SECONDS = 20
 
@@ -25,24 +32,62 @@ def mirror_of(mlflow: Mlflow, folder: Location) -> RunMirror:
 
 def sync_experiment(mlflow: Mlflow, storage: Location, experiment: str) -> dict[str, int]:
     """Returns how many runs, evaluations and aliases it has."""
-    counts = {"runs": 0, "evaluations": 0, "aliases": 0}
-    for run in find_runs(storage, experiment):
-        counts["runs"] += 1
-        counts["evaluations"] += _sync_run(mlflow, run)
+    found = survey(storage / experiment / "runs")
+    is_mounted = bool(storage.first_names())
+    if not (is_mounted and mark_removed(mlflow, storage / experiment / "runs", found)) and not found.runs:
+        look_for_runs(storage, experiment)  # Says what there is instead.
+    for note in found.notes:
+        log.warning("%s", note)
+    counts = {"runs": len(found.runs), "evaluations": sum(_sync_run(mlflow, run) for run in found.runs)}
+    publish_sweeps(mlflow, found.runs)
     return counts | {"aliases": _sync_aliases(mlflow, storage, experiment)}
 
 
 def catch_up(mlflow: Mlflow, runs: Location) -> None:
-    """With what inline jobs have done in this folder of runs. What takes too long is left for the next flow."""
-    deadline, found = time.monotonic() + _CATCH_UP_SECONDS, False
+    """With what was done in this folder of runs outside any flow. What takes too long is left for the next."""
+    deadline, found, has_looked = time.monotonic() + _CATCH_UP_SECONDS, False, False
+    sweeps = set[str]()
     for uri in noted_runs(f"{runs.uri}/"):
         if time.monotonic() > deadline:
             break
-        if run := read_run(Location(uri)):
-            _sync_run(mlflow, run)
-            found = True
+        with contextlib.suppress(InvalidFileError, NewerFormatError):
+            if run := read_run(Location(uri)):
+                _sync_run(mlflow, run)
+                found = True
+                sweeps |= {run.state.trial.sweep} if run.state.trial else set()
+            elif not has_looked:
+                mark_removed(mlflow, runs, survey(runs))
+                has_looked = True
+    for name in sweeps:
+        publish_sweeps(
+            mlflow, [run for run in survey(runs, f"{name}-*").runs if run.state.trial and run.state.trial.sweep == name]
+        )
     if found:
         _sync_aliases(mlflow, runs.parent.parent, runs.parent.name)
+
+
+def mark_removed(mlflow: Mlflow, runs: Location, found: Survey) -> int:
+    """MLflow keeps the record of a run that has left the store, and says so. Returns how many such it has."""
+    experiment = mlflow.client.get_experiment_by_name(runs.parent.name)
+    ids = {run.folder.uri: run.state.id for run in found.runs}
+    count, unknown = 0, {*found.unreadable, *filter(is_half_copied, found.vacant)}
+    for shown in mlflow.runs_of(experiment.experiment_id, f"tags.`{URI_TAG}` LIKE '%'") if experiment else ():
+        tags, folder = shown.data.tags, Location(shown.data.tags[URI_TAG])
+        if folder.parent != runs or folder in unknown:
+            continue
+        if folder.uri in ids and tags.get(ID_TAG, ids[folder.uri]) == ids[folder.uri]:
+            continue
+        if REMOVED_TAG not in tags:
+            if (now := read_run(folder)) and tags.get(ID_TAG, now.state.id) == now.state.id:  # Newer than the survey.
+                continue
+            for model in models.find_models(mlflow, shown).values():
+                models.mark_gone(mlflow, model, "removed")
+            if shown.info.status == "RUNNING":
+                mlflow.set_status(shown, "KILLED", None)
+            note = f"**This run was removed from the store.**\n\n{tags.get('mlflow.note.content', '')}"[:7900]
+            mlflow.describe(shown, {}, {"mlflow.note.content": note, REMOVED_TAG: "true"})
+        count += 1
+    return count
 
 
 def _sync_run(mlflow: Mlflow, run: StoredRun) -> int:

@@ -1,21 +1,25 @@
 """A training run as Prefect artifacts, kept up to date by following its journal."""
 
-import base64
 import contextlib
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from uuid import UUID
 
 from prefect import artifacts
+from prefect.client.orchestration import get_client
+from prefect.exceptions import PrefectHTTPStatusError
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from keepbest.errors import KeepbestError
 from keepbest.results.charts import learning_curve
 from keepbest.store.documents import checksum
+from keepbest.store.finding import survey
 from keepbest.store.location import Location
-from keepbest.store.runs import StoredCheckpoint, StoredRun, find_runs, json_numbers, run_journal
+from keepbest.store.run_journal import RunJournal
+from keepbest.store.runs import StoredCheckpoint, StoredRun, json_numbers
 from keepbest.store.selection import rank_runs
 from keepbest.system import logs
 from keepbest.tracking import markdown
@@ -42,11 +46,11 @@ def best_effort() -> Iterator[None]:
         logs.chatter(f"An artifact was not recorded: {error!r}\n")
 
 
-def record_uri(key: str, checkpoint: StoredCheckpoint, title: str) -> None:
+def record_uri(key: str, checkpoint: StoredCheckpoint, title: str) -> Any:
     """A table of one row, since a table's data is JSON that programs can read."""
     saved = checkpoint.saved
     row = {"uri": checkpoint.uri, "step": saved.step, **json_numbers(saved.metrics), "id": saved.id}
-    artifacts.create_table_artifact(
+    return artifacts.create_table_artifact(
         [row], key=key, description=f"{markdown.text(title)}: {markdown.code(checkpoint.uri)}"
     )
 
@@ -55,17 +59,67 @@ def record_link(label: str, url: str) -> None:
     artifacts.create_markdown_artifact(markdown.link(label, url), description=markdown.text(label))
 
 
+def record_image(image: str | None, key: str, description: str) -> None:
+    if image:
+        artifacts.create_image_artifact(image, key=key, description=markdown.text(description))
+
+
+def delete_artifact(artifact: UUID) -> None:
+    """On SQLite, Prefect refuses this while anything else is written, and its own retry waits for two seconds."""
+    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}), get_client(sync_client=True) as client:
+        for _ in range(20):
+            with contextlib.suppress(PrefectHTTPStatusError):
+                return client.delete_artifact(artifact)
+            time.sleep(0.1)
+        client.delete_artifact(artifact)
+
+
+class _Bar:
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
+        self._id: UUID | None = None
+
+    def record(self, done: int, total: int | None) -> None:
+        percent = min(100.0, 100 * done / total) if total else 0.0
+        description = f"{self._unit} {done}" + (f" of {total}" if total else "")
+        if self._id is None:
+            self._id = artifacts.create_progress_artifact(percent, description=description)  # type: ignore[assignment]
+        else:
+            artifacts.update_progress_artifact(self._id, percent, description)
+
+
+class LiveSweep(logging.Handler):
+    """Call `update` often. `on_end` is given the URI of each trial that ends or pauses."""
+
+    def __init__(self, on_end: Callable[[str], None]) -> None:
+        super().__init__()
+        self._on_end, self._bar = on_end, _Bar("Trial")
+        self._count = self._recorded = (0, 0)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if update := getattr(record, "progress", None):
+            self._count = update.done, update.total
+            if update.ended:
+                self._on_end(update.ended)
+
+    def update(self) -> None:
+        if self._count != self._recorded:
+            self._recorded = self._count
+            with best_effort():
+                self._bar.record(*self._count)
+
+
 class LiveArtifacts(logging.Handler):
     """Call `update` often; it asks the store only for the journal's next entry."""
 
     def __init__(self, folder: Location) -> None:
         super().__init__()
-        self._folder, self._journal = folder, run_journal(folder)
-        head = self._journal.newest()
-        self._next = head.number + 1 if head else 0
+        self._folder, self._journal = folder, RunJournal(folder)
+        self._last = self._journal.newest()
         self._recorded: dict[str, str] = {}
+        self._shown: dict[str, UUID] = {}
         self._others: list[StoredRun] | None = None
-        self._bar: UUID | None = None
+        self._bar = _Bar("Step")
         self._progress: logs.Progress | None = None
         self._due = {"journal": 0.0, "progress": 0.0, "latest": 0.0}
 
@@ -75,19 +129,19 @@ class LiveArtifacts(logging.Handler):
     def update(self) -> None:
         with best_effort():
             if self._is_due("journal", 0.5 if self._folder.is_local else 2):
-                for entry in self._journal.since(self._next):
+                for entry in self._journal.after(self._last):
                     if entry.event == "commit":
                         run = StoredRun(self._folder, entry.state)
                         self._record_uris(run, latest=self._is_due("latest", 30))
-                    self._next = entry.number + 1
+                    self._last = entry
             if self._progress and self._is_due("progress", 3):
-                self._record_progress(self._progress.done, self._progress.total)
+                self._bar.record(self._progress.done, self._progress.total)
 
     def finish(self, run: StoredRun) -> None:
         with best_effort():
             self._others = None
             self._record_uris(run, latest=True)
-            self._record_progress(run.state.step, run.state.total_steps)
+            self._bar.record(run.state.step, run.state.total_steps)
 
     def _is_due(self, what: str, interval: float) -> bool:
         due = time.monotonic() >= self._due[what]
@@ -97,7 +151,7 @@ class LiveArtifacts(logging.Handler):
 
     def _record_uris(self, run: StoredRun, *, latest: bool) -> None:
         if self._others is None:
-            self._others = [other for other in find_runs(run.storage, run.experiment) if other.name != run.name]
+            self._others = [other for other in survey(run.folder.parent).runs if other.name != run.name]
         overall = rank_runs([*self._others, run])
         for key, checkpoint, title in [
             (artifact_key("best", run.experiment, run.name), run.best, f"{run}@best"),
@@ -105,16 +159,10 @@ class LiveArtifacts(logging.Handler):
             (artifact_key("latest", run.experiment, run.name), run.latest if latest else None, f"{run}@latest"),
         ]:
             if checkpoint and self._recorded.get(key) != checkpoint.saved.id:
-                record_uri(key, checkpoint, title)
+                outdated, self._shown[key] = self._shown.get(key), record_uri(key, checkpoint, title)
                 self._recorded[key] = checkpoint.saved.id
-
-    def _record_progress(self, done: int, total: int | None) -> None:
-        percent = min(100.0, 100 * done / total) if total else 0.0
-        description = f"Step {done} of {total}" if total else f"Step {done}"
-        if self._bar is None:
-            self._bar = artifacts.create_progress_artifact(percent, description=description)  # type: ignore[assignment]
-        else:
-            artifacts.update_progress_artifact(self._bar, percent, description)
+                if outdated:  # Or the flow run's page would have a card for each.
+                    delete_artifact(outdated)
 
 
 def record_summary(run: StoredRun) -> None:
@@ -133,9 +181,5 @@ def record_summary(run: StoredRun) -> None:
     key = artifact_key("checkpoints", run.experiment, run.name)
     artifacts.create_table_artifact(rows, key=key, description=f"Checkpoints of {markdown.text(run)}")
     with contextlib.suppress(KeepbestError):
-        if image := learning_curve(run.history(), best.saved.step if best else None, run.state.metric):
-            artifacts.create_image_artifact(
-                f"data:image/svg+xml;base64,{base64.b64encode(image.encode()).decode()}",
-                key=artifact_key("curve", run.experiment, run.name),
-                description=f"Learning curve of {markdown.text(run)}",
-            )
+        image = learning_curve(run, best.saved.step if best else None)
+        record_image(image, artifact_key("curve", run.experiment, run.name), f"Learning curve of {run}")

@@ -19,6 +19,7 @@ from uuid import UUID
 
 log = logging.getLogger(__name__)
 
+RUN = "keepbest.run"  # A label, with the URI of the run that the flow trains.
 _OWNER, _BEAT = "keepbest.process", "keepbest.alive"
 _BEAT_SECONDS = 60
 _SILENT_SECONDS = 900  # After which a flow on another machine counts as lost.
@@ -89,6 +90,21 @@ def _report(client: Any, run: Any) -> None:
     for task in client.read_task_runs(flow_run_filter=own, task_run_filter=unfinished):
         client.set_task_run_state(task.id, Crashed(message=message), force=True)
     client.set_flow_run_state(run.id, Crashed(message=message))
+    if uri := (run.labels or {}).get(RUN):
+        announce_run("lost", uri, "Its flow's process is gone. Retry the flow run to go on from the newest checkpoint.")
+
+
+def announce_run(fate: str, uri: str, reason: str) -> None:
+    from prefect.events import emit_event
+
+    *_, experiment, _, name = uri.split("/")
+    resource = {"prefect.resource.id": f"keepbest.run.{experiment}/{name}", "keepbest.experiment": experiment}
+    message = f"{experiment}/{name} {'failed' if fate == 'failed' else 'was lost'}: {reason[:1000]}"
+    emit_event(
+        f"keepbest.run.{fate}",
+        resource,
+        payload={"experiment": experiment, "run": name, "uri": uri, "message": message},
+    )
 
 
 @contextlib.contextmanager
@@ -103,11 +119,13 @@ def _guard(flow_run: UUID, owner: str) -> None:
     if sys.stdin.read():
         return
     from prefect.client.orchestration import get_client
+    from prefect.events.worker import EventsWorker
 
     with get_client(sync_client=True) as client:
         run = client.read_flow_run(flow_run)
         if run.state and run.state.is_running() and (run.labels or {}).get(_OWNER, owner) == owner:
             _report(client, run)
+    EventsWorker.drain_all(timeout=10)
 
 
 if __name__ == "__main__" and not os.fork():  # Once it is no child of the flow, it outlives a kill of the whole tree.

@@ -4,8 +4,9 @@ import atexit
 import contextlib
 import functools
 import logging
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
@@ -20,13 +21,16 @@ from prefect.logging import get_run_logger
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settings, temporary_settings
 
-from keepbest.errors import InputError, RecipeError
+from keepbest.errors import InputError, KeepbestError, RecipeError, StoppedError
 from keepbest.services import addresses, servers
+from keepbest.store import liveness
+from keepbest.store.aliases import Alias
+from keepbest.store.location import Location
 from keepbest.store.records import FlowRun
-from keepbest.store.runs import StoredCheckpoint
+from keepbest.store.runs import StoredCheckpoint, read_run
 from keepbest.system import logs
 from keepbest.system.home import home
-from keepbest.tracking.prefect import lost
+from keepbest.tracking.prefect import artifacts, lost
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -88,6 +92,33 @@ def announce(event: str, checkpoint: StoredCheckpoint, **more: str) -> None:
     run = checkpoint.run
     resource = {"prefect.resource.id": f"keepbest.run.{run.state.id}", "keepbest.experiment": run.experiment}
     emit_event(event, resource=resource, payload=checkpoint.to_json() | more)
+
+
+def announce_failure(run: Location, error: BaseException) -> None:
+    """A run whose driver died is lost. A stop is no failure."""
+    if not isinstance(error, Exception) or isinstance(error, StoppedError):
+        return
+    found = None
+    with contextlib.suppress(KeepbestError):
+        found = read_run(run)
+    is_lost = found is not None and found.state.status == "running" and liveness.has_ended_here(found.state.owner)
+    lost.announce_run("lost" if is_lost else "failed", run.uri, (str(error).strip() or repr(error)).splitlines()[-1])
+
+
+def announce_decision(alias: Alias, decision: Mapping[str, Any], message: str) -> None:
+    resource = {"prefect.resource.id": f"keepbest.alias.{alias}", "keepbest.experiment": alias.experiment}
+    emit_event("keepbest.promotion.decided", resource=resource, payload={**decision, "message": message})
+
+
+def name_flow_run(name: object, run: Location | None = None) -> None:
+    """In place of Prefect's random two words, though not of a name that somebody gave. It may be writing a `run`."""
+    flow_run = _flow_run()
+    with artifacts.best_effort(), get_client(sync_client=True) as client:
+        if re.fullmatch(r"[a-z]+-[a-z]+", flow_run.name):
+            client.update_flow_run(flow_run.id, name=str(name))
+            flow_run.name = str(name)
+        if run is not None:
+            client.update_flow_run_labels(flow_run.id, {lost.RUN: run.uri})
 
 
 def default_run_name() -> str:

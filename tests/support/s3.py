@@ -60,7 +60,7 @@ class Servers(contextlib.ExitStack):
             "HOME": str(self._folder),
             "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
             "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
-            "AZURITE_ACCOUNTS": f"keepbest:{os.environ['AZURE_STORAGE_ACCOUNT_KEY']}",
+            "AZURITE_ACCOUNTS": f"keepbest:{os.environ.get('AZURE_STORAGE_ACCOUNT_KEY')}",
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
             "MINIO_CALLHOME_ENABLE": "off",

@@ -1,0 +1,110 @@
+"""The `sweep` block of a config."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import to_json
+
+from keepbest.config.values import LOWER, NUMBER, Block, Count, Natural, Text, name_of
+from keepbest.errors import did_you_mean
+
+MOST_RUNS = 10_000
+_VARIABLE = ("batch_size", "epochs", "steps", "seed", "early_stopping.patience", "early_stopping.min_delta")
+_RANGE = ("low", "high", "log")
+
+
+def _dimensions(space: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted key, also where an override has nested them."""
+    if not isinstance(space, Mapping):
+        raise ValueError("should be a mapping such as {params.lr: [0.1, 0.01]}")
+    for name, given in space.items():
+        key = f"{prefix}{name}"
+        if isinstance(given, Mapping) and given and not set(given) & set(_RANGE):
+            yield from _dimensions(given, f"{key}.")
+        else:
+            yield key, given
+
+
+def _checked(key: str, given: Any) -> Any:
+    if key not in _VARIABLE and not key.startswith("params."):
+        hint = (
+            did_you_mean(key, [*_VARIABLE, f"params.{key.partition('.')[2]}"])
+            if "." in key
+            else did_you_mean(key, _VARIABLE)
+        )
+        raise ValueError(
+            f'"{key}" is nothing that a sweep can vary.{hint} Name a parameter, as in params.{key.rpartition(".")[2]}, '
+            f"or one of {', '.join(_VARIABLE)}"
+        )
+    if isinstance(given, list | tuple):
+        given = json.loads(to_json(given, inf_nan_mode="strings"))  # As a trial's run will give them back.
+        if not 0 < len(given) <= MOST_RUNS or len(set(map(repr, given))) < len(given):
+            raise ValueError(f"{key} must list from 1 to {MOST_RUNS:,} values, each of them once")
+        return list(given)
+    if not isinstance(given, Mapping) or not {"low", "high"} <= set(given) <= set(_RANGE):
+        raise ValueError(
+            f"{key} must be a list, or a range such as {{low: 1e-4, high: 1e-1, log: true}}, not {given!r:.80}"
+        )
+    low, high, log = given["low"], given["high"], given.get("log", False)
+    if not all(type(end) in (int, float) and abs(end) < 1e18 for end in (low, high)) or not isinstance(log, bool):
+        raise ValueError(f"{key} must have finite numbers as low and high, and true or false as log")
+    if low >= high:
+        raise ValueError(f"the range of {key} is empty: low is {low} and high is {high}. Give a higher high")
+    if log and low <= 0:
+        raise ValueError(f"the range of {key} is logarithmic, so low must be above 0")
+    return {"low": low, "high": high, "log": log}
+
+
+def _space(space: Any) -> dict[str, Any]:
+    if not (
+        found := {key: _checked(key, given) for key, given in dict(_dimensions(space)).items() if given is not None}
+    ):
+        raise ValueError("name at least one key to vary, as in {params.lr: [0.1, 0.01]}")
+    return found
+
+
+class Halving(Block):
+    after_steps: Count
+    keep: Annotated[float, Field(gt=0, lt=1), NUMBER] = 0.5
+
+
+class Sweep(Block):
+    name: Annotated[Text, Field(max_length=90), name_of("a sweep")] = "sweep"
+    space: Annotated[dict[str, Any], BeforeValidator(_space)]
+    search: Annotated[Literal["grid", "random", "tpe"] | None, LOWER] = None
+    trials: Count | None = None
+    parallel: Count | None = None
+    seeds: tuple[Natural, ...] | None = None
+    prune: Halving | None = None
+
+    @property
+    def grid_size(self) -> float:
+        """Endless with a range."""
+        return math.prod(len(given) if isinstance(given, list) else math.inf for given in self.space.values())
+
+    @property
+    def settings(self) -> int:
+        return int(min(self.trials or math.inf, self.grid_size))
+
+    @property
+    def repeats(self) -> int:
+        return len(self.seeds or [None])
+
+    @property
+    def method(self) -> str:
+        return self.search or ("grid" if self.settings == self.grid_size else "tpe")
+
+    @model_validator(mode="after")
+    def _finite(self) -> Self:
+        if self.grid_size == math.inf and (self.search == "grid" or not self.trials):
+            raise ValueError("a range has no grid. Give trials, with search: tpe or random; or list the values")
+        if self.seeds is not None and (
+            not self.seeds or len(set(self.seeds)) < len(self.seeds) or "seed" in self.space
+        ):
+            raise ValueError("seeds must list different seeds, and seed may then not be in the space")
+        if (runs := self.settings * self.repeats) > MOST_RUNS:
+            raise ValueError(f"that would be {runs:,} runs, and the limit is {MOST_RUNS:,}. Give fewer as trials")
+        return self

@@ -1,0 +1,67 @@
+"""An averaging job: claim the new run, and have one worker fill it."""
+
+import dataclasses
+import functools
+import time
+from typing import Any
+
+from keepbest.jobs.blending import refuse_taken
+from keepbest.jobs.evaluate import task_of
+from keepbest.jobs.executor import Executor, RayData
+from keepbest.jobs.spec import AverageJob
+from keepbest.jobs.train import record_failure
+from keepbest.recipes.inspection import load_recipe, uses_ray_data
+from keepbest.recipes.packages import imported_by
+from keepbest.store import resolution
+from keepbest.store.location import Location
+from keepbest.store.ownership import Claim, wait_until_free
+from keepbest.store.records import Start, opened_path
+from keepbest.system.provenance import package_versions
+from keepbest.training.averaging import Averaging, average_checkpoints
+
+_NOT_INHERITED = ("init_from", "fork_from", "sweep")
+
+
+def average(job: AverageJob, executor: Executor) -> dict[str, Any]:
+    """The result is in the store, so nothing is returned of it."""
+    code, folder, first = executor.code(job.bundle), Location(job.out), resolution.follow(job.checkpoint)
+    with code.entered():
+        recipe = load_recipe(code, job.needs)
+        own = first.start.code is not None and first.start.code.name == job.bundle.code.name
+        task = task_of(
+            job.but(snapshot=first.start.snapshot) if own else job, recipe
+        )  # So that its score is ranked with theirs.
+        executor.check(job.resources)
+        refuse_taken(previous := wait_until_free(folder))
+        names = {"experiment": folder.parent.parent.name, "run": folder.name, "function": None}
+        start = Start(
+            time=time.time(),
+            config=first.start.config | dict.fromkeys(_NOT_INHERITED) | names,
+            seed=first.start.seed,
+            code=job.bundle.code,
+            snapshot=task.snapshot,
+            packages=package_versions(imported_by(code)),
+            user=job.user,
+            flow_run=job.flow_run,
+        )
+        opened = {opened_path(path, checksum): job.bundle.files[path] for path, checksum in job.bundle.opened.items()}
+        watched: dict[str, Any] = {"metric": first.run.state.metric, "mode": first.run.state.mode}
+        rows = RayData(task.params, ["val"], task.batch_size) if uses_ray_data(recipe) and job.is_scored else None
+        claim = None
+        try:
+            with executor.stops.held():
+                claim = Claim(
+                    folder, previous, start, files=job.bundle.stored_files | opened, params=dict(task.params), **watched
+                )
+            work = Averaging(
+                dataclasses.replace(task, slices=job.slices), job.others, folder, claim.token, job.greedy, job.is_scored
+            )
+            executor.run(functools.partial(average_checkpoints, work), code, job.resources, rows)
+        except BaseException as error:
+            if claim is not None:
+                with executor.stops.ignored():
+                    record_failure(claim, error)
+            raise
+        with executor.stops.ignored():
+            claim.finish("finished")
+    return {}

@@ -1,0 +1,257 @@
+"""A sweep job: trials as ordinary training jobs, on executors that each take one after another."""
+
+import contextlib
+import dataclasses
+import logging
+import re
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from keepbest.errors import DivergedError, InputError, KeepbestError, StoppedError
+from keepbest.jobs.executor import Executor
+from keepbest.jobs.preparing import checked_recipe
+from keepbest.jobs.resume_checks import accepted_changes, has_nothing_to_do
+from keepbest.jobs.spec import SweepJob, TrainJob
+from keepbest.jobs.trial import train_trial
+from keepbest.jobs.trials import extreme_trials, known_settings, read_study, trial_job
+from keepbest.recipes.importing import UsersCode
+from keepbest.results.wording import number as worded
+from keepbest.store.runs import StoredRun, read_run
+from keepbest.sweeps.sampling import Values, propose
+from keepbest.sweeps.standings import values_line
+from keepbest.sweeps.study import Piece, Study, best_score, trial_of
+from keepbest.system import logs
+
+log = logging.getLogger(__name__)
+
+_FIRST_FEW = 3
+_SHOWN = 12
+
+
+def checked_study(job: SweepJob, code: UsersCode) -> Study:
+    """Refuses what the recipe would, before anything starts. Says which of the trials that have ended go again."""
+    for trial in extreme_trials(job):
+        checked_recipe(trial, code)
+    study, again = read_study(job), set()
+    has_all_failed, has_compared = all(map(study.has_failed, study.runs)), False
+    for number, run in sorted(study.runs.items()):
+        trial = trial_job(job, number, trial_of(run).values)
+        if run.last_saved and not has_compared:  # Or the new trials would be ranked with those of other code.
+            has_compared = True
+            try:
+                accepted_changes(run.last_saved, checked_recipe(trial, code)[1], job.bundle)
+            except InputError as error:
+                raise InputError(f"{error}\nFor a new sweep, give sweep.name=NAME.") from None
+        if run.state.status == "failed":
+            is_mended = not run.last_saved and run.start.code != job.bundle.code
+            again |= {number} if has_all_failed or is_mended or not trial_of(run).is_hopeless else set()
+        elif run.state.status == "finished" and not has_nothing_to_do(run, trial.config):
+            again.add(number)
+    return dataclasses.replace(study, again=frozenset(again))
+
+
+def lanes_of(job: SweepJob, executor: Executor) -> tuple[list[Executor], dict[str, Any]]:
+    return executor.side_by_side(job.config, job.design.parallel, job.design.settings * job.design.repeats)
+
+
+def sweep(job: SweepJob, executor: Executor) -> dict[str, Any]:
+    """The result is in the store, so nothing is returned of it."""
+    with (code := executor.code(job.bundle)).entered():
+        study = checked_study(job, code)
+    if not study.next_pieces()[0]:
+        log.info('The sweep "%s" has already finished. Raise sweep.trials to extend it.', job.design.name)
+        return {}
+    lanes, resources = lanes_of(job, executor)
+    if len(lanes) > 1:
+        changed = "".join(f", with {key}={value}" for key, value in resources.items())
+        log.info("Up to %d trials run side by side%s.", len(lanes), changed)
+    _Sweeper(job, study, resources).run(lanes, code)
+    return {}
+
+
+class _Sweeper:
+    def __init__(self, job: SweepJob, study: Study, resources: Mapping[str, Any]) -> None:
+        self._job, self._study, self._resources = job, study, resources
+        self._changed = threading.Condition()
+        self._running: dict[int, TrainJob] = {}
+        self._proposed: dict[int, Values] = {}
+        self._failures: list[KeepbestError] = []
+        self._ending: BaseException | None = None  # Why no further trial is begun.
+        self._is_over = False
+
+    def run(self, lanes: list[Executor], code: UsersCode) -> None:
+        """The first lane is this thread, which hears the signals."""
+        resources = self._job.config.model_copy(update=self._resources)
+
+        def serve_if_there_is_room(lane: Executor) -> None:
+            try:
+                lane.warm_up(code, resources)
+            except KeepbestError as error:
+                log.log(logging.DEBUG if self._is_over else logging.INFO, "Going on with fewer at a time. %s", error)
+                return
+            with contextlib.suppress(BaseException):  # It has been noted, and the first lane raises it.
+                self._serve(lane)
+
+        threads = [threading.Thread(target=serve_if_there_is_room, args=(lane,), daemon=True) for lane in lanes[1:]]
+        threads += [threading.Thread(target=self._watch, args=(lanes,), daemon=True)] * lanes[0].keeps_workers
+        try:
+            lanes[0].warm_up(code, resources)  # First, or the others might take all the room that there is.
+            for thread in threads:
+                thread.start()
+            self._serve(lanes[0])
+        except BaseException as error:
+            self._ending = self._ending or error
+        with lanes[0].stops.ignored(), self._changed:
+            _stop(lanes[1:])
+            self._changed.wait_for(lambda: not self._running)
+            self._is_over = True
+            self._changed.notify_all()
+        if isinstance(self._ending, StoppedError | KeyboardInterrupt):
+            raise StoppedError("The sweep has stopped. The same command resumes it.")
+        if self._ending is not None:
+            raise self._ending
+        if all(map(self._study.has_failed, self._study.runs)):
+            raise self._summary_of_failures("Every trial failed.")
+
+    def _watch(self, lanes: list[Executor]) -> None:
+        """Keeps the table fresh, and passes a stop on at once."""
+        shown = 0.0
+        while not self._is_over:
+            if lanes[0].stops.since is not None:
+                self._ending = self._ending or StoppedError("Stopped.")
+                _stop(lanes[1:])
+                return
+            if time.monotonic() > shown + 1:
+                with contextlib.suppress(KeepbestError):
+                    news = {number: run for number, job in dict(self._running).items() if (run := read_run(job.folder))}
+                    self._show(dict(self._study.runs) | news)
+                shown = time.monotonic()
+            time.sleep(0.1)
+
+    def _serve(self, lane: Executor) -> None:
+        trial = None
+        try:
+            while (trial := self._take()) is not None:
+                self._note(trial, train_trial(trial, lane))
+        except BaseException as error:
+            with self._changed:
+                self._ending = self._ending or error
+                self._running = {number: job for number, job in self._running.items() if job is not trial}
+                self._changed.notify_all()
+            raise
+
+    def _take(self) -> TrainJob | None:
+        with self._changed:
+            while self._ending is None and not self._is_over:
+                pieces = [one for one in self._study.next_pieces()[0] if one.number not in self._running]
+                if piece := min(pieces, key=self._has_failed_before, default=None):
+                    trial = self._job_for(piece)
+                    self._running[piece.number] = trial
+                    return trial
+                if not self._running:
+                    break
+                self._changed.wait()
+        return None
+
+    def _has_failed_before(self, piece: Piece) -> bool:
+        """Those come last, so that a few bad settings at the start do not stop the sweep every time."""
+        return piece.number in self._study.runs and self._study.runs[piece.number].state.status == "failed"
+
+    def _job_for(self, piece: Piece) -> TrainJob:
+        study, design = self._study, self._job.design
+        setting, run = piece.number // design.repeats, study.runs.get(piece.number)
+        if (values := study.values(setting) or self._proposed.get(setting)) is None:
+            known = {one: (values, None) for one, values in self._proposed.items()} | known_settings(study)
+            values = self._proposed[setting] = propose(design, self._job.config.seed or 0, setting, known)
+        job = trial_job(self._job, piece.number, values, self._resources)
+        assert job.trial is not None
+        return job.but(pause_at=piece.pause_at, trial=job.trial.but(rungs=trial_of(run).rungs if run else ()))
+
+    def _note(self, job: TrainJob, failure: KeepbestError | None) -> None:
+        if (run := read_run(job.folder)) is None:
+            raise KeepbestError(f"{job.folder} was removed while its sweep was running. The same command resumes it.")
+        number, values = trial_of(run).number, values_line(trial_of(run).values)
+        if failure is not None:
+            log.warning("%s (%s) failed: %s", run.name, values, _gist(failure))
+        else:
+            how = "finished" if run.state.status == "finished" else "paused"
+            log.info(
+                "%s (%s) %s at step %d: best %s %s",
+                run.name,
+                values,
+                how,
+                run.state.step,
+                run.state.metric,
+                worded(best_score(run)),
+            )
+        is_short = not failure and run.state.status == "finished" and not has_nothing_to_do(run, job.config)
+        with self._changed:
+            before = self._study
+            self._study = study = dataclasses.replace(
+                before,
+                runs={**before.runs, number: run},
+                again=before.again - (set() if is_short else {number}),
+                given_up=before.given_up | ({number} if failure else set()),
+            )
+            del self._running[number]
+            self._failures += [failure] if failure else []
+            is_alike = len({re.sub(r"[\d.e+-]*\d", "0", _gist(one)) for one in self._failures}) == 1
+            none_worked = all(
+                one in study.given_up or other.state.status == "failed" for one, other in study.runs.items()
+            )
+            settings = len({one // study.design.repeats for one in study.given_up})
+            is_tuning = isinstance(failure, DivergedError)  # The next values may well do better.
+            if settings >= _FIRST_FEW * (3 if is_tuning else 1) and is_alike and none_worked:
+                self._ending = self._ending or self._summary_of_failures(
+                    f"The first {len(self._failures)} trials all failed in the same way, so the sweep has stopped."
+                )
+            self._changed.notify_all()
+        self._show(study.runs, ended=run)
+
+    def _summary_of_failures(self, what: str) -> KeepbestError:
+        last = self._failures[-1]
+        error = (InputError if isinstance(last, InputError) else KeepbestError)(
+            f"{what} The same command goes on, and tries these again.\n{last}"
+        )
+        error.__cause__ = last.__cause__
+        return error
+
+    def _show(self, runs: Mapping[int, StoredRun], ended: StoredRun | None = None) -> None:
+        """Those that are running, and the best of the others."""
+        study, running, metric = self._study, set(self._running), str(self._job.config.checkpoint.metric)
+        pruned, sign = study.next_pieces()[1], 1 if study.mode == "min" else -1
+        order = sorted(
+            runs, key=lambda n: (n not in running, not runs[n].best, sign * best_score(runs[n]) if runs[n].best else 0)
+        )
+        rows = [
+            (
+                runs[n].name,
+                "running"
+                if n in running
+                else "pruned"
+                if n in pruned
+                else runs[n].state.status.replace("stopped", "paused"),
+                str(runs[n].state.step),
+                worded(best_score(runs[n])) if runs[n].best else "",
+                values_line(trial_of(runs[n]).values),
+            )
+            for n in order[:_SHOWN]
+        ]
+        done, total = len(pruned) + sum(map(study.has_ended, study.runs)), len(study.settings) * study.design.repeats
+        table = [("run", "status", "step", f"best {metric}", "values"), *rows]
+        logs.progress(
+            {"done": done, "total": total, "unit": "trial", "table": table, "ended": ended and ended.folder.uri}
+        )
+
+
+def _stop(lanes: list[Executor]) -> None:
+    for lane in (lane for lane in lanes if lane.stops.since is None):
+        lane.stops.since = time.monotonic()
+        with contextlib.suppress(KeepbestError):
+            lane.stops.pass_on()
+
+
+def _gist(error: KeepbestError) -> str:
+    return str(error).strip().splitlines()[-1][:300]

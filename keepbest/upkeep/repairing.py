@@ -1,0 +1,169 @@
+"""`keepbest repair`: bringing journals level with the files. It deletes nothing."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from keepbest.errors import AccessDeniedError, InputError, InvalidFileError, KeepbestError, listing
+from keepbest.store import liveness, pins
+from keepbest.store.aliases import Alias, aliases_of
+from keepbest.store.copies import ahead_of_journal, is_half_copied, manifests_in
+from keepbest.store.documents import storable
+from keepbest.store.finding import look_for_runs, no_such_experiment, survey
+from keepbest.store.location import Location
+from keepbest.store.mending import with_reinstated
+from keepbest.store.names import check_name
+from keepbest.store.records import Damaged, RunState
+from keepbest.store.run_journal import RunJournal
+from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
+from keepbest.upkeep.idle import change_idle, is_live, present_time
+from keepbest.upkeep.plan import without
+from keepbest.upkeep.rebuilding import rebuilt
+
+PROMOTION_SECONDS = 3600  # After which a pin that no alias has taken up is that of a promotion which died.
+
+
+class Repair:
+    def __init__(self, storage: Location, scope: str, *, dry_run: bool) -> None:
+        experiment, _, self._pattern = scope.rstrip("/").partition("/")
+        self._storage, self._experiment = storage, check_name(experiment, "an experiment")
+        self._dry_run = dry_run
+        self.changes: list[dict[str, str]] = []
+        self.problems: list[dict[str, str]] = []  # What it cannot mend.
+        self.touched: list[Location] = []
+
+    def run(self) -> dict[str, Any]:
+        found = survey(self._storage / self._experiment / "runs", self._pattern or "*")
+        orphans = list(filter(is_half_copied, found.vacant))
+        if not (found.runs or found.unreadable or orphans):
+            look_for_runs(self._storage, self._experiment, self._pattern or "*")
+            raise no_such_experiment(self._storage, self._experiment)
+        self._now = present_time(self._storage)
+        aliases = [alias for alias in aliases_of(self._storage, self._experiment) if self._mend_alias(alias)]
+        for folder in sorted([*(run.folder for run in found.runs), *found.unreadable, *orphans], key=str):
+            try:
+                self._mend_run(folder, aliases)
+            except (InputError, AccessDeniedError) as error:
+                self._problem(folder, str(error))
+        for alias in aliases:
+            self._pin_again(alias)
+        return {"changes": self.changes, "problems": self.problems, "dry_run": self._dry_run}
+
+    def _mend_run(self, folder: Location, aliases: list[Alias]) -> None:
+        run = None
+        with contextlib.suppress(InvalidFileError):
+            run = read_run(folder)
+        if run and is_live(run, self._now):
+            raise InputError("It is being trained, so it was not looked at.")
+        if run is None or ahead_of_journal(manifests_in(folder), run.state):
+            self._rebuild(folder)
+            return
+        findings = _Findings(run)
+        named = {holder.pin for alias in aliases for holder in alias.state().holders}
+        stale = [pin for pin in run.state.pins if pin.until is None and pin.holder not in named]
+        known = len(aliases) == len(aliases_of(self._storage, self._experiment))
+        stale = [pin for pin in stale if known and pin.since <= self._now - PROMOTION_SECONDS]
+        said = [*findings.sentences(), *(f"Released the pin of a promotion that died ({pin.holder})." for pin in stale)]
+        if said and not self._dry_run:
+            change_idle(
+                run,
+                "repair",
+                lambda state: findings.applied(state.but(pins=tuple(p for p in state.pins if p not in stale))),
+            )
+        self._changed(folder, said)
+
+    def _rebuild(self, folder: Location) -> None:
+        journal = RunJournal(folder)
+        numbers, last = journal.numbers(), next(iter(deque(journal.entries(), maxlen=1)), None)
+        if self._pattern != folder.name and (not numbers or (last and last.number == numbers[-1])):
+            raise InputError(
+                "It has checkpoints that its journal does not reach. Unless it is still being copied, "
+                f"name it: keepbest repair {self._experiment}/{folder.name}"
+            )
+        beats = (folder / "heartbeats").files()
+        is_over = last is not None and liveness.has_ended_here(last.state.owner)
+        if not is_over and any(file.modified > self._now - liveness.lease_seconds() for file in beats):
+            raise InputError("Its journal cannot be read, but a process wrote to it a moment ago. Wait a minute.")
+        findings = _Findings(StoredRun(folder, rebuilt(folder, last)))
+        state = findings.applied(findings.run.state)
+        if not self._dry_run:
+            journal.start_afresh("repair", state, max(numbers, default=-1) + 1)
+        steps = listing(saved.step for saved in state.checkpoints)
+        self._changed(folder, [f"Rebuilt its journal from its files. Its steps: {steps}."])
+
+    def _mend_alias(self, alias: Alias) -> bool:
+        """Returns whether it can be read now."""
+        with contextlib.suppress(InvalidFileError):
+            alias.state()
+            return True
+        if (last := next(iter(deque(alias.journal.entries(), maxlen=1)), None)) is None:
+            problem = f"None of its journal can be read. Delete {alias.journal.folder}, and promote again."
+            self.problems.append({"what": str(alias), "problem": problem})
+            return False
+        if not self._dry_run:
+            alias.journal.start_afresh("repair", last.state.but(decision=None), alias.journal.numbers()[-1] + 1)
+        change = f"Its newest decision cannot be read, so it names {last.state.current} as it did before that."
+        self.changes.append({"what": str(alias), "change": change})
+        return not self._dry_run
+
+    def _pin_again(self, alias: Alias) -> None:
+        state = alias.state()
+        for holder in state.holders:
+            try:
+                checkpoint = alias.checkpoint_of(holder)
+            except KeepbestError as error:
+                if holder is state.current:
+                    self.problems.append({"what": str(alias), "problem": str(error)})
+                continue
+            if holder is state.current and any(
+                mark.checkpoint.id == holder.checkpoint.id for mark in checkpoint.run.state.damaged
+            ):
+                problem = f"It names {checkpoint}, which is damaged. Restore its files, or promote with --rollback."
+                self.problems.append({"what": str(alias), "problem": problem})
+            if holder.pin and all(pin.holder != holder.pin for pin in checkpoint.run.state.pins):
+                if not self._dry_run:
+                    pins.pin([checkpoint], holder.pin, until=None)
+                self._changed(checkpoint.run.folder, [f"Pinned step {holder.checkpoint.step} again for {alias}."])
+
+    def _changed(self, folder: Location, sentences: list[str]) -> None:
+        self.changes += [{"what": f"{self._experiment}/{folder.name}", "change": text} for text in sentences]
+        self.touched += [folder] if sentences and not self._dry_run else []
+
+    def _problem(self, folder: Location, problem: str) -> None:
+        self.problems.append({"what": f"{self._experiment}/{folder.name}", "problem": problem})
+
+
+class _Findings:
+    """Of reading every file of every checkpoint of a run."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self.run = run
+        held = {
+            pin.checkpoint for pin in run.state.pins if pin.until is None
+        }  # Only marked, as a backup may bring it back.
+        self._gone = [
+            saved for saved in run.state.kept if saved.id not in held and not (run.folder / saved.manifest).exists()
+        ]
+        troubles = {
+            saved.id: StoredCheckpoint(run, saved).verify() for saved in run.state.kept if saved not in self._gone
+        }
+        self._damaged = [
+            Damaged(checkpoint=saved, reason=storable(troubles[saved.id][0]))
+            for saved in run.state.checkpoints
+            if troubles.get(saved.id)
+        ]
+        whole = {mark.checkpoint.id for mark in run.state.damaged if troubles.get(mark.checkpoint.id) == []}
+        self._whole = [saved for saved in with_reinstated(run.state, whole).checkpoints if saved.id in whole]
+
+    def sentences(self) -> Iterator[str]:
+        yield from (f"Unlisted step {saved.step}, whose files are gone." for saved in self._gone)
+        yield from (f"Marked step {mark.checkpoint.step} as damaged. {mark.reason}" for mark in self._damaged)
+        yield from (f"Listed step {saved.step} again, which is whole." for saved in self._whole)
+
+    def applied(self, state: RunState) -> RunState:
+        state = without(self._gone, state)
+        marks = [mark for mark in self._damaged if mark.checkpoint in state.checkpoints]
+        listed = tuple(saved for saved in state.checkpoints if all(mark.checkpoint != saved for mark in marks))
+        state = state.but(checkpoints=listed, damaged=(*state.damaged, *marks))
+        return with_reinstated(state, {saved.id for saved in self._whole}) if self._whole else state

@@ -1,0 +1,79 @@
+"""The budget for false promotions, and the guard on slices."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from keepbest.results import budget, evidence
+from keepbest.results.comparison import Difference
+from keepbest.results.promotion import Rule, check_slices, decide
+from keepbest.store.aliases import Verdict
+from tests.support import simulation
+
+
+@pytest.mark.parametrize("kind", list(simulation.KINDS)[:4])
+def test_at_most_one_year_in_twenty_has_a_false_promotion(kind):
+    assert simulation.share_of_years_with_a_promotion(kind, 60, 200) <= 0.05
+
+
+def test_without_a_budget_most_years_have_one():
+    assert simulation.share_of_years_with_a_promotion("a skewed loss", 30, 200, decisions=None) > 0.5
+
+
+@pytest.mark.parametrize("kind", list(simulation.KINDS)[:4])
+def test_a_much_better_model_is_still_promoted_and_a_much_worse_one_called_so(kind):
+    examples = simulation.KINDS[kind](np.random.default_rng(0), 1000)
+    rule = Rule("m", examples.mode, decisions=365)
+    assert [decide(rule, examples.challenge(lead)).reading for lead in (1, 0, -1)] == ["better", "cannot tell", "worse"]
+
+
+def test_the_examples_that_are_said_to_be_needed_do_tell_about_four_times_in_five():
+    generator, rule = np.random.default_rng(0), Rule("m", "min", decisions=365)
+
+    def decided(gaps):
+        found = evidence.of_means((gaps, None), (np.zeros_like(gaps), None))
+        return decide(rule, Difference(gaps.mean(), 0, None, found))
+
+    needed = decided(stats.zscore(generator.normal(size=200), ddof=1) - 0.1).examples_needed
+    assert 0.7 < np.mean([decided(generator.normal(-0.1, size=needed)).promoted for _ in range(300)]) < 0.9
+
+
+def test_zeros_and_ones_need_the_exact_test_and_a_few_alike_examples_prove_nothing():
+    def bounds(ours, chance):
+        return evidence.of_means((np.array(ours, float), None), (np.zeros(len(ours)), None)).bounds(chance)
+
+    assert bounds([1] * 12 + [0] * 2, 0.05 / 365)[0] <= 0 < bounds([1] * 14, 0.05 / 365)[0]
+    assert bounds([0.5] * 5, 0.025)[0] == 0 < bounds([0.5] * 6, 0.025)[0]
+
+
+def test_a_budget_is_spent_by_shares_and_a_repeated_question_is_free():
+    charged = {"old": {"a": 2, "b": 4}}
+    assert budget.charge_for(charged, "old", "c", 8).left == 1 and budget.charge_for(charged, "old", "c", 2) is None
+    assert budget.charge_for(charged, "old", "b", 4).left == 1 and budget.charge_for(charged, "new", "c", 2).left == 1
+
+
+@pytest.mark.parametrize("model", [simulation.accuracy, simulation.loss])
+def test_twenty_slices_without_harm_block_at_most_5_in_100(model):
+    """The worst case: on none of them is it any better."""
+    generator, blocked = np.random.default_rng(0), 0
+    for _ in range(300):
+        slices = [simulation.Means(generator, size, model) for size in range(5, 205, 10)]
+        differences = {str(number): one.challenge() for number, one in enumerate(slices)}
+        blocked += not check_slices(Rule("m", slices[0].mode), Verdict(promoted=True, reason=""), differences).promoted
+    print(f"{model.__name__}: blocked {blocked / 300:.1%}")
+    assert blocked / 300 <= 0.05
+
+
+def test_holm_steps_down():
+    def with_chance(chance):
+        return evidence.Evidence(stats.t.ppf(chance, 999), 1, 1000, 999)
+
+    chances = {"a": 0.004, "b": 0.008, "c": 0.013, "d": 0.02}
+    assert evidence.surely_below_zero({name: with_chance(p) for name, p in chances.items()}, 1, 0.025) == ["a", "b"]
+
+
+def test_a_ratio_that_differs_only_in_its_counts_can_be_told():
+    hits = np.tile([1.0, 0], 500)
+    assert (
+        evidence.of_means((hits, np.maximum(hits, np.arange(1000) < 40)), (hits, np.ones(1000))).bounds(1e-4)[0] > 0.3
+    )
