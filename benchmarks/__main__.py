@@ -1,5 +1,6 @@
 """`python -m benchmarks [NAME...]`: measure keepbest beside its peers. Run it with nothing else running."""
 
+import contextlib
 import importlib
 import os
 import shutil
@@ -18,13 +19,27 @@ BENCHMARKS = {
     "frozen": ("checkpoints.frozen", ["folder"]),
     "growth-folder": ("checkpoints.growth", ["store"]),
     "growth-s3": ("checkpoints.growth", ["bucket"]),
+    "fetch": ("fetching.fetch", []),
     "steps": ("loop.steps_per_second", ["folder"]),
+    "steps-saving": ("saving_loop.steps_per_second", ["folder"]),
     "long-run": ("loop.long_run", ["folder"]),
     "resolve-folder": ("resolving.resolve_many", ["folder", "store"]),
     "resolve-s3": ("resolving.resolve_many", ["folder", "bucket"]),
     "streaming": ("streaming.stream", ["folder"]),
     "resume-stream": ("streaming.resume", ["folder"]),
+    "journal": ("upkeep.journal", ["folder"]),
+    "ls": ("upkeep.listing", ["folder"]),
+    "metrics": ("upkeep.many_metrics", ["folder"]),
+    "printing": ("upkeep.printing", ["folder"]),
+    "shared-base": ("upkeep.shared_base", ["folder"]),
+    "year": ("upkeep.year", ["folder"]),
+    "sweep": ("searching.sweep", ["folder"]),
+    "tune": ("searching.tune", ["folder"]),
+    "average": ("searching.average", ["folder"]),
+    "promotions": ("deciding.promotions", []),
     "inline": ("commands.inline", ["folder"]),
+    "glued": ("commands.glued", ["folder"]),
+    "second-job": ("commands.second_job", ["folder"]),
     "commands": ("commands.whole_commands", ["folder"]),
 }
 
@@ -33,14 +48,14 @@ def measure(name: str) -> None:
     target, needs = BENCHMARKS[name]
     module, function = target.split(".")
     print(f"\n== {name}", flush=True)
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory() as temporary, contextlib.chdir(temporary):
         os.environ["KEEPBEST_HOME"] = f"{temporary}/home"
         given = {"folder": Path(temporary), "store": f"{temporary}/other-store", "bucket": "s3://keepbest/bench"}
         run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
         if "bucket" not in needs:
             run(*map(given.get, needs))
             return
-        from tests.support.buckets import Servers
+        from tests.support.s3 import Servers
 
         with Servers(Path(temporary)) as servers:
             os.environ["AWS_ENDPOINT_URL"] = servers.url("minio")

@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import keepbest
-from benchmarks.measuring import extra_memory, medians, report, timed
+from benchmarks.measuring import extra_memory, report, take_turns, timed
 from keepbest.checkpoint.saving import Saver
 from keepbest.store.runs import read_run
 from tests.support.ranks import on_ranks
@@ -123,12 +123,18 @@ def pause_and_folder(folder: Path) -> None:
         last[:] = ours.save()
         return last[0]
 
-    found = medians(
-        {"pause": pause, "durable": lambda: last[1], "copy": bare_copy, "dcp": async_save, "raw": raw_write}
+    found = take_turns(
+        {
+            "pause": pause,
+            "durable": lambda: last[1],
+            "a bare copy": bare_copy,
+            "async_save with a reused stager": async_save,
+            "raw write and fsync": raw_write,
+        }
     )
-    report("pause per save", found["pause"], found["dcp"], "async_save with a reused stager", 1)
-    report("pause per save", found["pause"], found["copy"], "a bare copy", 1.3)
-    report("until durable, folder", found["durable"], found["raw"], "raw write and fsync", 1.15)
+    found.report("pause per save", "pause", "async_save with a reused stager", 1)
+    found.report("pause per save", "pause", "a bare copy", 1.3)
+    found.report("until durable, folder", "durable", "raw write and fsync", 1.15)
 
 
 def s3(bucket: str) -> None:
@@ -150,15 +156,18 @@ def s3(bucket: str) -> None:
         with Checkpoint(f"{bucket.removeprefix('s3://')}/{name}", remote).as_directory() as local:
             training.model.load_state_dict(torch.load(f"{local}/state.pt")["model"])
 
-    found = medians({"ours": lambda: ours.save()[1], "ray": lambda: upload("whole", training.state_dict())}, 3)
-    report("until durable, S3", found["ours"], found["ray"], "torch.save and Ray's upload", 1)
+    found = take_turns(
+        {"ours": lambda: ours.save()[1], "torch.save and Ray's upload": lambda: upload("whole", training.state_dict())},
+        3,
+    )
+    found.report("until durable, S3", "ours", "torch.save and Ray's upload", 1)
     upload("weights", {"model": training.model.state_dict()})
     uri = ours.latest.uri
     loads = {name: functools.partial(download, name) for name in ("whole", "weights")}
     loads["ours"] = functools.partial(keepbest.load_checkpoint, uri, model=training.model)
-    found = medians({name: functools.partial(timed, load) for name, load in loads.items()})
-    report("verified weights from S3", found["ours"], found["weights"], "Ray's download and torch.load of them", 1)
-    report("verified weights from S3", found["ours"], found["whole"], "the same of the whole checkpoint", None)
+    found = take_turns({name: functools.partial(timed, load) for name, load in loads.items()})
+    found.report("verified weights from S3, beside Ray's download and torch.load", "ours", "weights", 1)
+    found.report("the same, from a Ray checkpoint with the optimizer", "ours", "whole", None)
 
 
 def memory(storage: str) -> None:
@@ -205,5 +214,6 @@ def growth(storage: str) -> None:
             "save": lambda: ours.save()[1],  # noqa: B023
             "load": lambda: timed(lambda: keepbest.load_checkpoint(ours.latest.uri, **training.items)),  # noqa: B023
         }
-        found, size = medians(steps, 3), training.size / 1e9
+        rounds, size = take_turns(steps, 3), training.size / 1e9
+        found = {name: rounds.median(name) for name in rounds}
         print(f"{size:.2f} GB: " + ", ".join(f"{name} {s:.2f} s ({s / size:.2f} s/GB)" for name, s in found.items()))

@@ -1,62 +1,123 @@
-"""Whole commands: `train` then `evaluate` beside the same job glued by hand, and `--inline`."""
+"""Whole commands, beside the first release and beside the same job glued by hand."""
 
+import compileall
+import contextlib
+import functools
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from benchmarks.measuring import medians, report, timed
+from benchmarks.measuring import take_turns, timed
 from keepbest.executors.ray.embedded import loopback_environment
-from tests.support.commands import REPOSITORY, command
+from keepbest.jobs.planning import find_checkpoint, plan_evaluation
+from keepbest.launch.running import keeping_workers, run_job
+from keepbest.store.evaluations import read_evaluation
+from keepbest.store.location import Location
+from keepbest.system.processes import free_port
+from tests.support.commands import REPOSITORY, command, finish, start
 
 GLUED = Path(__file__).parent / "glued/digits.py"
 RELEASE = "39bf7499da0be7625b3a53963743e268b0535fdd"
 
 
 def whole_commands(folder: Path) -> None:
-    """Both have their databases already. The peer's only settings are those that keep it on this machine."""
-    offline = loopback_environment(folder)
+    """Both on the first release's config, with nothing running. A round that is not counted makes the databases."""
+    released = {"PYTHONPATH": _first_release(folder), "KEEPBEST_HOME": folder / "released-home"}
+    commands = {
+        "train": (("train", folder / "released/configs/digits.yaml"), 0.7),
+        "evaluate": (("evaluate", "digits@latest", "--force"), 0.7),
+        "evaluate, known": (("evaluate", "digits@latest"), None),
+    }
+    contenders = {
+        f"{name}{side}": _timer(folder, "-m", "keepbest", *words, **environment)
+        for name, (words, _) in commands.items()
+        for side, environment in (("", {}), (", first release", released))
+    }
+    for side in ("", ", first release"):
+        contenders[f"train{side}"]()
+    found = take_turns(contenders, 3, warm_up=False)
+    for name, (_, target) in commands.items():
+        found.report(name, name, f"{name}, first release", target)
 
-    def succeed(*arguments: object, **options: object) -> None:
-        outcome = command(*arguments, cwd=folder, **options)
-        assert outcome.status == 0, outcome.err
 
-    def ours() -> None:
-        succeed("train", REPOSITORY / "configs/digits.yaml", "epochs=10", "checkpoint.every_epochs=1")
-        succeed("evaluate", "digits@best", "--force")
+def glued(folder: Path) -> None:
+    """Both use the same running Prefect and MLflow servers, and each command starts a Ray of its own."""
+    config = REPOSITORY / "configs/digits.yaml"
+    ours = [("train", config, "epochs=10", "checkpoint.every_epochs=1"), ("evaluate", "digits@latest", "--force")]
+    with _servers(folder) as addresses:
+        offline = loopback_environment(folder) | addresses
+        steps = {
+            "keepbest": [_timer(folder, "-m", "keepbest", *words) for words in ours],
+            "glued by hand": [_timer(folder, GLUED, verb, **offline) for verb in ("train", "evaluate")],
+        }
+        contenders = {name: lambda both=both: sum(one() for one in both) for name, both in steps.items()}
+        found = take_turns(contenders, 3, warm_up=False)
+    found.report("train then evaluate", "keepbest", "glued by hand", 0.7)
 
-    def glued() -> None:
-        for verb in ("train", "evaluate"):
-            succeed(GLUED, verb, program="python", PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS=120, **offline)
 
-    found = medians({"ours": lambda: timed(ours), "glued": lambda: timed(glued)}, 1)
-    report("train then evaluate", found["ours"], found["glued"], "glued by hand", 0.7)
+def second_job(folder: Path) -> None:
+    """What an evaluation on two started workers takes, beyond the scoring itself."""
+    _timer(folder, "-m", "keepbest", "train", REPOSITORY / "configs/digits.yaml", "--inline")()
+    checkpoint = find_checkpoint("digits@best", None)
+    job = plan_evaluation(checkpoint, None, {"workers": 2}).but(force=True)
+
+    def beyond() -> float:
+        results: list[dict[str, Any]] = []
+        whole = timed(lambda: results.append(run_job(job)))
+        return whole - read_evaluation(checkpoint.run, Location(results[0]["folder"])).record.seconds
+
+    with keeping_workers():
+        print(f"the first job: {beyond():.1f} s")
+        print(f"each later one: {take_turns({'later': beyond}, warm_up=False).median('later'):.2f} s (target 2)")
 
 
 def inline(folder: Path) -> None:
     """The released command has its databases already."""
-    (released := folder / "released").mkdir()
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=REPOSITORY, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "x"], cwd=released, input=archive, check=True)
+    released = _first_release(folder)
     assert command("init", folder / "mine").status == 0
     recipe = (folder / "mine/recipe.py").read_text()
     (folder / "mine/misshapen.py").write_text(recipe.replace("nn.Linear(64,", "nn.Linear(63,"))
 
-    def python(*arguments: object, status: int = 0, **environment: object) -> Callable[[], float]:
-        def run() -> None:
-            outcome = command(*arguments, program="python", cwd=folder / "mine", **environment)
-            assert outcome.status == status and (not status or "shapes" in outcome.err), outcome.err
-
-        return lambda: timed(run)
-
-    train = ("-m", "keepbest", "train", "config.yaml", "workers=1")
+    python = functools.partial(_timer, folder / "mine")
+    train = ("-m", "keepbest", "train", released / "configs/digits.yaml", "workers=1")
     contenders = {
         "inline": python(*train, "--inline"),
-        "flow": python(*train),
-        "released": python(*train, PYTHONPATH=released, KEEPBEST_HOME=folder / "released-home"),
+        "the first release": python(*train, PYTHONPATH=released, KEEPBEST_HOME=folder / "released-home"),
         "error": python(*train, "recipe=misshapen.py:Digits", "--inline", status=1),
-        "imports": python("-c", "import torch, torch._dynamo"),
+        "importing torch": python("-c", "import torch, torch._dynamo"),
     }
-    found = medians(contenders, 3)
-    report("train --inline", found["inline"], found["released"], "the first release's train", 0.3)
-    report("train", found["flow"], found["released"], "the first release's train", None)
-    report("a shape error, inline", found["error"], found["imports"], "importing torch and torch._dynamo", 1.5)
+    found = take_turns(contenders, 3)
+    found.report("train --inline", "inline", "the first release", 0.3)
+    found.report("a shape error, inline", "error", "importing torch", 1.5)
+
+
+def _timer(folder: Path, *arguments: object, status: int = 0, **environment: object) -> Callable[[], float]:
+    def run() -> None:
+        outcome = command(*arguments, program="python", cwd=folder, **environment)
+        assert outcome.status == status and (not status or "shapes" in outcome.err), outcome.err
+
+    return lambda: timed(run)
+
+
+def _first_release(folder: Path) -> Path:
+    (released := folder / "released").mkdir()
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=REPOSITORY, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "x"], cwd=released, input=archive, check=True)
+    compileall.compile_dir(released, quiet=2)
+    return released
+
+
+@contextlib.contextmanager
+def _servers(folder: Path) -> Iterator[dict[str, str]]:
+    prefect, mlflow = free_port(), free_port()
+    process = start("up", "--prefect-port", prefect, "--mlflow-port", mlflow, cwd=folder)
+    try:
+        assert any("Ctrl-C" in line for line in process.stdout), finish(process).err
+        yield {
+            "PREFECT_API_URL": f"http://127.0.0.1:{prefect}/api",
+            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{mlflow}",
+        }
+    finally:
+        process.terminate()
+        process.wait(90)

@@ -16,11 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import keepbest
-from benchmarks.measuring import report, timed
+from benchmarks.measuring import ROUNDS, Rounds, report, timed
 from keepbest.store.location import Location
 from tests.support.projects import Project
 
-STEPS, TURN, BATCH = 2000, 20, 64
+STEPS, TURN, BATCH = 600, 20, 64
 
 
 def small_cnn() -> nn.Module:
@@ -87,14 +87,20 @@ class SmallCNN(keepbest.Recipe):
 
 
 def steps_per_second(folder: Path) -> None:
-    """Ours logs every step, writes its curves and listens for a stop. Neither saves while it is timed."""
+    """Ours logs every step, writes its curves and listens for a stop. Neither saves while it is timed.
+
+    Each round has new models, since two copies of one loop can differ by a few percent for as long as they live.
+    """
     project = Project(folder / "project", folder / "store")
     (project.folder / "cnn.py").write_text("from benchmarks.loop import SmallCNN")
     settings = {"recipe": "cnn.py:SmallCNN", "workers": 2, "batch_size": BATCH, "epochs": 1, "checkpoint": None}
     for name, own in (("TensorDataset", False), ("OwnDataset", True)):
-        project.train(run=name, params__own_dataset=own, **settings)
-        ours, bare = project.weights(name, "rates").values()
-        report(f"small CNN, 2 workers, {name}", ours, bare, "a bare DDP loop", 0.97, "steps/s", at_least=True)
+        found = Rounds(ours=[], bare=[])
+        for seed in range(ROUNDS):
+            project.train(run=f"{name}-{seed}", seed=seed, params__own_dataset=own, **settings)
+            for side, rate in project.weights(f"{name}-{seed}", "rates").items():
+                found[side].append(rate)
+        found.report(f"small CNN, 2 workers, {name}", "ours", "bare", 0.97, "steps/s", at_least=True)
 
 
 def long_run(folder: Path) -> None:

@@ -16,18 +16,32 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def medians(
-    contenders: Mapping[str, Callable[[], float]], rounds: int = ROUNDS, *, warm_up: bool = True
-) -> dict[str, float]:
-    """They take turns, so that a slow spell of the machine falls on all of them."""
-    results: dict[str, list[float]] = {name: [] for name in contenders}
+class Rounds(dict[str, list[float]]):
+    """Each contender's result in each round."""
+
+    def median(self, name: str) -> float:
+        return statistics.median(self[name])
+
+    def report(
+        self, what: str, ours: str, peer: str, target: float | None, unit: str = "s", *, at_least: bool = False
+    ) -> None:
+        """The ratio of the medians, and the least and the greatest ratio within one round."""
+        ratios = [one / other for one, other in zip(self[ours], self[peer], strict=True)]
+        report(what, self.median(ours), self.median(peer), peer, target, unit, at_least=at_least)
+        print(f"    by round: {min(ratios):.2f} to {max(ratios):.2f}", flush=True)
+
+
+def take_turns(contenders: Mapping[str, Callable[[], float]], rounds: int = ROUNDS, *, warm_up: bool = True) -> Rounds:
+    """So that a slow spell of the machine falls on all of them."""
+    results = Rounds({name: [] for name in contenders})
     for _ in range(rounds + warm_up):
         for name, measure in contenders.items():
             gc.collect()
             results[name].append(measure())
     for name, values in results.items():
-        print(f"    {name}: {' '.join(f'{value:.3f}' for value in values[warm_up:])}", flush=True)
-    return {name: statistics.median(values[warm_up:]) for name, values in results.items()}
+        del values[:warm_up]
+        print(f"    {name}: {' '.join(f'{value:.3f}' for value in values)}", flush=True)
+    return results
 
 
 def extra_memory(work: Callable[[], object]) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.measuring import extra_memory, medians, report, timed
+from benchmarks.measuring import extra_memory, take_turns, timed
 from keepbest import calls
 from keepbest.store.location import Location
 from tests.support.projects import Project
@@ -100,12 +100,6 @@ def resume(folder: Path) -> None:
         return lambda: timed(lambda: project.train(steps=next(steps), **given))
 
     cases = [(kind, examples) for kind in ("Lines", "Replayed") for examples in (1000, 1_000_000)]
-    found = medians({f"{kind} {examples}": resumer(kind, examples) for kind, examples in cases})
+    found = take_turns({f"{kind} {examples}": resumer(kind, examples) for kind, examples in cases})
     for kind, what, target in (("Lines", "with a state", 1.2), ("Replayed", "without one", None)):
-        report(
-            f"resuming a stream {what} after 1,000,000",
-            found[f"{kind} 1000000"],
-            found[f"{kind} 1000"],
-            "after 1,000",
-            target,
-        )
+        found.report(f"resuming a stream {what}", f"{kind} 1000000", f"{kind} 1000", target)

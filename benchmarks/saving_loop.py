@@ -1,0 +1,96 @@
+"""The training loop while it saves 0.5 GB every 30 seconds, beside a bare DDP loop that saves as often with DCP."""
+
+import itertools
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+import keepbest
+from benchmarks.loop import BATCH, SmallCNN, images, small_cnn, step
+from benchmarks.measuring import Rounds
+from tests.support.projects import Project
+
+SECONDS, ROUNDS, STRIDE = 30, 3, 50
+
+
+def large_state() -> nn.Module:
+    return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(30))).requires_grad_(False)
+
+
+def rate_after(save: Callable[[], object], steps: Iterator[Any], large: nn.Module, seconds: float) -> float:
+    """One save, and then steps until the time is up. Every tensor changes first, so that all of it is written."""
+    for weight in large.parameters():
+        weight.add_(1e-3)
+    dist.barrier()
+    began, count, is_over = time.perf_counter(), 0, torch.zeros(1)
+    save()
+    while not is_over:
+        count += sum(1 for _ in itertools.islice(steps, STRIDE))
+        dist.broadcast(is_over.fill_(time.perf_counter() - began > seconds), 0)
+    return count / (time.perf_counter() - began)
+
+
+class Saving(SmallCNN):
+    class Params(SmallCNN.Params):
+        folder: str
+
+    def setup(self, run: keepbest.Run) -> None:
+        super().setup(run)
+        self.large = large_state()
+
+    def fit(self, run: keepbest.Run) -> None:
+        """A first, shorter turn of each allocates its buffers. Each deletes the checkpoint before."""
+        batches = run.batches()
+        ours = (run.log(self.train_step(batch)) for batch in batches)
+        next(ours)
+        sides = {"ours": (run.save, ours), "bare": _bare(self.large, Path(self.params.folder), run.world_size)}
+        turns = [
+            {name: rate_after(*side, self.large, seconds) for name, side in sides.items()}
+            for seconds in (SECONDS / 6, *[SECONDS] * ROUNDS)
+        ]
+        self.rates.ours, self.rates.bare = ([turn[name] for turn in turns[1:]] for name in sides)
+        next(ours)
+        run.save()
+
+
+def _bare(large: nn.Module, folder: Path, workers: int) -> tuple[Callable[[], None], Iterator[Any]]:
+    model, data = DistributedDataParallel(small_cnn()), images(own=True)
+    optimizer = torch.optim.AdamW(model.parameters())
+    loader = DataLoader(data, BATCH // workers, sampler=DistributedSampler(data))
+    stager = DefaultStager(StagingOptions(False, False, use_async_staging=False, use_non_blocking_copy=False))
+    group, numbers = dist.new_group(backend="gloo"), itertools.count()
+
+    def save() -> None:
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "large": large.state_dict()}
+        number = next(numbers)
+        with warnings.catch_warnings(action="ignore"):
+            done: Any = dcp.async_save(
+                state, checkpoint_id=folder / str(number), async_stager=stager, process_group=group
+            )
+        if dist.get_rank() == 0:
+            done.add_done_callback(lambda _: shutil.rmtree(folder / str(number - 1), ignore_errors=True))
+
+    return save, (step(model, optimizer, batch) for _ in itertools.count() for batch in loader)
+
+
+def steps_per_second(folder: Path) -> None:
+    project = Project(folder / "project", folder / "store")
+    (project.folder / "cnn.py").write_text("from benchmarks.saving_loop import Saving")
+    params = {"own_dataset": True, "folder": str(folder / "dcp")}
+    checkpoint = {"keep_last": 1, "metric": None, "mode": None}
+    project.train(
+        recipe="cnn.py:Saving", workers=2, batch_size=BATCH, epochs=1000, checkpoint=checkpoint, params=params
+    )
+    found = Rounds(project.weights(item="rates"))
+    found.report("small CNN, 2 workers, 0.5 GB every 30 s", "ours", "bare", 1.0, "steps/s", at_least=True)
