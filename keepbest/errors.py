@@ -76,3 +76,9 @@ def listing(names: Iterable[object], limit: int = 12) -> str:
     texts = [str(name) for name in names]
     more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return (", ".join(texts[:limit]) or "none") + more
+
+
+def shortened(text: str, width: int) -> str:
+    """A value for display. It loses its middle, since paths and names tend to differ at their ends."""
+    end = (width - 3) // 2
+    return text if len(text) <= width else f"{text[: width - 3 - end]}...{text[-end:]}"

@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 from keepbest.cli import running, terminal
 from keepbest.cli.options import ConfigOption, Inline, Json, Ref, Storage
+from keepbest.errors import shortened
 from keepbest.results.wording import interval, number, reference
 from keepbest.store.aliases import Alias
 
@@ -103,6 +104,6 @@ def show_comparison(result: Mapping[str, Any]) -> None:
     terminal.show_table(rows, ("metric", "A", "B", "A - B", "95% interval", ""), "  ")
     if changed := result["changed"]:
         print(f"\nExamples whose {terminal.printable(result['changed_metric'])} changed most")
-        notes = [[" ".join(note.split())[:50] for note in found["notes"].values()] for found in changed]
+        notes = [[shortened(" ".join(note.split()), 50) for note in found["notes"].values()] for found in changed]
         examples = [(found["id"], *cells(found), *own) for found, own in zip(changed, notes, strict=True)]
         terminal.show_table(examples, ("example", "A", "B", "A - B", *changed[0]["notes"]), "  ")

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from keepbest.cli import summaries, terminal
 from keepbest.cli.options import Json, Storage
-from keepbest.errors import InputError, KeepbestError
+from keepbest.errors import InputError, KeepbestError, shortened
 from keepbest.results.wording import number, size
 from keepbest.store import resolution
 from keepbest.store.aliases import Alias, aliases_of
@@ -110,9 +110,9 @@ def _own_best(run: StoredRun, ranking: Ranking) -> Saved | None:
 def _remarks(run: StoredRun) -> Iterator[str]:
     state = run.state
     if state.tags:
-        yield " ".join(f"{key}={value[:40]}" for key, value in state.tags.items())
+        yield " ".join(f"{key}={shortened(value, 40)}" for key, value in state.tags.items())
     if state.status == "failed" and state.message:
-        yield state.message.strip().splitlines()[-1][:100]
+        yield shortened(state.message.strip().splitlines()[-1], 100)
     if state.fork or state.ingredients or state.changes or len(state.attempts) > 1:
         yield from (f"{label} {text}" for label, text in summaries.history_rows(run.to_json()))
 

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from keepbest.cli import summaries, terminal
 from keepbest.cli.options import Json, Ref, Storage
-from keepbest.errors import DamagedCheckpointError
+from keepbest.errors import DamagedCheckpointError, shortened
 from keepbest.results.wording import size
 from keepbest.store import resolution
 from keepbest.store.evaluations import evaluations_of
@@ -103,7 +103,7 @@ def diff(
 
 
 def _brief(value: Any) -> str:
-    return "none" if value is None else f"{value:.6g}" if isinstance(value, float) else f"{value!s:.70}"
+    return "none" if value is None else f"{value:.6g}" if isinstance(value, float) else shortened(str(value), 70)
 
 
 def verify(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keepbest.cli.terminal import printable, show_table
-from keepbest.errors import listing
+from keepbest.errors import listing, shortened
 from keepbest.results.wording import duration, reference, score_rows, size, slice_table, suite_table
 from keepbest.store.differences import in_brief
 from keepbest.store.location import Location, absolute_uri
@@ -127,7 +127,7 @@ def show_check(result: Mapping[str, Any]) -> None:
 
 
 def params_line(params: dict[str, Any]) -> str:
-    return " ".join(f"{name}={json.dumps(value, ensure_ascii=False)[:60]}" for name, value in params.items())
+    return " ".join(f"{name}={shortened(json.dumps(value, ensure_ascii=False), 60)}" for name, value in params.items())
 
 
 def when(seconds: float) -> str:

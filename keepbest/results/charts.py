@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from keepbest.errors import shortened
 from keepbest.store.curves import Curves, Point
 from keepbest.store.runs import StoredRun
 
@@ -50,7 +51,7 @@ def draw_curves(curves: Curves, marked_step: int | None, metric: str | None) -> 
     keys = sorted(panels, key=lambda key: (metric not in panels[key], key != "loss", key))[:_MOST_PANELS]
 
     def draw(axes: Any, key: str) -> None:
-        lines, labels = [], [name[:40] for name in panels[key]]
+        lines, labels = [], [shortened(name, 40) for name in panels[key]]
         for number, (name, points) in enumerate(panels[key].items()):
             colour = _GREY if name.startswith("train_") else _COLOURS[max(number - 1, 0) % len(_COLOURS)]
             steps, values, _ = zip(*points, strict=True)
@@ -76,12 +77,13 @@ def scores_by_setting(settings: Sequence[Mapping[str, Any]], space: Mapping[str,
         for place, one, colour in zip(places, scored, colours, strict=True):
             axes.vlines(place, *one["interval"] or [one["score"]] * 2, color=colour, linewidth=1)
         if is_listed:
-            axes.set_xticks(range(len(given)), [str(value)[:16] for value in given], rotation=45 * (len(given) > 6))
+            ticks = [shortened(str(value), 16) for value in given]
+            axes.set_xticks(range(len(given)), ticks, rotation=45 * (len(given) > 6))
         elif given["log"]:
             axes.set(xscale="log", xlim=(given["low"] / 1.1, given["high"] * 1.1))
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter("{x:g}" if given["high"] < 10 * given["low"] else "")
-        axes.set(xlabel=key[:60], ylabel=metric[:40])
+        axes.set(xlabel=shortened(key, 60), ylabel=shortened(metric, 40))
         axes.set_title("red: the best; grey: not trained to the end", loc="left", fontsize=8, color=_GREY)
 
     return _image(list(space)[: 2 * _MOST_PANELS] if scored else [], draw)
@@ -104,8 +106,8 @@ def scores_by_step(evaluations: Sequence[Mapping[str, Any]]) -> str | None:
             (steps, values, bounds), colour = zip(*points, strict=True), _COLOURS[number % len(_COLOURS)]
             lines += axes.plot(steps, values, color=colour, marker="o", markersize=3)
             axes.fill_between(steps, *zip(*bounds, strict=True), color=colour, alpha=0.15, linewidth=0)
-        axes.set_ylabel(key[:40])
-        _label_steps(axes, lines[: len(_COLOURS)], [name[:40] for name in panels[key]][: len(_COLOURS)])
+        axes.set_ylabel(shortened(key, 40))
+        _label_steps(axes, lines[: len(_COLOURS)], [shortened(name, 40) for name in panels[key]][: len(_COLOURS)])
 
     return _image(list(panels)[:_MOST_PANELS], draw)
 

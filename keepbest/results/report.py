@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from keepbest.errors import InputError, KeepbestError
+from keepbest.errors import InputError, KeepbestError, shortened
 from keepbest.results import wording
 from keepbest.results.charts import learning_curve
 from keepbest.results.columns import ID, Columns
@@ -90,7 +90,7 @@ def _confusion(columns: Columns) -> dict[str, Any] | None:
     shown = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CLASSES])
     position = np.full(len(classes), len(shown))
     position[shown] = np.arange(len(shown))
-    names = [str(name)[:40] for name in classes[shown]] + ["all others"] * (len(classes) > len(shown))
+    names = [shortened(str(name), 40) for name in classes[shown]] + ["all others"] * (len(classes) > len(shown))
     labels, predictions = position[codes].reshape(2, -1)
     matrix = np.bincount(labels * len(names) + predictions, minlength=len(names) ** 2).reshape(len(names), -1)
     return {"names": names, "rows": matrix.tolist()}

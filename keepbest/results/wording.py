@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from keepbest.errors import shortened
+
 CodeUsed = Literal["current", "stored"]  # The recipe as it is now or as it was named, or the copy that a run keeps.
 
 
@@ -32,7 +34,8 @@ def slice_table(key: str, slices: Mapping[str, Any]) -> tuple[list[str], list[li
     """The header and the rows, from an evaluation's JSON."""
     names = list(dict.fromkeys(name for one in slices.values() for name in one["metrics"]))
     rows = [
-        [label[:60], f"{one['examples']:,}", *(_cell(one, name) for name in names)] for label, one in slices.items()
+        [shortened(label, 60), f"{one['examples']:,}", *(_cell(one, name) for name in names)]
+        for label, one in slices.items()
     ]
     return [key, "examples", *names], rows
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keepbest.errors import InputError
+from keepbest.errors import InputError, shortened
 from keepbest.store.records import Difference
 from keepbest.store.runs import StoredRun
 
@@ -16,14 +16,18 @@ def differences(then: Any, now: Any, key: str = "") -> dict[str, Difference]:
 
 
 def in_lines(what: Mapping[str, Difference]) -> list[str]:
-    return [f"{key}: {found.then!r:.200} then, {found.now!r:.200} now" for key, found in what.items()]
+    return [f"{key}: {_shown(found.then, 200)} then, {_shown(found.now, 200)} now" for key, found in what.items()]
 
 
 def in_brief(what: Mapping[str, Difference]) -> str:
     return ", ".join(
-        key if key in ("code", "data") else f"{key} from {found.then!r:.60} to {found.now!r:.60}"
+        key if key in ("code", "data") else f"{key} from {_shown(found.then, 60)} to {_shown(found.now, 60)}"
         for key, found in what.items()
     )
+
+
+def _shown(value: Any, width: int) -> str:
+    return shortened(repr(value), width)
 
 
 def accepting(keys: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from keepbest.errors import shortened
 from keepbest.results.wording import interval, number
 from keepbest.store.evaluations import Interval
 from keepbest.store.ranking import cost
@@ -84,7 +85,8 @@ def summary(study: Study) -> dict[str, Any]:
 
 def values_line(values: Mapping[str, Any]) -> str:
     return " ".join(
-        f"{key.removeprefix('params.')}={json.dumps(value, ensure_ascii=False)[:40]}" for key, value in values.items()
+        f"{key.removeprefix('params.')}={shortened(json.dumps(value, ensure_ascii=False), 40)}"
+        for key, value in values.items()
     )
 
 

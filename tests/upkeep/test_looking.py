@@ -42,6 +42,19 @@ def test_diff_shows_config_code_data_and_scores(project):
     assert "+NEW = 1" in cli("diff", "toy/first@step=10", "toy/second").out
 
 
+def test_long_values_are_marked_as_cut_and_still_told_apart_by_their_ends(project):
+    recipe, folder = project.add("    class Params(Toy.Params):\n        source: str = ''"), "/data" + "/deep" * 50
+    project.train(recipe=recipe, epochs=1, params__source=f"{folder}/old.csv")
+    project.train(recipe=recipe, run="second", epochs=2, params__source=f"{folder}/new.csv", fork_from="toy/first")
+    with pytest.raises(keepbest.InputError) as refused:
+        project.train(recipe=recipe, epochs=2, params__source=f"{folder}/new.csv")
+    (changed,) = [line for line in cli("show", "toy/second").out.splitlines() if "changed" in line]
+    (listed,) = [line for line in cli("ls", "toy").out.splitlines() if line.startswith("first")]
+    for text in (changed, cli("diff", "toy/first", "toy/second").out, str(refused.value)):
+        assert "/old.csv" in text and "/new.csv" in text and "..." in text and folder not in text
+    assert 'source="/data/deep' in listed and "..." in listed and '/old.csv"' in listed
+
+
 @pytest.mark.parametrize("method", ["setup(self, run)", "snapshot(self)", "dataset(self, split)"])
 def test_a_run_whose_recipe_raised_before_its_first_save_is_listed(project, method):
     project.train(run="yesterday", epochs=1)
