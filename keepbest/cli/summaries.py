@@ -1,7 +1,6 @@
 """The few lines that end a job."""
 
 import itertools
-import json
 import shlex
 import textwrap
 import time
@@ -9,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from keepbest.cli.terminal import printable, show_table
-from keepbest.errors import listing, shortened
-from keepbest.results.wording import duration, reference, score_rows, size, slice_table, suite_table
+from keepbest.errors import listing
+from keepbest.results.wording import duration, key_and_value, reference, score_rows, size, slice_table, suite_table
 from keepbest.store.differences import in_brief
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.records import Difference
@@ -127,7 +126,7 @@ def show_check(result: Mapping[str, Any]) -> None:
 
 
 def params_line(params: dict[str, Any]) -> str:
-    return " ".join(f"{name}={shortened(json.dumps(value, ensure_ascii=False), 60)}" for name, value in params.items())
+    return " ".join(key_and_value(name, value, 60) for name, value in params.items())
 
 
 def when(seconds: float) -> str:

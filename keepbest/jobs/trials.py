@@ -40,9 +40,7 @@ def read_study(job: SweepJob) -> Study:
 
 
 def trial_job(job: SweepJob, number: int, values: Values, resources: Mapping[str, Any] | None = None) -> TrainJob:
-    """Without `seeds`, all trials have one seed, so that they differ only by their values."""
-    design = job.design
-    seed = design.seeds[number % design.repeats] if design.seeds else job.config.seed or 0
+    design, seed = job.design, _seed_of(job, number)
     length = {"epochs": None, "steps": None} if values.keys() & {"epochs", "steps"} else {}
     fixed = {"run": trial_name(design.name, number), "seed": seed, "sweep": None, **length, **(resources or {})}
     given, origins = with_overrides(job.config.as_given(), job.origins, fixed | values)
@@ -51,6 +49,11 @@ def trial_job(job: SweepJob, number: int, values: Values, resources: Mapping[str
     trial = Trial(sweep=design.name, number=number, values=values, design=design.model_dump(mode="json"))
     shared = {name: value for name, value in job if name in TrainJob.model_fields and name != "kind"}
     return TrainJob(**shared).but(config=validate(Config, given, origins), origins=origins, trial=trial)
+
+
+def _seed_of(job: SweepJob, number: int) -> int:
+    """Without `seeds`, all trials have one seed, so that they differ only by their values."""
+    return job.design.seeds[number % job.design.repeats] if job.design.seeds else job.config.seed or 0
 
 
 def extreme_trials(job: SweepJob) -> Iterator[TrainJob]:
@@ -82,11 +85,7 @@ def listed_trials(job: SweepJob) -> dict[str, Any]:
             run = study.runs.get(number)
             facts = {"experiment": job.config.experiment, "run": trial_name(design.name, number), "status": "planned"}
             values = trial_of(run).values if run else known[setting][0] if setting in known else None
-            seed = (
-                design.seeds[number % design.repeats]
-                if design.seeds
-                else (values or {}).get("seed", job.config.seed or 0)
-            )
+            seed = (values or {}).get("seed", _seed_of(job, number))
             trials.append((run.to_json() if run else facts) | {"values": values, "seed": seed, "pruned": False})
     pruned = {trial_name(design.name, number) for number in study.next_pieces()[1]}
     return {"name": design.name, "trials": [one | {"pruned": one["run"] in pruned} for one in trials], "best": None}

@@ -1,5 +1,6 @@
 """Numbers as people read them, the same in the terminal, in Prefect and in the report."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -23,6 +24,10 @@ def score_rows(
     metrics: Mapping[str, float | None], intervals: Mapping[str, Sequence[float] | None]
 ) -> list[tuple[str, str, str]]:
     return [(name, number(value), interval(intervals.get(name))) for name, value in metrics.items()]
+
+
+def key_and_value(name: str, value: Any, width: int) -> str:
+    return f"{name}={shortened(json.dumps(value, ensure_ascii=False), width)}"
 
 
 def reference(checkpoint: Mapping[str, Any]) -> str:

@@ -18,6 +18,10 @@ log = logging.getLogger(__name__)
 Interval = tuple[float, float]
 
 
+def _json_intervals(intervals: Mapping[str, Interval | None]) -> dict[str, list[float] | None]:
+    return {name: list(interval) if interval else None for name, interval in intervals.items()}
+
+
 class SliceScores(Record):
     examples: int
     metrics: dict[str, float]
@@ -25,7 +29,7 @@ class SliceScores(Record):
     resamples: dict[str, list[float]] = {}
 
     def to_json(self) -> dict[str, Any]:
-        intervals = {name: list(interval) if interval else None for name, interval in self.intervals.items()}
+        intervals = _json_intervals(self.intervals)
         return {"examples": self.examples, "metrics": json_numbers(self.metrics), "intervals": intervals}
 
 
@@ -125,7 +129,7 @@ class StoredEvaluation:
             "examples": record.examples,
             "data": record.data,
             "metrics": json_numbers(record.metrics),
-            "intervals": {name: list(interval) if interval else None for name, interval in record.intervals.items()},
+            "intervals": _json_intervals(record.intervals),
             "slices": {
                 key: {label: one.to_json() for label, one in some.items()} for key, some in record.slices.items()
             },

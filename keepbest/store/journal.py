@@ -68,6 +68,9 @@ class Journal(Generic[State]):
             if last is not None:
                 yield last
 
+    def newest_readable(self) -> Entry[State] | None:
+        return max(self.entries(), key=lambda entry: entry.number, default=None)
+
     def after(self, last: Entry[State] | None) -> Iterator[Entry[State]]:
         """The entries that follow one, with no listing. All of them, if there is none."""
         if last is None:

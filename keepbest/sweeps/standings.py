@@ -1,14 +1,12 @@
 """What a sweep has found, and how far that can be trusted."""
 
-import json
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from keepbest.errors import shortened
-from keepbest.results.wording import interval, number
+from keepbest.results.wording import interval, key_and_value, number
 from keepbest.store.evaluations import Interval
 from keepbest.store.ranking import cost
 from keepbest.store.runs import StoredRun
@@ -84,10 +82,7 @@ def summary(study: Study) -> dict[str, Any]:
 
 
 def values_line(values: Mapping[str, Any]) -> str:
-    return " ".join(
-        f"{key.removeprefix('params.')}={shortened(json.dumps(value, ensure_ascii=False), 40)}"
-        for key, value in values.items()
-    )
+    return " ".join(key_and_value(key.removeprefix("params."), value, 40) for key, value in values.items())
 
 
 def table_of(result: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:

@@ -1,7 +1,6 @@
 """`keepbest repair`: bringing journals level with the files. It deletes nothing."""
 
 import contextlib
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,7 +74,7 @@ class Repair:
 
     def _rebuild(self, folder: Location) -> None:
         journal = RunJournal(folder)
-        numbers, last = journal.numbers(), next(iter(deque(journal.entries(), maxlen=1)), None)
+        numbers, last = journal.numbers(), journal.newest_readable()
         if self._pattern != folder.name and (not numbers or (last and last.number == numbers[-1])):
             raise InputError(
                 "It has checkpoints that its journal does not reach. Unless it is still being copied, "
@@ -97,7 +96,7 @@ class Repair:
         with contextlib.suppress(InvalidFileError):
             alias.state()
             return True
-        if (last := next(iter(deque(alias.journal.entries(), maxlen=1)), None)) is None:
+        if (last := alias.journal.newest_readable()) is None:
             problem = f"None of its journal can be read. Delete {alias.journal.folder}, and promote again."
             self.problems.append({"what": str(alias), "problem": problem})
             return False
