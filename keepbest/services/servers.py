@@ -16,7 +16,7 @@ from keepbest.errors import KeepbestError
 from keepbest.services import addresses
 from keepbest.system.home import folder_with_room, home_folder
 from keepbest.system.logs import log_file, log_stream
-from keepbest.system.processes import Child, free_port
+from keepbest.system.processes import Child, reserved_port
 
 _STARTUP_SECONDS = 300
 
@@ -63,7 +63,7 @@ def start_prefect(port: int | None = None) -> Server:
     folder = home_folder("prefect") if port else folder_with_room("prefect")
     environment = addresses.prefect_server_environment(folder)
     if port is None:
-        port = free_port()
+        port = reserved_port()
         environment |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
     else:
         environment |= {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "10"}

@@ -54,6 +54,17 @@ class Child:
         self._guard.communicate()
 
 
+def reserved_port() -> int:
+    """For a server that sets SO_REUSEADDR, and takes seconds to start. Meanwhile a free port may go to anyone.
+
+    The end of a connection that closes first keeps its port from being handed out, on Linux for a minute.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as caller:
+        listener.accept()[0].close()
+        caller.recv(1)
+        return int(listener.getsockname()[1])
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
