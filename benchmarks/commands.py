@@ -14,8 +14,8 @@ from keepbest.jobs.planning import find_checkpoint, plan_evaluation
 from keepbest.launch.running import keeping_workers, run_job
 from keepbest.store.evaluations import read_evaluation
 from keepbest.store.location import Location
-from keepbest.system.processes import free_port
 from tests.support.commands import REPOSITORY, command, finish, start
+from tests.support.ports import Ports
 
 GLUED = Path(__file__).parent / "glued/digits.py"
 RELEASE = "39bf7499da0be7625b3a53963743e268b0535fdd"
@@ -45,7 +45,7 @@ def glued(folder: Path) -> None:
     """Both use the same running Prefect and MLflow servers, and each command starts a Ray of its own."""
     config = REPOSITORY / "configs/digits.yaml"
     ours = [("train", config, "epochs=10", "checkpoint.every_epochs=1"), ("evaluate", "digits@latest", "--force")]
-    with _servers(folder) as addresses:
+    with Ports() as ports, _servers(folder, ports.take(), ports.take()) as addresses:
         offline = loopback_environment(folder) | addresses
         steps = {
             "keepbest": [_timer(folder, "-m", "keepbest", *words) for words in ours],
@@ -109,8 +109,7 @@ def _first_release(folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _servers(folder: Path) -> Iterator[dict[str, str]]:
-    prefect, mlflow = free_port(), free_port()
+def _servers(folder: Path, prefect: int, mlflow: int) -> Iterator[dict[str, str]]:
     process = start("up", "--prefect-port", prefect, "--mlflow-port", mlflow, cwd=folder)
     try:
         assert any("Ctrl-C" in line for line in process.stdout), finish(process).err

@@ -9,6 +9,7 @@ import uuid
 import pytest
 
 from tests.support.isolation import isolate
+from tests.support.ports import Ports
 
 isolate()
 
@@ -38,6 +39,12 @@ def pytest_runtest_setup(item):
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("KEEPBEST_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture
+def ports():
+    with Ports() as held:
+        yield held
 
 
 @pytest.fixture(scope="session")

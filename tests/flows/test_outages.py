@@ -3,13 +3,14 @@
 import os
 
 from keepbest.services import servers
-from keepbest.system.processes import free_port
 from tests.support.commands import command, eventually, finish, start
 from tests.support.views import mlflow_runs, prefect_rows
 
 
-def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills_the_gap(project, home, tmp_path):
-    gate, port = tmp_path / "go on", free_port()
+def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills_the_gap(
+    project, home, ports, tmp_path
+):
+    gate, port = tmp_path / "go on", ports.take()
     recipe = project.add(f"""
     def strike(self):
         while self.run.step > 100 and not os.path.exists({str(gate)!r}):
@@ -27,7 +28,7 @@ def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills
     server = servers.start_prefect(port)
     try:
         flow = start(
-            *arguments, PREFECT_API_URL=f"{server.url}/api", MLFLOW_TRACKING_URI=f"http://127.0.0.1:{free_port()}"
+            *arguments, PREFECT_API_URL=f"{server.url}/api", MLFLOW_TRACKING_URI=f"http://127.0.0.1:{ports.take()}"
         )
         before = eventually(lambda: project.run() and project.run().state.step)
         server.child.kill()
@@ -45,7 +46,7 @@ def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills
     # An empty server of a team's own, which keeps the artifacts itself.
     from mlflow import MlflowClient
 
-    arguments = ["mlflow", "server", "--workers", "1", "--port", str(port := free_port())]
+    arguments = ["mlflow", "server", "--workers", "1", "--port", str(port := ports.take())]
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     mlflow = servers.Server("Team", port, "/health", arguments, environment, tmp_path)
     try:

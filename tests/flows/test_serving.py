@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from keepbest.store.location import Location
-from keepbest.system.processes import Child, free_port
+from keepbest.system.processes import Child
 from tests.recipes import served
 from tests.support.commands import BIN, cli, eventually
 
-pytestmark = pytest.mark.jobs
+pytestmark = pytest.mark.slow
 
 REQUESTS = {
     "Images": lambda examples: [{"inputs": [image.tolist() for image, _ in examples]}],
@@ -48,7 +48,7 @@ def is_up(url):
         return False
 
 
-def test_an_array_a_table_and_text_are_answered_as_predict_answers_them(project, tmp_path):
+def test_an_array_a_table_and_text_are_answered_as_predict_answers_them(project, ports, tmp_path):
     import mlflow
 
     for name in REQUESTS:
@@ -62,7 +62,7 @@ def test_an_array_a_table_and_text_are_answered_as_predict_answers_them(project,
             getattr(served, name).dataset(object.__new__(getattr(served, name)), "test"),
         )
 
-        port, environment = free_port(), os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+        port, environment = ports.take(), os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
         with (tmp_path / "server.log").open("w") as log:
             script = f"{export}\n{serve.replace('5001', str(port))}"
             server = Child(["bash", "-c", script], grace=1, env=environment, stdout=log, stderr=subprocess.STDOUT)

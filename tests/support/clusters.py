@@ -11,8 +11,9 @@ from pathlib import Path
 import httpx
 
 from keepbest.executors.ray.embedded import loopback_environment
-from keepbest.system.processes import Child, free_port
+from keepbest.system.processes import Child
 from tests.support.commands import BIN, eventually
+from tests.support.ports import Ports
 
 TOKEN = "0123456789abcdef" * 4
 CLIENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -35,10 +36,11 @@ class Cluster(contextlib.ExitStack):
         """With `node_types`, the head has no CPUs, and Ray's autoscaler starts nodes of those types on this machine."""
         super().__init__()
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
-        port, dashboard = free_port(), free_port()
+        ports = self.enter_context(Ports())
+        port, dashboard = ports.take(), ports.take()
         self.address, self.url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
         options = [f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={self._folder}"]
-        options += [f"--{name}-port={free_port()}" for name in ("ray-client-server", "dashboard-agent-listen")]
+        options += [f"--{name}-port={ports.take()}" for name in ("ray-client-server", "dashboard-agent-listen")]
         options += ["--min-worker-port=0", "--max-worker-port=0", f"--object-store-memory={2**28}"]
         settings = {"RAY_health_check_period_ms": "1000", "RAY_enable_autoscaler_v2": str(version - 1)}
         if node_types:

@@ -16,7 +16,8 @@ import time
 import botocore.session
 import httpx
 
-from keepbest.system.processes import Child, free_port
+from keepbest.system.processes import Child
+from tests.support.ports import Ports
 
 AZURITE_OPTIONS = ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"]
 
@@ -43,11 +44,11 @@ class Servers(contextlib.ExitStack):
 
     def __init__(self, folder):
         super().__init__()
-        self._folder, self._urls = folder, {}
+        self._folder, self._urls, self._ports = folder, {}, self.enter_context(Ports())
 
     def url(self, kind):
         if kind not in self._urls:
-            self._urls[kind] = self._start(kind, free_port())
+            self._urls[kind] = self._start(kind, self._ports.take())
         return self._urls[kind]
 
     def _start(self, kind, port):

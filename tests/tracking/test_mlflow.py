@@ -14,7 +14,6 @@ from keepbest.errors import KeepbestError, RecipeError
 from keepbest.services import addresses
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
-from keepbest.system.processes import free_port
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow.client import Mlflow
 from keepbest.tracking.mlflow.runs import RunMirror
@@ -132,9 +131,9 @@ def test_any_name_that_keepbest_accepts_gets_through(project, client):
     assert len(keys) == 6 and all(re.fullmatch("[a-z0-9-]+", key) for key in keys)
 
 
-def test_sync_with_mlflow_down_fails_clearly(project, monkeypatch):
+def test_sync_with_mlflow_down_fails_clearly(project, ports, monkeypatch):
     project.train(epochs=1)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{ports.take()}")
     outcome = cli("sync", "--storage", project.storage)
     assert outcome.status == 1 and "it does not answer. Check MLFLOW_TRACKING_URI" in outcome.err
 
