@@ -25,6 +25,8 @@ from tests.support.commands import blocks, cli, command, eventually, finish, sta
 from tests.support.projects import Project
 from tests.support.views import family, living, mlflow_runs
 
+pytestmark = pytest.mark.slow
+
 
 @dataclass
 class Service:
