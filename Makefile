@@ -3,16 +3,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: install demo test lint format chaos bench constraints
+.PHONY: install demo test test-slow test-all lint format chaos bench constraints
 
 install: .venv/dev-installed
 
 demo: .venv/installed
 	$(BIN)/keepbest demo
 
-test: .venv/dev-installed
+test: PART := -m "not slow"
+test-slow: PART := -m slow
+test-all: PART :=
+test test-slow test-all: .venv/dev-installed
 	$(BIN)/python -m compileall -q keepbest flows tasks  # The tests start hundreds of processes.
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --max-worker-restart 0 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --max-worker-restart 0 $(PART) $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -41,6 +41,24 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(scope="session")
+def databases(tmp_path_factory):
+    from tests.support.databases import Databases
+
+    return Databases(tmp_path_factory.mktemp("databases"))
+
+
+@pytest.fixture
+def prefect_database(home, databases):
+    databases.copy_to(home, "prefect")
+
+
+@pytest.fixture
+def mlflow_database(home, databases):
+    """Inline jobs publish to MLflow only in a home that has this."""
+    databases.copy_to(home, "mlflow")
+
+
 @pytest.fixture
 def ports():
     with Ports() as held:

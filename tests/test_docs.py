@@ -228,7 +228,7 @@ def test_the_readme_needs_nothing_but_the_installed_package(page, tmp_path, monk
     assert "`make test`" in PAGES["README"].read_text()
 
 
-@pytest.mark.jobs
+@pytest.mark.slow
 def test_the_full_pipeline_of_the_readme(tmp_path):
     lines = [line for line in commands_in("".join(blocks("README.md", "sh"))) if "--inline" not in line]
     assert "test_accuracy" in shell("\n".join(lines), tmp_path)
@@ -362,7 +362,8 @@ def test_the_page_on_moving_over(page):
     assert page.names["model"].weight.equal(old.weight)
 
 
-@pytest.mark.jobs
+@pytest.mark.slow
+@pytest.mark.usefixtures("prefect_database", "mlflow_database")
 def test_the_training_function_runs_in_the_flow_and_survives_a_lost_worker(tmp_path, home, project):
     (source,) = (block for block in blocks("docs/migrating.md", "python") if block.startswith("# own.py"))
     die_once = f"""

@@ -1,12 +1,6 @@
 import pytest
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.parent.name == "flows":
-            item.add_marker(pytest.mark.jobs)
-
-
 @pytest.fixture
 def cluster(running, monkeypatch):
     """The module's `running` one, with its token in the environment."""

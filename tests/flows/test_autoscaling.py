@@ -11,6 +11,8 @@ from keepbest.store.evaluations import evaluations_of
 from tests.support.clusters import Cluster
 from tests.support.commands import command
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def running():

@@ -21,6 +21,8 @@ from tests.support.commands import REPOSITORY, cli, command, eventually, finish,
 from tests.support.language import write_corpus
 from tests.support.projects import same_weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def running():
@@ -29,6 +31,7 @@ def running():
 
 
 @pytest.mark.on("s3")
+@pytest.mark.usefixtures("prefect_database", "mlflow_database")
 def test_a_job_outlives_its_flow_and_a_preempted_node_and_stops_on_cancel(project, cluster, bucket, home):
     node, node_id = cluster.add_node()
     project.storage = bucket

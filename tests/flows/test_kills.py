@@ -5,12 +5,16 @@ import signal
 import sys
 
 import psutil
+import pytest
 
 from tests.support.commands import BIN, command, eventually, finish, start
 from tests.support.projects import same_weights
 from tests.support.views import family, living, mlflow_client, mlflow_runs, named, prefect_rows
 
+pytestmark = pytest.mark.slow
 
+
+@pytest.mark.usefixtures("prefect_database", "mlflow_database")
 def test_one_run_survives_every_kind_of_kill_and_leaves_no_process(project, home):
     options = {"workers": 2, "loader_workers": 1, "epochs": 30}
     arguments = ["train", project.config, "--storage", project.storage, *(f"{k}={v}" for k, v in options.items())]

@@ -2,10 +2,14 @@
 
 import os
 
+import pytest
+
 from keepbest.jobs.planning import find_checkpoint, plan_evaluation
 from keepbest.jobs.spec import Request
 from keepbest.launch.running import ask, keeping_workers, run_job
 from tests.support.views import family, named
+
+pytestmark = pytest.mark.slow
 
 SCALED = """
     def dataset(self, split):

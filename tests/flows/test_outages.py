@@ -2,11 +2,16 @@
 
 import os
 
+import pytest
+
 from keepbest.services import servers
 from tests.support.commands import command, eventually, finish, start
 from tests.support.views import mlflow_runs, prefect_rows
 
+pytestmark = pytest.mark.slow
 
+
+@pytest.mark.usefixtures("prefect_database")
 def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills_the_gap(
     project, home, ports, tmp_path
 ):

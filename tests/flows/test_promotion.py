@@ -9,6 +9,8 @@ from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
 from tests.support.views import mlflow_client, mlflow_runs, prefect_rows
 
+pytestmark = pytest.mark.slow
+
 GROWING = """
     def snapshot(self): return int(os.environ["EXAMPLES"])
     def dataset(self, split):

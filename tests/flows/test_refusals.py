@@ -10,6 +10,8 @@ from keepbest.launch.running import run_job
 from keepbest.system.logs import log_file
 from tests.support.stores import Writer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("overrides", "message"),

@@ -6,12 +6,15 @@ from tests.support.commands import command
 from tests.support.projects import same_weights
 from tests.support.views import mlflow_client, mlflow_runs
 
+pytestmark = pytest.mark.slow
+
 
 def shape_of(value):
     return {key: shape_of(entry) for key, entry in value.items()} if isinstance(value, dict) else None
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.usefixtures("prefect_database")
 def test_a_run_passes_between_inline_and_ray_and_ends_at_the_same_bits(project, home, workers):
     def train(*words):
         return command("train", project.config, f"workers={workers}", *words, "--storage", project.storage, "--json")
@@ -26,6 +29,7 @@ def test_a_run_passes_between_inline_and_ray_and_ends_at_the_same_bits(project, 
     assert sorted(found.info.run_name for found in mlflow_runs(mlflow_client(home))) == ["first", "unbroken"]
 
 
+@pytest.mark.usefixtures("prefect_database")
 def test_compare_scores_both_sides_on_one_group_of_workers(project):
     recipe = project.add("    def setup(self, run): super().setup(run); print('set up in', os.getpid())")
     for run, lr in (("a", 0.05), ("b", 1e-4)):

@@ -77,6 +77,8 @@ def on_a_terminal(*arguments):
 
 
 @pytest.mark.on("s3")
+@pytest.mark.slow
+@pytest.mark.usefixtures("prefect_database", "mlflow_database")
 def test_a_colleague_with_nothing_but_read_access_to_s3_evaluates_it(project, bucket, proxy, tmp_path):
     status, screen = on_a_terminal("train", project.config, "workers=2", f"storage={bucket}")
     assert status == 0 and "━" in screen and "toy/first finished at step 20" in screen, screen
@@ -99,6 +101,8 @@ def test_a_colleague_with_nothing_but_read_access_to_s3_evaluates_it(project, bu
     assert len(weights) == len(set(weights))  # Once for the node's three workers.
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("prefect_database", "mlflow_database")
 def test_a_mistake_on_one_rank_shows_its_traceback_once_and_is_not_retried(project, home):
     outcome = command("train", project.config, "workers=2", "--storage", project.storage, TOY_FAULT="raise:13:1")
     line = 'raise ValueError("the toy " + "broke")'

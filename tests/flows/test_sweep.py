@@ -9,7 +9,7 @@ from tests.support.commands import command, eventually, finish, start
 from tests.support.projects import same_weights
 from tests.support.views import artifact_rows, family, living, mlflow_client, mlflow_runs, prefect_rows
 
-pytestmark = pytest.mark.jobs
+pytestmark = pytest.mark.slow
 
 NOTES_ITS_PROCESS = """
     def setup(self, run):
@@ -21,6 +21,7 @@ NOTES_ITS_PROCESS = """
 """
 
 
+@pytest.mark.usefixtures("prefect_database", "mlflow_database")
 def test_trials_run_side_by_side_on_workers_that_stay_and_a_stopped_sweep_goes_on(project, home):
     recipe = project.add(NOTES_ITS_PROCESS)
     block = {"name": "s", "space": {"params.lr": [0.01, 0.02, 0.03, 0.04, 0.05, 0.06]}, "parallel": 2}

@@ -24,17 +24,8 @@ from tests.support.stores import Writer, own_run, pause, promote
 from tests.support.views import mlflow_client, mlflow_runs
 
 
-@pytest.fixture(scope="module")
-def empty_database(tmp_path_factory):
-    home = tmp_path_factory.mktemp("empty")
-    (home / "mlflow").mkdir()
-    mlflow_client(home).search_experiments()
-    return home / "mlflow"
-
-
 @pytest.fixture
-def client(home, empty_database):
-    shutil.copytree(empty_database, home / "mlflow")
+def client(home, mlflow_database):
     return mlflow_client(home)
 
 
