@@ -28,7 +28,7 @@ _GROUPS = {
     "Look": (listing.ls, reading.resolve, reading.show, reading.diff, reading.verify),
     "Move": (moving.import_, moving.export, moving.copy),
     "Look after": (upkeep.du, upkeep.rm, upkeep.gc, upkeep.repair, upkeep.tag),
-    "Operate": (setting_up.init, up.up, doctor.doctor, setting_up.sync),
+    "Operate": (setting_up.init, up.up, up.env, doctor.doctor, setting_up.sync),
 }
 for _title, _commands in _GROUPS.items():
     _group = Group.create_ordered(_title)

@@ -1,11 +1,12 @@
-"""`keepbest up`: the servers and a worker, for as long as it runs."""
+"""`keepbest up`: the servers and a worker, for as long as it runs. `keepbest env`: how to reach them."""
 
 import contextlib
 import functools
-import os
-import socket
+import shlex
+import sys
 import time
 from collections.abc import Callable
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -14,8 +15,10 @@ from cyclopts import Parameter
 from filelock import Timeout
 
 from keepbest.cli import terminal
+from keepbest.cli.options import Json
 from keepbest.errors import InputError, KeepbestError
-from keepbest.services import addresses, servers
+from keepbest.services import addresses, passwords, servers
+from keepbest.system.home import home
 from keepbest.system.logs import log_file
 from keepbest.system.processes import Child
 from keepbest.tracking.mlflow import database
@@ -31,7 +34,8 @@ def up(
     """Start Prefect, a worker and MLflow on 127.0.0.1, and register the deployments of ./prefect.yaml."""
     addresses.keep_libraries_quiet()
     pools = _work_pools(Path("prefect.yaml"))
-    own_mlflow = os.environ.get("MLFLOW_TRACKING_URI")
+    addresses.forget_mlflow_of_up()
+    own_mlflow = addresses.own_mlflow()
     terminal.stop_on_signals()
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         try:
@@ -46,19 +50,19 @@ def up(
         addresses.note_addresses({})  # Until the servers answer, commands use their own.
         print(f"Starting. Log: {log_file()}", flush=True)
 
+        credentials, started = passwords.renew_credentials(), []
         if not own_mlflow:
             database.create_if_absent()
-        started = [] if own_mlflow else [servers.start_mlflow(mlflow_port)]
-        for server in started:
-            stack.callback(server.child.stop)
-        started.append(prefect := servers.start_prefect(prefect_port))
+            started.append(servers.start_mlflow(mlflow_port, credentials, f"http://127.0.0.1:{prefect_port}/"))
+            stack.callback(started[0].child.stop)
+        started.append(prefect := servers.start_prefect(prefect_port, credentials, started[0].url if started else None))
         stack.callback(prefect.child.stop)
         for server in started:
             server.wait_until_ready()
         addresses.note_addresses({server.name.lower(): server.url for server in started})
         parts = {f"{server.name} server": server.child for server in started}
 
-        environment = addresses.prefect_client_environment(prefect.url)
+        environment = addresses.prefect_client_environment(prefect.url, credentials)
         for pool in pools:
             arguments = ["prefect", "worker", "start", "--pool", pool, "--type", "process", "--install-policy", "never"]
             parts[f'worker of "{pool}"'] = worker = servers.start_module(arguments, environment)
@@ -68,7 +72,29 @@ def up(
             _deploy(environment)
         _announce(prefect.url, bool(pools))
         stack.callback(print, "Stopping.", flush=True)
-        _watch(parts, prefect.url)
+        _watch(parts, prefect)
+
+
+def env(
+    *,
+    link: Annotated[bool, Parameter(help="Print a link that signs one browser in to both UIs instead.")] = False,
+    json: Json = False,
+) -> None:
+    """Print the variables, password included, that point other clients at the servers of keepbest up."""
+    prefect, credentials = addresses.running_service("prefect"), passwords.credentials()
+    if not prefect or not credentials:
+        raise InputError(
+            f'No "keepbest up" is ready for {home()}. Start it in another terminal, and wait for its addresses.'
+        )
+    if link:
+        found = {"link": passwords.link(prefect)}
+    else:
+        found = addresses.client_variables(credentials, prefect, addresses.running_service("mlflow"))
+    # This is the one place that shows the password, so it goes past whatever hides secrets in other output.
+    if json:
+        print(dumps(found, indent=2))
+    else:
+        print("\n".join(value if link else f"export {name}={shlex.quote(value)}" for name, value in found.items()))
 
 
 def _work_pools(file: Path) -> list[str]:
@@ -84,17 +110,9 @@ def _work_pools(file: Path) -> list[str]:
 
 
 def _check_port(port: int, option: str, taken: int | None = None) -> None:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            if port == taken or not 0 < port < 65536:
-                raise OSError(0, "it is no port, or is given twice")
-            probe.bind(("127.0.0.1", port))
-        except OSError as error:
-            reason = str(error.strerror).lower()
-            raise InputError(
-                f"Port {port} is not free ({reason}). Stop what uses it, or choose another with {option}."
-            ) from None
+    if port == taken or not 0 < port < 65536:
+        raise InputError(f"Port {port} is not free (it is no port, or is given twice). Choose another with {option}.")
+    servers.listen(port, f"Stop what uses it, or choose another with {option}.").close()
 
 
 def _wait(parts: dict[str, Child], until: Callable[[], bool]) -> None:
@@ -105,13 +123,12 @@ def _wait(parts: dict[str, Child], until: Callable[[], bool]) -> None:
         time.sleep(0.25)
 
 
-def _watch(parts: dict[str, Child], prefect_url: str) -> None:
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
+def _watch(parts: dict[str, Child], prefect: servers.Server) -> None:
     from keepbest.tracking.prefect.lost import report_lost_flows
+    from keepbest.tracking.prefect.runtime import pointed_at
 
     terminal.send_chatter_to_file()
-    with temporary_settings({PREFECT_API_URL: f"{prefect_url}/api"}):
+    with pointed_at(prefect.url, prefect.credentials):
         while True:
             report_lost_flows()
             _wait(parts, functools.partial(_has_come, time.monotonic() + _SECONDS_BETWEEN_LOOKS))
@@ -135,8 +152,11 @@ def _deploy(environment: dict[str, str]) -> None:
 def _announce(prefect_url: str, has_deployments: bool) -> None:
     print()
     terminal.show_table([("Prefect", prefect_url), ("MLflow", addresses.mlflow_ui())], indent="  ")
-    print("\nkeepbest commands use these servers now. For the prefect command:\n")
-    print(f"  export PREFECT_API_URL={prefect_url}/api")
+    if sys.stdout.isatty():  # Anywhere else it would be kept, and whoever read it first could sign in.
+        print(f"\nThis link signs one browser in:\n\n  {passwords.link(prefect_url)}")
+    print('\nThey want a password. "keepbest env --link" prints a link that signs a browser in.')
+    print("keepbest commands need nothing more. For prefect, mlflow and other clients:\n")
+    print('  eval "$(keepbest env)"')
     if has_deployments:
         print("  prefect deployment ls")
     else:

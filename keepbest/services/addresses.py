@@ -5,13 +5,16 @@ import os
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
+from keepbest.services import passwords
 from keepbest.system.home import home, home_folder
 
 PREFECT_PORT = 4200
 MLFLOW_PORT = 5000
+_MLFLOW_VARIABLES = "MLFLOW_TRACKING_URI", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD"
 
 # Each of these libraries reports home by default. A user's own setting wins.
 _QUIET = {
@@ -38,7 +41,8 @@ def up_lock() -> FileLock:
 
 
 def note_addresses(addresses: dict[str, str]) -> None:
-    (home_folder("up") / "addresses.new").write_text(json.dumps(addresses))
+    ever = sorted({*_note().get("ever", ()), *addresses.values()})  # A shell may still name any of them.
+    (home_folder("up") / "addresses.new").write_text(json.dumps(addresses | {"ever": ever}))
     (home_folder("up") / "addresses.new").replace(home_folder("up") / "addresses.json")
 
 
@@ -55,10 +59,50 @@ def running_service(name: str) -> str | None:
 
 
 def last_address(name: str) -> str | None:
+    return _note().get(name)
+
+
+def _note() -> dict[str, Any]:
     try:
-        return json.loads((home() / "up/addresses.json").read_text()).get(name)  # type: ignore[no-any-return]
+        return dict(json.loads((home() / "up/addresses.json").read_text()))
     except (OSError, ValueError):
-        return None
+        return {}
+
+
+def is_of_up(name: str, url: str, credentials: str) -> bool:
+    """Whether a client's settings name the server that `up` runs, or are left from an earlier `keepbest env`."""
+    server = url.rstrip("/").removesuffix("/api").replace("://localhost:", "://127.0.0.1:")
+    was_exported = credentials.startswith(f"{passwords.USER}:") and server in _note().get("ever", ())
+    return was_exported or (server == last_address(name) and running_service(name) is not None)
+
+
+def client_variables(credentials: str, prefect: str, mlflow: str | None = None) -> dict[str, str]:
+    """What points Prefect's and MLflow's own clients at these servers."""
+    variables = {"PREFECT_API_URL": f"{prefect}/api", "PREFECT_API_AUTH_STRING": credentials}
+    if mlflow:
+        variables |= dict(zip(_MLFLOW_VARIABLES, (mlflow, *credentials.split(":")), strict=True))
+    return variables
+
+
+def own_mlflow() -> str | None:
+    """The user's own server or database, if the environment names one."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI")
+    return None if not uri or is_of_up("mlflow", uri, _mlflow_credentials()) else uri
+
+
+def forget_mlflow_of_up() -> None:
+    """Takes what `keepbest env` says of MLflow out of this process's environment, and leaves the user's own."""
+    if not own_mlflow():
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+    _, user, password = _MLFLOW_VARIABLES
+    if f"{passwords.USER}:{os.environ.get(password)}" == passwords.credentials():
+        del os.environ[password]
+        if os.environ.get(user) == passwords.USER:
+            del os.environ[user]
+
+
+def _mlflow_credentials() -> str:
+    return ":".join(os.environ.get(name, "") for name in _MLFLOW_VARIABLES[1:])
 
 
 def embedded_mlflow_file() -> Path:
@@ -70,11 +114,12 @@ def embedded_mlflow_uri() -> str:
 
 
 def mlflow_is_in_use() -> bool:
-    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or embedded_mlflow_file().exists()
+    return bool(own_mlflow()) or embedded_mlflow_file().exists()
 
 
 def mlflow_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or running_service("mlflow") or embedded_mlflow_uri()
+    """`keepbest up` shows the embedded database, so writing to that takes neither its server nor its password."""
+    return own_mlflow() or embedded_mlflow_uri()
 
 
 def mlflow_ui() -> str:
@@ -85,7 +130,7 @@ def mlflow_ui() -> str:
 
 def serving_lines(model: str, alias: str) -> list[str]:
     """Shell commands. The embedded database serves whether or not `keepbest up` runs."""
-    uri = without_password(os.environ.get("MLFLOW_TRACKING_URI") or embedded_mlflow_uri())
+    uri = without_password(mlflow_uri())
     serve = ["mlflow", "models", "serve", "-m", f"models:/{model}@{alias}", "--env-manager", "local", "--port", "5001"]
     return [f"export MLFLOW_TRACKING_URI={shlex.quote(uri)}", shlex.join(serve)]
 
@@ -112,11 +157,13 @@ def prefect_server_environment(folder: Path) -> dict[str, str]:
     }
 
 
-def prefect_client_environment(url: str) -> dict[str, str]:
+def prefect_client_environment(url: str, credentials: str) -> dict[str, str]:
     """For the worker of `keepbest up`, and so for the flows that it runs."""
-    return {"PREFECT_WORKER_QUERY_SECONDS": "1", **os.environ} | {
+    return {
+        "PREFECT_WORKER_QUERY_SECONDS": "1",
+        **os.environ,
+        **client_variables(credentials, url),
         "KEEPBEST_HOME": str(home()),
         "PREFECT_HOME": str(home_folder("prefect")),
-        "PREFECT_API_URL": f"{url}/api",
         "PREFECT_UI_URL": url,
     }

@@ -11,7 +11,7 @@ from keepbest.store.location import Location
 from keepbest.store.manifest import File
 from keepbest.store.records import Code, FlowRun, Saved
 from keepbest.store.runs import StoredCheckpoint, StoredRun, json_numbers, read_run
-from keepbest.system.home import home
+from keepbest.system.home import home_path
 
 log = logging.getLogger(__name__)
 
@@ -200,4 +200,4 @@ def find_evaluations(
 
 
 def _roots(run: StoredRun) -> tuple[Location, Location]:
-    return run.folder / "evaluations", Location(str(home() / "evaluations"))
+    return run.folder / "evaluations", Location(str(home_path("evaluations")))

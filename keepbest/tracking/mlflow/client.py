@@ -32,6 +32,7 @@ class Mlflow:
         # By default one call to a server that is down blocks for four minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        addresses.forget_mlflow_of_up()
         self.uri = addresses.mlflow_uri()
         if self.uri.partition(":")[0] in ("databricks", "databricks-uc"):
             raise KeepbestError(

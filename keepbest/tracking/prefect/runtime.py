@@ -19,10 +19,16 @@ from prefect.events import emit_event
 from prefect.events.worker import EventsWorker
 from prefect.logging import get_run_logger
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    PREFECT_UI_URL,
+    get_current_settings,
+    temporary_settings,
+)
 
 from keepbest.errors import InputError, KeepbestError, RecipeError, StoppedError
-from keepbest.services import addresses, servers
+from keepbest.services import addresses, passwords, servers
 from keepbest.store import liveness
 from keepbest.store.aliases import Alias
 from keepbest.store.location import Location
@@ -165,15 +171,26 @@ def connected() -> Iterator[None]:
         yield
         return
     with contextlib.ExitStack() as stack:
-        if get_current_settings().api.url:
+        api = get_current_settings().api
+        given = api.auth_string.get_secret_value() if api.auth_string else ""
+        if api.url and not addresses.is_of_up("prefect", api.url, given):
+            if given == passwords.credentials():  # It is left from `keepbest env`, and is not for the user's server.
+                stack.enter_context(temporary_settings({PREFECT_API_AUTH_STRING: ""}))
             check_server()
+        elif running := addresses.running_service("prefect"):
+            stack.enter_context(pointed_at(running, stack.enter_context(passwords.lasting_credentials())))
         else:
-            running = addresses.running_service("prefect")
-            ui = running or addresses.last_address("prefect") or f"http://127.0.0.1:{addresses.PREFECT_PORT}"
-            url = running or _embedded_server(home())
-            stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_UI_URL: ui}))
+            server = _embedded_server(home())
+            ui = addresses.last_address("prefect") or f"http://127.0.0.1:{addresses.PREFECT_PORT}"
+            stack.enter_context(pointed_at(server.url, server.credentials, ui))
         stack.callback(_deliver_everything)
         yield
+
+
+def pointed_at(url: str, credentials: str | None, ui: str | None = None) -> contextlib.AbstractContextManager[object]:
+    """For a server that keepbest has started."""
+    settings = {PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: credentials, PREFECT_UI_URL: ui or url}
+    return temporary_settings(settings)
 
 
 def check_server() -> str:
@@ -187,11 +204,11 @@ def check_server() -> str:
 
 
 @functools.cache
-def _embedded_server(_home: object) -> str:
+def _embedded_server(_home: object) -> servers.Server:
     server = servers.start_prefect()
     atexit.register(server.child.stop)
     _embedded_apis.add(f"{server.url}/api")
-    return server.url
+    return server
 
 
 def _deliver_everything() -> None:
