@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from keepbest.cli import terminal
 from keepbest.system.logs import log_file
+from keepbest.system.stopping import as_a_command
 
 if TYPE_CHECKING:
     from keepbest.jobs.spec import Job
@@ -23,7 +24,7 @@ def here(json: bool) -> Iterator[Any]:
     from keepbest import calls
 
     terminal.stop_on_signals()
-    with terminal.messages(), _output_to_stderr() if json else contextlib.nullcontext():
+    with as_a_command(), terminal.messages(), _output_to_stderr() if json else contextlib.nullcontext():
         yield calls
 
 

@@ -38,6 +38,8 @@ class Executor(abc.ABC):
         self.stops = stops or Stops()
         #: Whether the present work saves and returns on `WorkerContext.pause`, and whether it has been asked to.
         self.may_grow = self.is_growing = False
+        #: The URI of the run that the present work writes, and its claim's token.
+        self.claim: tuple[str, str] | None = None
         self._codes: list[UsersCode] = []
 
     def __enter__(self) -> Self:

@@ -33,11 +33,13 @@ def train(job: TrainJob, executor: Executor) -> dict[str, Any]:
     with code.entered() if prepared.rows else contextlib.nullcontext(), contextlib.ExitStack() as stack:
         executor.check(prepared.config)
         stack.callback(setattr, stops, "pass_on", stops.pass_on)
+        stack.callback(setattr, executor, "claim", None)
         claim = None
         try:
             with stops.held():
                 claim, assignment = prepared.claim()
                 stops.pass_on = functools.partial(_pass_on_stop, claim)
+                executor.claim = claim.folder.uri, claim.token
             if stops.since is not None:
                 raise StoppedError("Stopped.")
             if prepared.failure is not None:

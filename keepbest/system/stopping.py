@@ -12,6 +12,17 @@ from keepbest.errors import KeepbestError
 log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_commands: list[None] = []
+
+
+@contextlib.contextmanager
+def as_a_command() -> Iterator[None]:
+    """The process exists for its job alone, so a stop that nothing else can carry out may end it."""
+    _commands.append(None)
+    try:
+        yield
+    finally:
+        _commands.pop()
 
 
 class Stops:
@@ -22,12 +33,19 @@ class Stops:
         self.pass_on: Callable[[], bool] = lambda: False
         self.since: float | None = None
         self.by_keyboard = False
-        self._held = self._waiting = False
+        #: The signals that may end the process. Of a caller's, those that would have done so without keepbest.
+        self.fatal: set[int] = set()
+        self._held = self._waiting = self._interrupting = self._has_listened = False
+
+    @property
+    def is_listening(self) -> bool:
+        return self._has_listened and threading.current_thread() is threading.main_thread()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Only the main thread can. Elsewhere the job runs to its end."""
         before = {number: signal.getsignal(number) for number in _SIGNALS}
+        self.fatal = {number for number, handler in before.items() if _commands or handler is signal.SIG_DFL}
         self.listen()
         try:
             yield
@@ -39,6 +57,7 @@ class Stops:
     def listen(self) -> None:
         for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
             signal.signal(number, self._hear)
+            self._has_listened = True
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -59,7 +78,17 @@ class Stops:
             yield
             self._waiting = False
 
+    def interrupt(self, number: int) -> None:
+        """From another thread: the stop that this signal asked for waits no longer."""
+        if self.since is None:  # The main thread has been in native code ever since.
+            self.since, self.by_keyboard = time.monotonic(), number == signal.SIGINT
+        self._interrupting = True
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+
     def _hear(self, number: int, frame: object) -> None:
+        if self._interrupting and not self._held:
+            self._interrupting = False
+            raise KeyboardInterrupt
         if self.since is None:
             self.since, self.by_keyboard = time.monotonic(), number == signal.SIGINT
             self._waiting = self._held

@@ -11,6 +11,7 @@ import torch
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError, WorkerLostError
 from keepbest.executors import gpus, machine
+from keepbest.executors.inline.deadline import stop_deadline
 from keepbest.executors.inline.processes import Processes
 from keepbest.executors.inline.rank import Plan, joined
 from keepbest.executors.isolation import left_as_it_was
@@ -53,6 +54,8 @@ class InlineExecutor(Executor):
             others = Processes(
                 plan, code, range(here, settled.size), fresh=self._in_new_processes or not self._may_fork
             )
+            seconds, path = settled.timeouts.stop_seconds, code.host_path()
+            stack.enter_context(stop_deadline(self.stops, seconds, others.kill, path, scratch=folder, claim=self.claim))
             stack.callback(others.end)
             others.start()
             if here and not others.failures:

@@ -35,6 +35,7 @@ class Processes:
         self.failures: list[KeepbestError] = []
         self._plan, self._code, self._ranks, self._fresh = plan, code, list(ranks), fresh
         self._pids: list[int] = []
+        self._are_gone = False
         self._spawned: list[subprocess.Popen[bytes]] = []
         self._connections: dict[Connection, int] = {}
         self._ready, self._changed = 0, threading.Condition()
@@ -58,11 +59,16 @@ class Processes:
         """Until all have their result, or one has failed."""
         self._wait_until(lambda: self.results.keys() >= set(self._ranks), timeout)
 
-    def end(self) -> None:
-        for pid in self._pids:
+    def kill(self) -> None:
+        """Any thread may. Once the workers have been waited for, their ids may be others'."""
+        for pid in () if self._are_gone else self._pids:
             for kill in (os.killpg, os.kill):  # It may not yet lead its group.
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     kill(pid, signal.SIGKILL)
+
+    def end(self) -> None:
+        self.kill()
+        self._are_gone = True
         for process in self._spawned:
             process.wait()
         for pid in self._pids if not self._spawned else ():
