@@ -7,6 +7,7 @@ batch_size: 48
 workers: 2
 device: cpu
 checkpoint: {every_epochs: 2, metric: val_loss, mode: min}
+evaluate: {show_examples: true} # The report and MLflow show the worst examples. Remove this for private data.
 promote: {split: test, metric: test_loss, mode: min, decisions: 365, floors: {test_accuracy: 0.9}}
 sweep: # Only for `keepbest sweep`.
   name: lr

@@ -203,6 +203,7 @@ def _as_a_call() -> Iterator[None]:
     handler, level = logging.StreamHandler(sys.stderr), logs.log.level
     if not logs.log.hasHandlers():
         handler.addFilter(logs.Occasionally())
+        handler.addFilter(logs.redacted)
         logs.log.addHandler(handler)
         logs.log.setLevel(level or logging.INFO)
     try:

@@ -32,7 +32,8 @@ class Model:
         run, code = checkpoint.run, checkpoint.start.recipe
         if code is None:
             raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
-        bundle = stored_copy(run.folder, code, checkpoint.manifest.opened) if code.files else Bundle(code=code)
+        opened = checkpoint.manifest.opened
+        bundle = stored_copy(run.folder, code, opened, needs_data=False) if code.files else Bundle(code=code)
         self._code = UsersCode(bundle.but(started_in=None))
         self._context = WorkerContext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         with _one_at_a_time, self._code.entered(), left_as_it_was():

@@ -1,7 +1,9 @@
 """State as strict JSON, with tags for what JSON lacks. Nothing is ever pickled."""
 
 import base64
+import functools
 import inspect
+import logging
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
@@ -15,9 +17,13 @@ from keepbest.checkpoint.layout import DTYPE_NAMES
 from keepbest.checkpoint.stateful import get_state, is_stateful
 from keepbest.errors import DamagedCheckpointError, InputError
 from keepbest.internals.torch import sparse_parts
+from keepbest.system import secrets
+
+log = logging.getLogger(__name__)
 
 TAG = "$"
 _MAX_DEPTH = 40
+_SHORTEST_SECRET = 12
 _COLLECTIONS: dict[str, type] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
@@ -48,6 +54,8 @@ class Encoder:
             return {TAG: "tensor", "key": self._collect(value, path)}
         if isinstance(value, np.ndarray | np.generic):
             return self._numpy(value, path)
+        if type(value) is str and len(value) >= _SHORTEST_SECRET:
+            return secrets.without(self._secrets, value)
         if value is None or type(value) in (bool, int, str):
             return value
         if isinstance(value, float):
@@ -61,6 +69,12 @@ class Encoder:
         if isinstance(value, list | tuple | set | frozenset | deque):
             return self._collection(value, path)
         return self._leaf(value, path)
+
+    @functools.cached_property
+    def _secrets(self) -> dict[str, str]:
+        """Only those that a variable can bring back, and that are too long to be in a state by chance."""
+        known = secrets.known().items()
+        return {value: mark for value, mark in known if len(value) >= _SHORTEST_SECRET and mark != secrets.UNNAMED}
 
     def _object(self, value: Any, path: tuple[object, ...], others: Mapping[str, Any]) -> Any:
         if not self._within:
@@ -162,7 +176,7 @@ def decode(node: Any, tensors: Mapping[str, torch.Tensor], inner: Callable[[Any]
     if isinstance(node, list):
         return [decode(entry, tensors, inner) for entry in node]
     if not isinstance(node, dict):
-        return node
+        return _with_secrets(node) if secrets.has_mark(node) else node
     if TAG not in node:
         return {key: decode(entry, tensors, inner) for key, entry in node.items()}
     tag = node[TAG]
@@ -189,6 +203,15 @@ def decode(node: Any, tensors: Mapping[str, torch.Tensor], inner: Callable[[Any]
     if tag == "deque":
         return deque(items, node["maxlen"])
     raise DamagedCheckpointError(f"A checkpoint holds the unknown tag {tag!r:.60}.")
+
+
+def _with_secrets(text: str) -> Any:
+    """The rest of a checkpoint must open for someone who lacks them."""
+    try:
+        return secrets.reveal(text, "A checkpoint's state", derived=True)
+    except InputError as error:
+        log.warning("%s", error)
+        return text
 
 
 _LEAVES: dict[str, Callable[[Any], Any]] = {

@@ -11,6 +11,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from keepbest import __version__
 from keepbest.cli import deciding, doctor, jobs, listing, moving, reading, searching, setting_up, terminal, up, upkeep
 from keepbest.errors import InputError, KeepbestError
+from keepbest.system.secrets import redact
 from keepbest.system.startup import SAME_HASHES, collect_rarely
 
 app = App(
@@ -38,6 +39,7 @@ for _title, _commands in _GROUPS.items():
 
 def run(arguments: Sequence[str], *, debugged: bool = False) -> int:
     def fail(message: str, status: int) -> int:
+        message = redact(message)
         print(f"error: {terminal.printable(message)}", file=sys.stderr)
         if "--json" in arguments:
             terminal.show_json({"error": message})

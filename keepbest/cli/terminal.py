@@ -60,6 +60,7 @@ class _Display(logging.Handler):
         self._warnings: set[str] = set()
         self._bar: _Bar | None = None
         self._task = TaskID(0)
+        self.addFilter(logs.redacted)
         if not (with_bar and self._console.is_terminal):
             self.addFilter(logs.Occasionally())
             return

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from keepbest.errors import InputError, listing
+from keepbest.system import secrets
 
 Model = TypeVar("Model", bound=BaseModel)
 _MAX_PROBLEMS = 6
@@ -53,7 +54,8 @@ def _describe(problem: Mapping[str, Any], model: type[BaseModel], origins: Origi
     advice = (
         " Put it in quotes." if problem["type"] == "string_type" and isinstance(problem["input"], int | float) else ""
     )
-    return f"{label}: {key} {message[0].lower()}{message[1:]}, not {problem['input']!r:.80}.{advice}"
+    found = secrets.hide(problem["input"], key) if isinstance(problem["input"], str) else problem["input"]
+    return f"{label}: {key} {message[0].lower()}{message[1:]}, not {secrets.redact(repr(found)):.80}.{advice}"
 
 
 def _likely_key(key: str, known: list[str], prefix: str) -> str:

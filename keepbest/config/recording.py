@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence, Set
@@ -20,12 +21,14 @@ from keepbest.store.documents import storable
 
 _MAX_ELEMENTS = 10_000  # A larger array is data, and is recorded as its own abridged text.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_OF_THE_MOMENT = re.compile(r"\$\{(oc\.env|env|now|hydra):")  # Secrets, or new at every start.
+_OF_THE_MOMENT = re.compile(r"\$\{(now|hydra):")  # These are new at every start.
+_NUMBER = re.compile(r"[-+]?\d{0,9}(\.\d*)?([eE][-+]?\d+)?")
+_VARIABLE = re.compile(r"\$\{(?:oc\.)?env:\s*['\"]?(\w+)")
 
 
 def as_recorded(params: object) -> dict[str, Any]:
     """The same for equal settings in any process, so that a resume can compare them."""
-    fields = _resolved(params, fully=True) if _is_omegaconf(params) and isinstance(params, Mapping) else _fields(params)
+    fields = _fields(params)
     if fields is None and isinstance(params, list | tuple) and all(_is_pair(entry) for entry in params):
         fields = dict(params)
     if fields is None and not isinstance(params, str):
@@ -141,15 +144,28 @@ def _is_omegaconf(value: object) -> bool:
     return module is not None and bool(module.OmegaConf.is_config(value))
 
 
-def _resolved(config: Any, *, fully: bool = False) -> dict[Any, Any]:
-    """An OmegaConf container's entries. A missing one stays as written, and so does a nested one of the moment."""
+def _resolved(config: Any, outer: Mapping[str, str] | None = None) -> dict[Any, Any]:
+    """An OmegaConf container's entries. A missing one stays as written, and so does a nested one of the moment.
+
+    Text from the environment may be a secret, so the variable's name stands for it. `outer` holds those variables.
+    """
     omegaconf = sys.modules["omegaconf"]
     written = omegaconf.OmegaConf.to_container(config, resolve=False)
+    texts = {name: text for name in _VARIABLE.findall(str(written)) if (text := os.environ.get(name))}
+    variables = {name: text for name, text in texts.items() if not _NUMBER.fullmatch(text)} if outer is None else outer
     entries = dict(written if isinstance(written, dict) else enumerate(written))
     for key, text in entries.items():
-        if fully or not (isinstance(text, str) and _OF_THE_MOMENT.search(text)):
-            with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
-                entries[key] = config[key]
+        if outer is not None and isinstance(text, str) and _OF_THE_MOMENT.search(text):
+            continue
+        with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
+            entries[key] = value = config[key]
+            if _is_omegaconf(value):
+                inner = _resolved(value, variables)
+                entries[key] = inner if isinstance(value, Mapping) else list(inner.values())
+            elif isinstance(text, str) and "${" in text:
+                for name in sorted(variables, key=lambda name: -len(variables[name])):
+                    if variables[name] in str(entries[key]):
+                        entries[key] = str(entries[key]).replace(variables[name], f"${{oc.env:{name}}}")
     return entries
 
 

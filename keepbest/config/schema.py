@@ -1,6 +1,5 @@
 """Every key of a config. docs/configs.md describes them."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -14,8 +13,22 @@ from pydantic import (
 )
 
 from keepbest.config.sweep import Sweep
-from keepbest.config.values import LOWER, NUMBER, Amount, Block, Count, Direction, Margin, Natural, Split, Text, name_of
+from keepbest.config.values import (
+    LOWER,
+    NUMBER,
+    Amount,
+    Block,
+    Count,
+    Direction,
+    Margin,
+    Natural,
+    Parameters,
+    Split,
+    Text,
+    name_of,
+)
 from keepbest.errors import did_you_mean
+from keepbest.system.secrets import hide
 
 # Keys whose values are taken as typed, so that `run: 007` and `run: 1e3` stay names.
 TEXT_KEYS = {
@@ -95,10 +108,6 @@ class Timeouts(Block):
     stop_seconds: Amount = 22  # Prefect kills a cancelled flow after 30.
 
 
-_SECRET = re.compile(r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|(ACCESS|API|PRIVATE)_?KEY)(_|$)", re.IGNORECASE)
-_PASSWORD_IN_URL = re.compile(r"(https?://|://[^/\s'\"]+:)[^/\s'\"]+@")
-
-
 class Cluster(Block):
     address: Text
     runtime_env: dict[str, Any] = {}
@@ -106,11 +115,12 @@ class Cluster(Block):
 
     @model_validator(mode="after")
     def _no_secrets(self) -> Self:
-        secret = [name for name in self.runtime_env.get("env_vars") or () if _SECRET.search(str(name))]
-        if secret or _PASSWORD_IN_URL.search(f"{self.address} {self.runtime_env}"):
+        variables = {str(name): str(value) for name, value in dict(self.runtime_env.get("env_vars") or {}).items()}
+        parts = {**variables, "a part of it": [self.address, self.runtime_env]}
+        if secret := next((name for name, value in parts.items() if hide(value, name) != value), None):
             raise ValueError(
-                f"{secret[0] if secret else 'a URL with a password'} looks like a secret, and anyone who can reach "
-                "the cluster could read it in the job. Set it in the environment of the cluster's nodes"
+                f"{secret} looks like a secret, and anyone who can reach the cluster could read it in the job. "
+                "Set it in the environment of the cluster's nodes"
             )
         return self
 
@@ -200,6 +210,7 @@ def _one_or_several(value: Any, _: Any) -> str | tuple[str, ...]:
 
 class Sliced(Scoring):
     slices: Annotated[tuple[Text, ...], BeforeValidator(_keys), Field(max_length=20)] = ()
+    show_examples: bool = False
 
 
 class Evaluating(Sliced):
@@ -233,7 +244,7 @@ class Config(Resources):
     recipe: Text | None = None
     function: Text | None = None
     include: Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v or ())] = ()
-    params: dict[str, Any] = {}
+    params: Parameters = {}
     storage: Text | None = None
     seed: Natural | None = None
     epochs: Count | None = None

@@ -12,6 +12,7 @@ from pydantic import (
 
 from keepbest.errors import InputError
 from keepbest.store.names import check_name
+from keepbest.system.secrets import noted
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -42,6 +43,7 @@ Natural = Annotated[int, Field(ge=0, lt=2**63), NUMBER]
 Amount = Annotated[float, Field(gt=0, le=10**9), NUMBER]
 Margin = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMBER]
 Direction = Annotated[Literal["min", "max"], LOWER]
+Parameters = Annotated[dict[str, Any], AfterValidator(noted)]
 Split = Annotated[Text, name_of("a split")]
 
 

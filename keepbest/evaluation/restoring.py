@@ -17,6 +17,7 @@ from keepbest.recipes.inspection import build, find_items, search_in, weights_of
 from keepbest.recipes.loose import LOOSE_ITEM, LooseState
 from keepbest.recipes.recipe import Recipe, Run
 from keepbest.store.runs import StoredCheckpoint
+from keepbest.system.secrets import alike
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def restoring(
         name: item for name, item in items.items() if kind_of(name, item) == "state" and name in checkpoint.item_names
     }
     generators = {name: state.pop(name) for name in list(state) if isinstance(state[name], GENERATORS)}
-    restore(checkpoint, weights | state, peers, grown=params == checkpoint.params)
+    restore(checkpoint, weights | state, peers, grown=alike(params, checkpoint.params))
     yield recipe
     restore(checkpoint, generators, peers)
     loose = peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank))

@@ -45,6 +45,7 @@ class Task:
     known: tuple[Evaluation, ...] = ()  # Earlier results with this code and these parameters, newest first.
     slices: tuple[str, ...] = ()
     needs_slices: bool = True
+    show_examples: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,10 @@ def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> 
     scores = score(split, counting(split), SliceCheck(task.slices, are_needed=task.needs_slices))
     intervals, resamples = estimate(scores, task.split, peers)
     opened = {path: stamp for some in peers.gather(code.opened.stamps(code.root)) for path, stamp in some.items()}
-    slices, inputs = score_slices(scores, task.slices, task.split, peers), _inputs(split, scores, checkpoint)
+    slices, inputs = (
+        score_slices(scores, task.slices, task.split, peers),
+        _inputs(split, scores, checkpoint, task.show_examples),
+    )
     if peers.rank:
         return Scored()
     record = Evaluation(
@@ -92,6 +96,7 @@ def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> 
         resamples=resamples,
         sliced_by=task.slices,
         slices=slices,
+        shows_examples=task.show_examples,
         seconds=time.monotonic() - began,
         workers=scores.workers,
     )
@@ -107,11 +112,11 @@ def _probed(task: Task, code: UsersCode, context: WorkerContext) -> tuple[Stored
         return checkpoint, split, probe(split)
 
 
-def _inputs(split: Split, scores: Scores, checkpoint: StoredCheckpoint) -> Inputs:
+def _inputs(split: Split, scores: Scores, checkpoint: StoredCheckpoint, show_examples: bool) -> Inputs:
     """The worst examples for the report, and the first of the table for a served model's signature."""
     peers, recipe, ids = split.context.peers, split.recipe, scores.columns[ID]
     worst = worst_rows(scores.columns, checkpoint.run.state.metric, checkpoint.run.state.mode)
-    shown, (first,) = ids[worst[1]].tolist() if worst else [], ids[:1].tolist()
+    shown, (first,) = ids[worst[1]].tolist() if worst and show_examples else [], ids[:1].tolist()
     mine: dict[Any, Any] = {}
     try:
         mine = split.examples({*shown, first})
@@ -123,7 +128,16 @@ def _inputs(split: Split, scores: Scores, checkpoint: StoredCheckpoint) -> Input
     own = find_serving(recipe, mine[first], split.context.device) if first in mine and not is_sharded else Inputs()
     found = peers.gather(own.but(previews=seen))
     serving = next((one for one in found if one.serving), found[0])
+    if not show_examples:
+        return serving.but(example=_blank(serving.example), answer=_blank(serving.answer))
     return serving.but(previews={name: parts for one in found for name, parts in one.previews.items()})
+
+
+def _blank(value: Any) -> Any:
+    """Only the types and the shape, which are all that a signature needs."""
+    if isinstance(value, dict):
+        return {name: _blank(inner) for name, inner in value.items()}
+    return [_blank(inner) for inner in value] if isinstance(value, list) else type(value)()
 
 
 def _still_holding(

@@ -15,7 +15,7 @@ from keepbest.recipes.packages import imported_by
 from keepbest.store import resolution
 from keepbest.store.location import Location
 from keepbest.store.ownership import Claim, wait_until_free
-from keepbest.store.records import Start, opened_path
+from keepbest.store.records import Start
 from keepbest.system.provenance import package_versions
 from keepbest.training.averaging import Averaging, average_checkpoints
 
@@ -44,14 +44,13 @@ def average(job: AverageJob, executor: Executor) -> dict[str, Any]:
             user=job.user,
             flow_run=job.flow_run,
         )
-        opened = {opened_path(path, checksum): job.bundle.files[path] for path, checksum in job.bundle.opened.items()}
         watched: dict[str, Any] = {"metric": first.run.state.metric, "mode": first.run.state.mode}
         rows = RayData(task.params, ["val"], task.batch_size) if uses_ray_data(recipe) and job.is_scored else None
         claim = None
         try:
             with executor.stops.held():
                 claim = Claim(
-                    folder, previous, start, files=job.bundle.stored_files | opened, params=dict(task.params), **watched
+                    folder, previous, start, files=job.bundle.stored_files, params=dict(task.params), **watched
                 )
             work = Averaging(
                 dataclasses.replace(task, slices=job.slices), job.others, folder, claim.token, job.greedy, job.is_scored

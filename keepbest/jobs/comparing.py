@@ -11,6 +11,7 @@ from keepbest.errors import InputError
 from keepbest.jobs.outcomes import Runner, evaluation_from, in_use
 from keepbest.jobs.planning import Overrides, is_own_code, plan_evaluation
 from keepbest.jobs.spec import CompareJob, EvaluateJob, Side
+from keepbest.recipes.source import WithheldFileError
 from keepbest.results.wording import CodeUsed
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.runs import StoredCheckpoint
@@ -29,7 +30,8 @@ def plan_comparison(
         sides = [_side(checkpoints[0], config, changes)]
     first = CompareJob(sides=sides).first
     shared = first.resources.model_dump(mode="json", include={*Resources.model_fields, "split"})
-    sides += [_side(other, config, shared | {"slices": list(first.slices)} | changes) for other in checkpoints[1:]]
+    shared |= {"slices": list(first.slices), "show_examples": first.show_examples}
+    sides += [_side(other, config, shared | changes, needs_own_code=challenge) for other in checkpoints[1:]]
     sides[1:] = [
         side.but(**{code: job.but(needs_slices=False) for code, job in side if isinstance(job, EvaluateJob)})
         for side in sides[1:]
@@ -46,7 +48,9 @@ def score_side_by_side(checkpoints: Sequence[StoredCheckpoint], job: CompareJob,
     ]
 
 
-def _side(checkpoint: StoredCheckpoint, config: str | None, changes: dict[str, object]) -> Side:
+def _side(
+    checkpoint: StoredCheckpoint, config: str | None, changes: dict[str, object], *, needs_own_code: bool = False
+) -> Side:
     own, current, stored, troubles = checkpoint.start.recipe, None, None, []
     has_copy = own is not None and bool(own.files)
     if changes.get("recipe") != "stored" or not has_copy:
@@ -56,9 +60,14 @@ def _side(checkpoint: StoredCheckpoint, config: str | None, changes: dict[str, o
             troubles.append(error)
     if has_copy and not (current and is_own_code(checkpoint, current.bundle)):
         try:
-            stored = plan_evaluation(checkpoint, config, changes | {"recipe": "stored"})
+            stored = plan_evaluation(checkpoint, config, changes | {"recipe": "stored"}, needs_data=False)
             stored = stored.but(inherited=sorted(stored.params))  # An override may name a parameter that came later.
         except InputError as error:
+            if needs_own_code and isinstance(error, WithheldFileError):
+                raise InputError(
+                    f"The champion, {checkpoint}, cannot be scored with its own code, so nothing is promoted without "
+                    f"--force. {error}"
+                ) from None
             troubles.append(error)
     if not (current or stored):
         raise troubles[0]

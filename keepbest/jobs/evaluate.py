@@ -42,7 +42,8 @@ def earlier_results(job: EvaluateJob, params: Mapping[str, Any]) -> list[StoredE
     """Those that may still hold, which only running the recipe can tell."""
     if job.force:
         return []
-    return find_evaluations(resolution.follow(job.checkpoint), job.resources.split, params, job.bundle.code.digest)
+    found = find_evaluations(resolution.follow(job.checkpoint), job.resources.split, params, job.bundle.code.digest)
+    return [stored for stored in found if stored.record.shows_examples == job.show_examples]
 
 
 def evaluate(job: EvaluateJob, executor: Executor) -> Result:
@@ -55,7 +56,9 @@ def evaluate(job: EvaluateJob, executor: Executor) -> Result:
         known = tuple(stored.record for stored in found if set(stored.record.sliced_by) >= set(job.slices))
         if job.needs_slices:
             known = tuple(record for record in known if record.slices.keys() >= set(job.slices))
-        task = dataclasses.replace(task, known=known, slices=job.slices, needs_slices=job.needs_slices)
+        task = dataclasses.replace(
+            task, known=known, slices=job.slices, needs_slices=job.needs_slices, show_examples=job.show_examples
+        )
         executor.check(job.resources)
         rows = RayData(task.params, [task.split], task.batch_size) if uses_ray_data(recipe) else None
         scored = _recognized(task, code, job.resources, executor) or executor.run(

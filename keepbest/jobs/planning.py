@@ -11,7 +11,7 @@ from typing import Any
 from keepbest.config.loading import Source, load_config, stale_direction, with_overrides
 from keepbest.config.origins import Origin, origin_of, validate
 from keepbest.config.schema import Cluster, Config, Evaluating, Promotion, Scoring, Sliced
-from keepbest.config.values import Block
+from keepbest.config.values import Block, Parameters
 from keepbest.errors import InputError, listing
 from keepbest.jobs.spec import EvaluateJob, PredictJob, TrainJob
 from keepbest.recipes.source import (
@@ -57,7 +57,7 @@ def plan_training(config: Source, overrides: Overrides, default_name: str) -> Tr
         bundle=bundle,
         origins=dict(loaded.origins),
         cluster=settings.cluster,
-        git=git_state(bundle.code.root or origin.folder),
+        git=git_state(bundle.code.root or origin.folder, bundle.to_share().contents),
         user=user_name(),
     )
     return _with_threads_as_before(job) if cores.allowed() < cores.present() else job
@@ -96,8 +96,12 @@ def find_checkpoint(ref: str, storage: str | None, config: str | None = None) ->
     return choice.checkpoint
 
 
-def plan_evaluation(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> EvaluateJob:
-    return EvaluateJob(**plan_use(checkpoint, config, overrides))
+def plan_evaluation(
+    checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides, *, needs_data: bool = True
+) -> EvaluateJob:
+    """Unless it `needs_data` as it was, stored code reads today's version of the data files that its run withheld."""
+    request, origins = _request(_Use, ["evaluate"], checkpoint, config, overrides)
+    return EvaluateJob(**_job_fields(checkpoint, request, origins, needs_data=needs_data))
 
 
 def splits_of(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> tuple[list[str], bool]:
@@ -112,7 +116,7 @@ def plan_prediction(
     if source and "split" in (overrides or {}):
         raise InputError("Predict over a split or over Parquet input, not both.")
     request, origins = _request(_Use, ["predict"], checkpoint, config, overrides)
-    fields, folder = _job_fields(checkpoint, request, origins), Location(absolute_uri(out))
+    fields, folder = _job_fields(checkpoint, request, origins, needs_data=not source), Location(absolute_uri(out))
     job = PredictJob(out=folder.uri, input=source and absolute_uri(source), **fields)
     # On a cluster, parts may be those of this flow's own job, which a retry reattaches to. A new driver checks again.
     if not (job.is_submitted and all(name.startswith("part-") for name in folder.first_names())):
@@ -146,14 +150,14 @@ def plan_promotion(
             update={"metric": f"{request.split}_{state.metric.removeprefix('val_')}", "mode": state.mode}
         )
     # In full, so that the champion's own config has no say in how it is scored.
-    shared = request.model_dump(mode="json", include={*Scoring.model_fields, "cluster"})
+    shared = request.model_dump(mode="json", include={*Scoring.model_fields, "cluster", "show_examples"})
     reported = _request(_Use, ["evaluate"], checkpoint, config, None)[0].slices
     shared["slices"] = list(dict.fromkeys([*reported, *request.slices]))
     return request, shared | {key: value for key, value in (overrides or {}).items() if key.split(".")[0] == "params"}
 
 
 class _Code(Block):
-    params: dict[str, Any] = {}
+    params: Parameters = {}
     cluster: Cluster | None = None
 
 
@@ -190,18 +194,24 @@ def _request(
     return validate(model, changed, origins), origins
 
 
-def _job_fields(checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, Origin]) -> dict[str, Any]:
+def _job_fields(
+    checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, Origin], *, needs_data: bool = True
+) -> dict[str, Any]:
     resources = Scoring(**{name: getattr(request, name) for name in Scoring.model_fields})
     if resources.batch_size is None:  # What one training worker took is known to fit.
         batch, workers = checkpoint.start.config.get("batch_size"), checkpoint.start.config.get("workers", 1)
         each = batch // (workers if isinstance(workers, int) else checkpoint.manifest.workers) if batch else 32
         resources = resources.model_copy(update={"batch_size": each * resources.sizes[0]})
-    bundle, own = _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe")), checkpoint.start.recipe
+    bundle, own = (
+        _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe"), needs_data),
+        checkpoint.start.recipe,
+    )
     overridden = {key.split(".")[1] for key in origins if key.startswith("params.")}
     inherited = set() if own and own.name == bundle.code.name else set(request.params) - overridden
     return {
         "inherited": sorted(inherited),
         "slices": request.slices,
+        "show_examples": request.show_examples,
         "checkpoint": Link(uri=checkpoint.uri, id=checkpoint.saved.id),
         "bundle": bundle,
         "resources": resources,
@@ -219,7 +229,7 @@ def is_own_code(checkpoint: StoredCheckpoint, bundle: Bundle) -> bool:
     return recorded is not None and same_files and means_the_same(checkpoint.run.folder, recorded, bundle)
 
 
-def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin) -> Bundle:
+def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin, needs_data: bool) -> Bundle:
     run, recorded = checkpoint.run, checkpoint.start.recipe
     if spec not in (None, "stored"):
         bundle = _find(str(spec), origin)
@@ -228,7 +238,7 @@ def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin) 
     elif recorded is None:
         raise InputError(f"{run} has no recipe of its own. Name one that builds its model: recipe=file.py:ClassName.")
     elif spec == "stored" and recorded.files:
-        return stored_copy(run.folder, recorded, checkpoint.manifest.opened)
+        return stored_copy(run.folder, recorded, checkpoint.manifest.opened, needs_data=needs_data)
     elif found := find_again(recorded):
         bundle = found
     else:

@@ -17,6 +17,7 @@ from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.inspection import check_function, load_recipe, take_snapshot, uses_ray_data
 from keepbest.recipes.packages import imported_by
 from keepbest.recipes.recipe import Recipe
+from keepbest.recipes.source import tell_of_withheld
 from keepbest.store import liveness, resolution
 from keepbest.store.absence import why_not_just_early
 from keepbest.store.location import open_storage
@@ -25,6 +26,7 @@ from keepbest.store.records import Change, Difference, Fork, Link, Start
 from keepbest.store.references import parse_reference
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
 from keepbest.system.provenance import package_versions, warn_of_other_versions
+from keepbest.system.secrets import alike, hide, reveal
 from keepbest.training.assignment import Assignment
 from keepbest.training.going_on import change_after
 
@@ -51,6 +53,7 @@ class Prepared:
         return RayData(config.params, splits, config.batch_size, True) if uses_ray_data(self.recipe) else None
 
     def claim(self) -> tuple[Claim, Assignment]:
+        tell_of_withheld(self.job.bundle.withheld)
         claim = Claim(
             self.job.folder,
             self.previous,
@@ -68,10 +71,15 @@ def checked_recipe(job: TrainJob, code: UsersCode) -> tuple[type[Recipe] | None,
     """The recipe, or None for a function; and the config with its parameters settled."""
     if job.config.function:
         check_function(code)
-        return None, job.config
-    recipe = load_recipe(code, ["dataset", "train_step", *(["eval_step"] if job.config.validates else [])])
-    config = job.config.model_copy(update={"params": settle_params(recipe.Params, job.config.params, job.origins)})
-    return recipe, config
+        recipe, params = None, hide(job.config.params, "params")
+        reveal(params, "params")  # A variable that is not set is refused before any worker starts.
+    else:
+        recipe = load_recipe(code, ["dataset", "train_step", *(["eval_step"] if job.config.validates else [])])
+        params = settle_params(recipe.Params, job.config.params, job.origins)
+    for key, value in job.trial.values.items() if job.trial else ():
+        if (hidden := hide(value, key)) != value:
+            raise InputError(f"sweep.space lists a secret as {key}, and is recorded. List it as {hidden} instead.")
+    return recipe, job.config.model_copy(update={"params": params})
 
 
 def check_run(job: TrainJob, code: UsersCode) -> bool:
@@ -118,7 +126,7 @@ def prepare_run(job: TrainJob, code: UsersCode) -> Prepared | None:
     snapshot = failure = None
     if last and not config.accepts("data"):
         snapshot = last.start.snapshot
-    elif began and (began.start.code, began.state.params) == (job.bundle.code, config.params):
+    elif began and began.start.code == job.bundle.code and alike(began.state.params, config.params):
         snapshot = began.start.snapshot
     elif recipe is not None:
         try:

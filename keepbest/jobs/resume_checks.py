@@ -7,17 +7,18 @@ import re
 from keepbest.config.schema import Config
 from keepbest.data.feeds import open_feed
 from keepbest.data.fetching import open_dataset, opens_validation_first
-from keepbest.errors import DamagedCheckpointError, InputError, KeepbestError
+from keepbest.errors import DamagedCheckpointError, InputError
 from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.first_state import FirstState
 from keepbest.recipes.inspection import build, items_so_far, uses_ray_data
 from keepbest.recipes.meaning import essence
 from keepbest.recipes.randomness import seed_all
 from keepbest.recipes.recipe import Recipe, Run
-from keepbest.recipes.source import Bundle, as_they_are_now, means_the_same, stored_copy
+from keepbest.recipes.source import Bundle, as_they_are_now, means_the_same
 from keepbest.store.differences import accepting, differences, in_lines, refuse_differences
-from keepbest.store.records import DataSample, Difference, opened_path
+from keepbest.store.records import DataSample, Difference, opened_path, stored_path
 from keepbest.store.runs import StoredCheckpoint, StoredRun
+from keepbest.system.secrets import hide
 from keepbest.training.going_on import data_change
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,11 @@ def changes_since(checkpoint: StoredCheckpoint, config: Config, bundle: Bundle) 
     start = checkpoint.start
     if start.code is None:
         raise InputError(f"{checkpoint.run} was not trained from a config. Choose another run name.")
-    then = {"seed": start.seed, "params": checkpoint.params, "batch_size": start.config.get("batch_size")}
+    then = {
+        "seed": start.seed,
+        "params": hide(checkpoint.params, "params"),
+        "batch_size": start.config.get("batch_size"),
+    }
     now = config.model_dump(mode="json", include=set(then)) | ({"seed": start.seed} if config.seed is None else {})
     found = differences(then, now)
     if not means_the_same(checkpoint.run.folder, start.code, bundle) or _edited_files(checkpoint, bundle):
@@ -128,12 +133,12 @@ def _code_differences(checkpoint: StoredCheckpoint, bundle: Bundle) -> list[str]
     lines.append(
         f"recipe: the code of {bundle.code} has changed" if same_name else f"recipe: {code} then, {bundle.code} now"
     )
-    try:
-        old, new = stored_copy(folder, code).files, bundle.files
-    except KeepbestError:
-        return lines
-    diff: list[str] = []
+    old = {path: (folder / stored_path(code, path)).read_if_present() for path in code.files}
+    new, diff = bundle.files, list[str]()
     for path in sorted({*old, *new}):
-        texts = (files.get(path, b"").decode(errors="replace").splitlines() for files in (old, new))
+        if path in bundle.withheld or old.get(path, b"") is None:  # This message is logged, and stored.
+            diff += [f"{path} differs, and is private"] * (code.files.get(path) != bundle.code.files.get(path))
+            continue
+        texts = ((files.get(path) or b"").decode(errors="replace").splitlines() for files in (old, new))
         diff += difflib.unified_diff(next(texts), next(texts), f"{path} (then)", f"{path} (now)", n=0, lineterm="")
     return lines + [f"  {line}" for line in diff[:_DIFF_LINES]] + (["  ..."] if len(diff) > _DIFF_LINES else [])

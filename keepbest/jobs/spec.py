@@ -109,6 +109,7 @@ class CheckpointJob(_Job):
     checkpoint: Link
     resources: Scoring
     slices: tuple[str, ...] = ()
+    show_examples: bool = False
     params: dict[str, Any] = {}
     inherited: list[str] = []  # Parameters of other code than this recipe, which takes only those it declares.
     snapshot: Any = None  # Another evaluation's, to score the very same data.
@@ -214,6 +215,7 @@ class Request(Record):
     do: Literal["run", "check", "describe"]
     job: Annotated[Job, Field(discriminator="kind")]
     marker: str | None = None  # For `describe`: a file in the store, which every node should see.
+    secrets: dict[str, str] = {}  # Those that the flow knows, for a driver on its own machine.
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"do": self.do, "job": json.loads(self.job.to_bytes()), "marker": self.marker}).encode()
+        return json.dumps(dict(self) | {"job": json.loads(self.job.to_bytes())}).encode()

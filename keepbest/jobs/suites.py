@@ -45,7 +45,8 @@ def plan_suite(
     changes = {**(overrides or {}), "split": splits[0]}
     first = plan_evaluation(checkpoints[0], config, changes)
     shared = first.resources.model_dump(mode="json", include=set(Resources.model_fields)) | {
-        "slices": list(first.slices)
+        "slices": list(first.slices),
+        "show_examples": first.show_examples,
     }
     planned = [first, *(plan_evaluation(other, config, shared | changes) for other in checkpoints[1:])]
     jobs = [

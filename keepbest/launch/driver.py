@@ -19,7 +19,7 @@ from keepbest.errors import KeepbestError, StoppedError
 from keepbest.jobs.spec import SHIPPED_JOB, Job, Request
 from keepbest.launch.lease import Lease
 from keepbest.launch.output import Output
-from keepbest.system import events, logs
+from keepbest.system import events, logs, secrets
 from keepbest.system.stopping import Stops
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def main() -> NoReturn:
     channel, stops, status = events.Channel(sys.stdout), Stops(), 1
     channel.listen_to("keepbest")
     sys.stdout = output = Output(sys.stdout)
+    sys.stderr = Output(sys.stderr)
     try:
         try:
             stops.listen()
@@ -51,6 +52,7 @@ def _serve(channel: events.Channel, stops: Stops, output: Output) -> None:
     executor = RayExecutor(stops, output.wait_for_workers)
     for request in requests:
         job = request.job
+        secrets.learn(request.secrets)
         executor.expect(job, uses_ray_data=needs_ray_data(job, executor))
         if request.do == "check":
             _check_and_warm_up(job, executor, channel)

@@ -10,6 +10,7 @@ import threading
 
 from keepbest.jobs.spec import Request
 from keepbest.system.processes import Child
+from keepbest.system.secrets import learnt
 from keepbest.system.startup import SAME_HASHES
 
 # Read when Ray is imported, so they are set before the driver starts.
@@ -45,7 +46,7 @@ class LocalDriver:
         pipe = self._child.process.stdin
         assert pipe is not None
         with contextlib.suppress(OSError, ValueError):  # A driver that has died already says why in its output.
-            pipe.write(request.to_bytes() + b"\n")
+            pipe.write(request.but(secrets=learnt()).to_bytes() + b"\n")
             pipe.flush()
 
     def ask_to_stop(self) -> None:

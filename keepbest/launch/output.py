@@ -1,4 +1,4 @@
-"""A driver's standard output, through which Ray forwards that of the workers."""
+"""A driver's output, through which Ray forwards that of the workers."""
 
 import contextlib
 import threading
@@ -6,10 +6,11 @@ import time
 from typing import Any, TextIO
 
 from keepbest.system import events
+from keepbest.system.secrets import redact
 
 
 class Output:
-    """Standard output, which notes the workers' last words as Ray prints them, and outlives a closed pipe."""
+    """A stream that notes the workers' last words as Ray prints them, and outlives a closed pipe."""
 
     def __init__(self, stream: TextIO) -> None:
         self._ended: list[str] = []
@@ -28,8 +29,10 @@ class Output:
         if newline:
             if (event := events.decode(lines)) and event["kind"] == "end":
                 self._ended.append(event["attempt"])
+            # Only this process knows which parameters the recipe calls secret. An event's sender has redacted it.
+            shown = (line if events.decode(line) else redact(line) for line in lines.split("\n"))
             with contextlib.suppress(OSError):
-                self._stream.write(lines + newline)
+                self._stream.write("\n".join(shown) + newline)
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

@@ -13,12 +13,15 @@ from typing import Any
 
 from ray.job_submission import JobSubmissionClient
 
+from keepbest.config.schema import Config
 from keepbest.errors import InputError
 from keepbest.jobs.spec import SHIPPED_JOB, Job, Request
 from keepbest.launch.following import Follower
 from keepbest.launch.lease import Lease
 from keepbest.launch.local import DRIVER_ENVIRONMENT
-from keepbest.store.documents import checksum
+from keepbest.recipes.source import Bundle
+from keepbest.store.documents import Record, checksum
+from keepbest.system.secrets import hide
 from keepbest.system.startup import SAME_HASHES
 
 log = logging.getLogger(__name__)
@@ -26,7 +29,7 @@ log = logging.getLogger(__name__)
 
 class RemoteDriver:
     def __init__(self, request: Request) -> None:
-        job = request.job
+        request = request.but(job=(job := _to_share(request.job)))
         address = str(job.ray_address)
         try:
             self._client = _connect(address)
@@ -85,6 +88,18 @@ class RemoteDriver:
     def _follow(self) -> None:
         self._ending = Follower(self._client, self._id, self.lines.put).follow()
         self.lines.put(None)
+
+
+def _to_share(part: Any) -> Any:
+    """Anyone who can reach a cluster can read its jobs. Its nodes have their own secrets and private files."""
+    if isinstance(part, Bundle):
+        return part.to_share()
+    if isinstance(part, list):
+        return [_to_share(one) for one in part]
+    if not isinstance(part, Record | Config):
+        return part
+    changes = {"params": hide(part.params, "params")} if hasattr(part, "params") else {}
+    return part.model_copy(update={name: _to_share(value) for name, value in part if name not in changes} | changes)
 
 
 def _connect(address: str) -> JobSubmissionClient:

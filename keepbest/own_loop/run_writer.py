@@ -35,6 +35,7 @@ from keepbest.store.ownership import Claim, check_writable, wait_until_free
 from keepbest.store.records import Mode, Outcome, Start
 from keepbest.store.runs import StoredCheckpoint, StoredRun, run_folder
 from keepbest.system.provenance import git_state, package_versions, user_name
+from keepbest.system.secrets import hide
 
 log = logging.getLogger(__name__)
 
@@ -243,21 +244,21 @@ def folder_of(name: str | None, storage: Storage) -> Location:
 
 
 def _claim(folder: Location, settings: Checkpointing, given: object) -> Claim:
-    params = None if given is None else as_recorded(given)
+    params = None if given is None else hide(as_recorded(given), "params")
     check_writable(folder)
     previous: StoredRun | None = wait_until_free(folder)
     if previous and previous.state.checkpoints:
         if params != previous.state.params and was_recorded_as_text(previous.state.params, given):
             params = previous.state.params
         _refuse_other_settings(previous, params, settings)
-    start = Start(time=time.time(), git=git_state(os.getcwd()), packages=package_versions(), user=user_name())
+    start = Start(time=time.time(), git=git_state(os.getcwd(), ()), packages=package_versions(), user=user_name())
     return Claim(folder, previous, start, params=params, metric=settings.metric, mode=settings.mode)
 
 
 def _refuse_other_settings(run: StoredRun, params: Mapping[str, Any] | None, settings: Checkpointing) -> None:
     if run.start.code is not None:
         raise InputError(f"{run} belongs to the train flow. Resume it with keepbest train, or choose another run name.")
-    then = {"params": run.state.params, "metric": run.state.metric, "mode": run.state.mode}
+    then = {"params": hide(run.state.params, "params"), "metric": run.state.metric, "mode": run.state.mode}
     now = {"params": params, "metric": settings.metric, "mode": settings.mode}
     refuse_differences(run, in_lines(differences(then, now)))
 

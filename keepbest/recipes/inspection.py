@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from keepbest.checkpoint.items import is_item
-from keepbest.config.params import Params
+from keepbest.config.params import Params, revealed
 from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
 from keepbest.recipes.datasets import is_read_as_stream
@@ -19,6 +19,7 @@ from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.reach import Search, are_plain, is_metric
 from keepbest.recipes.recipe import Recipe, Run
 from keepbest.recipes.tracebacks import users_code
+from keepbest.system import secrets
 
 _LONGEST_SEARCH = 1000  # A longer list is data, and only its start is searched for hidden modules.
 
@@ -60,7 +61,7 @@ def uses_ray_data(recipe: type[Recipe] | None) -> bool:
 
 def build(recipe: type[Recipe], params: Mapping[str, Any], run: Run | None = None) -> Recipe:
     instance = recipe()
-    instance.params = recipe.Params.model_validate(params)
+    instance.params = revealed(recipe.Params, params)
     if run is not None:
         instance.run = run
     return instance
@@ -70,7 +71,8 @@ def take_snapshot(recipe: type[Recipe], params: Mapping[str, Any]) -> Any:
     with users_code(f"{recipe.__name__}.snapshot()"):
         snapshot = build(recipe, params).snapshot()
     try:
-        return json.loads(json.dumps(snapshot, allow_nan=False))
+        # Its names are not searched, since a snapshot is full of keys and tokens that only name data.
+        return secrets.hide(json.loads(json.dumps(snapshot, allow_nan=False)), "snapshot", by_name=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"{recipe.__name__}.snapshot() must return plain JSON values: {error}.") from None
 

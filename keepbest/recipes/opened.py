@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,8 +14,10 @@ from typing import Any, Literal
 from keepbest.recipes.authors import is_keepbest_file, is_library_file
 from keepbest.recipes.source import source_checksum
 from keepbest.store.documents import checksum
-from keepbest.system.provenance import SECRET_NAME
 
+_SECRET_NAME = re.compile(
+    r"(^|[^a-z])(secrets?|token|credentials?|creds|passwords?|keys?|apikey|auth|kaggle|service.account|env|pem)([^a-z]|$)"
+)
 SMALL_BYTES = 2**20
 _MOST_SMALL_FILES = 100
 _MOST_FILES = 2000
@@ -62,7 +65,7 @@ class OpenedFiles:
             if not file.is_relative_to(root) or any(map(file.is_relative_to, declared)):
                 continue
             parts = file.relative_to(root).parts
-            private = any(part.startswith(".") or SECRET_NAME.search(part.lower()) or "\\" in part for part in parts)
+            private = any(part.startswith(".") or _SECRET_NAME.search(part.lower()) or "\\" in part for part in parts)
             if not private and file.stat().st_size <= SMALL_BYTES:
                 found["/".join(parts)] = is_data
         code = {path: False for path, is_data in found.items() if not is_data}

@@ -1,5 +1,6 @@
 """What a user writes, and what it is given."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -12,6 +13,7 @@ from keepbest.distributed import parallel
 from keepbest.errors import InputError
 from keepbest.recipes.context import WorkerContext
 from keepbest.recipes.first_state import FirstState
+from keepbest.system import secrets
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -28,13 +30,18 @@ class Run:
         self.device = context.device
         self.rank = context.peers.rank
         self.world_size = context.peers.size
-        self.snapshot = snapshot
+        self._snapshot = snapshot
         self.step, self.epoch = step, epoch
         self._total_steps = total_steps
         self._context = context
         self._prepared: list[nn.Module] = []
         self._trains = False
         self._first_state = FirstState()
+
+    @functools.cached_property
+    def snapshot(self) -> Any:
+        """What `Recipe.snapshot` returned. Only code that asks for it needs the secrets that it may hold."""
+        return secrets.reveal(self._snapshot, "snapshot", derived=True)
 
     @property
     def total_steps(self) -> int:

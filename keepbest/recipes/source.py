@@ -2,21 +2,27 @@
 
 import ast
 import base64
+import contextlib
 import glob
 import importlib.machinery
 import importlib.util
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from keepbest.config.loading import IN_A_NOTEBOOK
-from keepbest.errors import InputError, KeepbestError, did_you_mean
+from keepbest.errors import InputError, KeepbestError, did_you_mean, listing
 from keepbest.recipes.meaning import essence
+from keepbest.recipes.private_files import private_among
 from keepbest.store.documents import Record, checksum
 from keepbest.store.location import Location
 from keepbest.store.manifest import OpenedFile
 from keepbest.store.records import Code, opened_path, stored_path
+from keepbest.system.secrets import holds_secret
+
+log = logging.getLogger(__name__)
 
 MAX_CODE_BYTES = 32 * 2**20
 MAX_FILES = 2000
@@ -28,12 +34,15 @@ class Bundle(Record):
     code: Code
     contents: dict[str, str] = {}  # Base 64, by relative path.
     opened: dict[str, str] = {}  # The checksums of further files in `contents`, which the recipe is known to read.
+    private: tuple[str, ...] = ()  # The files that their owner does not share.
+    included: tuple[str, ...] = ()  # The files that `include` names, which are shared whatever they hold.
     origin: str | None = None  # The folder that the code came from, where its data may still lie.
     started_in: str | None = None  # The user's current folder, relative to that, if it is inside.
 
     @classmethod
     def of(cls, code: Code, files: Mapping[str, bytes]) -> "Bundle":
-        return cls(code=code, contents=_encoded(files)).coming_from(code.root)
+        private = private_among(Path(code.root), files) if code.root else ()
+        return cls(code=code, contents=_encoded(files), private=tuple(sorted(private))).coming_from(code.root)
 
     def coming_from(self, folder: str | None) -> "Bundle":
         inside = folder and Path.cwd().is_relative_to(folder)
@@ -41,7 +50,22 @@ class Bundle(Record):
 
     def with_opened(self, files: Mapping[str, bytes]) -> "Bundle":
         new = {path: data for path, data in files.items() if path not in self.code.files}
-        return self.but(contents=self.contents | _encoded(new), opened={p: source_checksum(d) for p, d in new.items()})
+        private = private_among(Path(self.code.root), new) if self.code.root else ()
+        return self.but(
+            contents=self.contents | _encoded(new),
+            opened={path: source_checksum(data) for path, data in new.items()},
+            private=tuple(sorted({*self.private, *private})),
+        )
+
+    def to_share(self) -> "Bundle":
+        withheld = self.withheld
+        return self.but(contents={path: text for path, text in self.contents.items() if path not in withheld})
+
+    @property
+    def withheld(self) -> set[str]:
+        """The files of which only a checksum goes to the store or to a cluster."""
+        revealing = (path for path, data in self.files.items() if holds_secret(data))
+        return {*self.private, *revealing} - set(self.included)
 
     @property
     def checksums(self) -> dict[str, str]:
@@ -54,7 +78,19 @@ class Bundle(Record):
     @property
     def stored_files(self) -> dict[str, bytes]:
         """The copy that a run keeps, by path within the run's folder."""
-        return {stored_path(self.code, path): data for path, data in self.files.items() if path in self.code.files}
+        return {
+            stored_path(self.code, path) if path in self.code.files else opened_path(path, self.opened[path]): data
+            for path, data in self.to_share().files.items()
+        }
+
+
+def tell_of_withheld(paths: Iterable[str]) -> None:
+    if names := sorted(paths):
+        log.info(
+            "The run keeps only the checksum of %s, as it does of any file that git ignores, that only its owner may "
+            "read, or that holds a secret. To keep a copy, name it under include.",
+            listing(names, 5),
+        )
 
 
 def _encoded(files: Mapping[str, bytes]) -> dict[str, str]:
@@ -77,13 +113,14 @@ def including(bundle: Bundle, patterns: Sequence[str], base: Path) -> Bundle:
 
 def _including(bundle: Bundle, patterns: Sequence[str], *, strict: bool) -> Bundle:
     root, files = Path(str(bundle.code.root)), bundle.files
-    room = MAX_CODE_BYTES - sum(map(len, files.values()))
+    room, named = MAX_CODE_BYTES - sum(map(len, files.values())), set()
     for pattern in patterns:
         if Path(pattern).parts[:1] == ("..",):
             raise InputError(f'include: "{pattern}" is outside the recipe\'s folder, {root}. Move the files into it.')
         matched = False
         for file in _matches(root, pattern):
             matched, path = True, file.relative_to(root).as_posix()
+            named.add(path)
             if path not in files:
                 if (room := room - file.stat().st_size) < 0 or len(files) >= MAX_FILES:
                     raise InputError(
@@ -93,8 +130,8 @@ def _including(bundle: Bundle, patterns: Sequence[str], *, strict: bool) -> Bund
                 files[path] = file.read_bytes()
         if strict and not matched:
             raise InputError(f'include: "{pattern}" matches no file in {root}. Correct it, or remove it.')
-    code = bundle.code
-    return Bundle.of(code.but(include=tuple(patterns), **_identity(code.name, files)), files)
+    code = bundle.code.but(include=tuple(patterns), **_identity(bundle.code.name, files))
+    return bundle.but(code=code, contents=_encoded(files), included=tuple(sorted(named)))
 
 
 def _matches(root: Path, pattern: str) -> Iterator[Path]:
@@ -168,19 +205,50 @@ def find_again(code: Code) -> Bundle | None:
         return None
 
 
-def stored_copy(run: Location, code: Code, opened: Mapping[str, OpenedFile] | None = None) -> Bundle:
-    """`opened` is a checkpoint's list of the further files that the recipe had read."""
+def stored_copy(
+    run: Location, code: Code, opened: Mapping[str, OpenedFile] | None = None, *, needs_data: bool = True
+) -> Bundle:
+    """`opened` is a checkpoint's list of the further files that the recipe had read.
+
+    A file that the run withheld is taken from the project. Unless it `needs_data` as it was, a file that only
+    `dataset` read may have changed or gone.
+    """
     if not code.files:
         raise InputError(f"The run has no copy of {code}, which is an installed module. Install its package.")
 
-    def read(file: Location, expected: str) -> bytes:
-        if source_checksum(data := file.read()) != expected:
-            raise InputError(f"The stored recipe was altered: {file} has the wrong checksum.")
-        return data
+    opened, files, private = opened or {}, {}, []
+    places = {path: (opened_path(path, file.checksum), file.checksum) for path, file in opened.items()}
+    places |= {path: (stored_path(code, path), expected) for path, expected in code.files.items()}
+    for path, (place, expected) in places.items():
+        if (data := (run / place).read_if_present()) is None:
+            if (data := read_matching(path, expected, code.root)) is None:
+                if needs_data or path in code.files or not opened[path].is_data:
+                    raise WithheldFileError(
+                        f"The run at {run} keeps only the checksum of {path}, which its code needs, and that file is "
+                        f"gone from {code.root} or has changed. Put it back as it was, there or in the current folder, "
+                        f"or run today's code: recipe={code.file}:{code.name}. Runs keep a copy of a private file "
+                        "only if include names it."
+                    )
+                continue
+            private.append(path)
+        elif source_checksum(data) != expected:
+            raise InputError(f"The stored recipe was altered: {run / place} has the wrong checksum.")
+        files[path] = data
+    own = Bundle.of(code.but(root=None), {path: files[path] for path in code.files})
+    return own.but(private=tuple(private)).coming_from(code.root).with_opened(files)
 
-    files = {path: read(run / stored_path(code, path), expected) for path, expected in code.files.items()}
-    further = {path: read(run / opened_path(path, f.checksum), f.checksum) for path, f in (opened or {}).items()}
-    return Bundle.of(code.but(root=None), files).coming_from(code.root).with_opened(further)
+
+class WithheldFileError(InputError):
+    """A run has no copy of a file of its code, and the project no longer has it either."""
+
+
+def read_matching(path: str, expected: str, project: str | None) -> bytes | None:
+    """From the project's folder or the current one, if the file there has this checksum."""
+    for file in (Path(project or "", path), Path(path)):
+        with contextlib.suppress(OSError):
+            if file.stat().st_size <= MAX_CODE_BYTES and source_checksum(data := file.read_bytes()) == expected:
+                return data
+    return None
 
 
 def as_they_are_now(bundle: Bundle, opened: Iterable[str]) -> Bundle:

@@ -4,7 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from keepbest.recipes.source import Bundle, source_checksum
+from keepbest.errors import InputError
+from keepbest.recipes.source import Bundle, read_matching, source_checksum
 
 _LEVELS_ABOVE = 2
 
@@ -23,9 +24,14 @@ def unpack(bundle: Bundle, top: Path) -> Path:
     origin = Path(bundle.origin or "/code")
     source = origin.parents[:_LEVELS_ABOVE][-1] if origin.parents else origin
     root, files = top / origin.relative_to(source), bundle.files
-    for path in bundle.checksums:
+    for path, expected in bundle.checksums.items():
+        if (data := files[path] if path in files else read_matching(path, expected, bundle.origin)) is None:
+            raise InputError(
+                f"{path} was not sent to the cluster, since git ignores it, only its owner may read it, or it holds a "
+                f"secret. Name it under include, or put the same file on the nodes, as {origin / path}."
+            )
         (root / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / path).write_bytes(files[path])
+        (root / path).write_bytes(data)
     for made in [top, *(path for path in top.rglob("*") if path.is_dir())] if bundle.origin else ():
         with contextlib.suppress(OSError):
             for other in (source / made.relative_to(top)).iterdir():

@@ -19,6 +19,7 @@ from keepbest.store.evaluations import Evaluation, Interval, SliceScores, Stored
 from keepbest.store.ranking import cost
 from keepbest.store.records import Mode
 from keepbest.store.runs import json_numbers
+from keepbest.system.secrets import alike
 
 SHOWN_EXAMPLES = 10
 
@@ -211,7 +212,9 @@ def _most_changed(ours: Columns, theirs: Columns, key: str) -> list[dict[str, An
 
 def _unpaired(a: StoredEvaluation, b: StoredEvaluation, shared: int) -> InputError:
     ours, theirs = a.record, b.record
-    differing = [f"params.{name}" for name, value in ours.params.items() if theirs.params.get(name, value) != value]
+    differing = [
+        f"params.{name}" for name, value in ours.params.items() if not alike(theirs.params.get(name, value), value)
+    ]
     fix = f"If one of {', '.join(differing)} chooses the data, override it for both. " if differing else ""
     return InputError(
         f'The examples of "{ours.split}" cannot be paired: {a.checkpoint} sees {ours.examples:,} and {b.checkpoint} '

@@ -21,6 +21,12 @@ _MOST_CLASSES = 25
 
 def render_report(evaluation: StoredEvaluation) -> str:
     record, run, columns = evaluation.record, evaluation.run, read_columns(evaluation)
+    if not record.shows_examples:  # Of the notes, only the numbers of classes are sure to be no example's content.
+        columns = {
+            (key, role): values
+            for (key, role), values in columns.items()
+            if role != "note" or (key in ("label", "prediction") and values.dtype.kind in "biu")
+        }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters.update(number=wording.number, interval=wording.interval)
     template = environment.from_string((resources.files(__package__) / "report.html").read_text("utf-8"))
@@ -68,7 +74,7 @@ def _worst(evaluation: StoredEvaluation, columns: Columns) -> dict[str, Any] | N
     state = evaluation.run.state
     if (worst := worst_rows(columns, state.metric, state.mode)) is None:
         return None
-    (key, rows), previews = worst, evaluation.read_inputs().previews
+    (key, rows), previews = worst, evaluation.read_inputs().previews if evaluation.record.shows_examples else {}
     values, ids = per_example(columns, key), columns[ID][rows].tolist()
     shown = [
         (name, previews.get(str(name), []), float(values[row]), notes_at(columns, row))

@@ -6,11 +6,12 @@ from typing import Any
 from keepbest.errors import InputError, shortened
 from keepbest.store.records import Difference
 from keepbest.store.runs import StoredRun
+from keepbest.system.secrets import alike
 
 
 def differences(then: Any, now: Any, key: str = "") -> dict[str, Difference]:
     if not (isinstance(then, Mapping) and isinstance(now, Mapping)):
-        return {} if then == now else {key: Difference(then=then, now=now)}
+        return {} if alike(then, now) else {key: Difference(then=then, now=now)}
     parts = (differences(then.get(name), now.get(name), f"{key}.{name}".lstrip(".")) for name in {**then, **now})
     return {path: found for part in parts for path, found in part.items()}
 

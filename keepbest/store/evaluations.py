@@ -12,6 +12,7 @@ from keepbest.store.manifest import File
 from keepbest.store.records import Code, FlowRun, Saved
 from keepbest.store.runs import StoredCheckpoint, StoredRun, json_numbers, read_run
 from keepbest.system.home import home_path
+from keepbest.system.secrets import alike
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Serving(Record):
 
 
 class Inputs(Document):
-    """Of a few examples."""
+    """Of a few examples. Unless the evaluation shows examples, it has no previews, and the rest is left blank."""
 
     previews: dict[str, list[Preview]] = {}  # By id.
     serving: Serving | None = None
@@ -82,6 +83,7 @@ class Evaluation(Document):
     resamples: dict[str, list[float]] = {}  # Bootstrap values of the whole-split metrics, for paired comparisons.
     sliced_by: tuple[str, ...] = ()  # As was asked. A champion's older code may not return them all.
     slices: dict[str, dict[str, SliceScores]] = {}  # By key, and then by its value.
+    shows_examples: bool | None = None  # Whether its report and inputs do. With None they do, though nobody asked.
     seconds: float = 0
     workers: list[dict[str, Any]]
     table: File | None = None
@@ -195,7 +197,7 @@ def find_evaluations(
         for stored in reversed(evaluations_of(checkpoint.run, checkpoint.saved.id))
         if stored.record.split == split
         and code in (None, stored.record.code.digest)
-        and all(stored.record.params.get(name, value) == value for name, value in wanted.items())
+        and all(alike(stored.record.params.get(name, value), value) for name, value in wanted.items())
     ]
 
 

@@ -10,6 +10,7 @@ import logging
 from typing import Any, TextIO
 
 from keepbest import errors
+from keepbest.system.secrets import redact
 
 MARK = "@keepbest "
 
@@ -45,8 +46,9 @@ class Channel(logging.Handler):
         self._stream = stream
 
     def send(self, kind: str, **fields: Any) -> None:
+        texts = {name: redact(fields[name]) for name in ("message", "text") if name in fields}
         with contextlib.suppress(OSError):  # The flow may be gone, and the job must still end well.
-            self._stream.write(encode(kind, **fields) + "\n")
+            self._stream.write(encode(kind, **fields | texts) + "\n")
             self._stream.flush()
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from keepbest.system.home import folder_with_room, home
+from keepbest.system.secrets import redact
 
 log = logging.getLogger("keepbest")
 
@@ -41,6 +42,12 @@ def format_metrics(metrics: Mapping[str, float | None]) -> str:
 def progress(event: Mapping[str, Any]) -> None:
     update = Progress(**{key: value for key, value in event.items() if key != "kind"})
     log.info("%s", update, extra={"progress": update})
+
+
+def redacted(record: logging.LogRecord) -> bool:
+    """A filter for each handler that shows or sends messages."""
+    record.msg, record.args = redact(record.getMessage()), ()
+    return True
 
 
 class Occasionally(logging.Filter):
@@ -100,7 +107,7 @@ class _LogFile(io.FileIO):
 
     def write(self, data: Any) -> int:
         with contextlib.suppress(OSError):
-            super().write(data)
+            super().write(redact(bytes(data).decode()).encode(errors="replace"))
         return len(data)
 
 

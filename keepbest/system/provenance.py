@@ -5,7 +5,7 @@ import logging
 import platform
 import re
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -14,18 +14,15 @@ from keepbest.errors import listing
 
 log = logging.getLogger(__name__)
 
-SECRET_NAME = re.compile(
-    r"(^|[^a-z])(secrets?|token|credentials?|creds|passwords?|keys?|apikey|auth|kaggle|service.account|env|pem)([^a-z]|$)"
-)
 _PACKAGES = ("torch", "numpy", "ray", "prefect", "mlflow", "fsspec", "s3fs", "transformers", "lightning", "keras")
 _LONGEST_DIFF = 2**20
 
 
-def git_state(folder: str) -> dict[str, Any] | None:
-    """The commit, and how tracked files differ from it. Not the remote, whose URL may hold a token."""
+def git_state(folder: str, stored: Collection[str]) -> dict[str, Any] | None:
+    """The commit, and how the files that the run stores differ from it. Not the remote, whose URL may hold a token."""
 
     def git(*arguments: str) -> str:
-        command = ["git", "--no-optional-locks", "-C", folder, *arguments]
+        command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", folder, *arguments]
         return subprocess.run(command, capture_output=True, check=True, timeout=20).stdout.decode(errors="replace")
 
     try:
@@ -33,25 +30,22 @@ def git_state(folder: str) -> dict[str, Any] | None:
         state["dirty"] = bool(git("status", "--porcelain", "-uno"))
     except (OSError, subprocess.SubprocessError):
         return None
-    plainly = ("--no-ext-diff", "--no-textconv", "--no-color", "--no-relative", "--src-prefix=a/", "--dst-prefix=b/")
+    if not state["dirty"]:
+        return state
+    diff = ("diff", "--no-ext-diff", "--no-textconv", "--no-color", "--no-relative", "--no-renames", "HEAD")
     try:
-        return state | _kept_of(git("diff", *plainly, "HEAD", "--")) if state["dirty"] else state
+        prefix, kept, left_out = git("rev-parse", "--show-prefix").removesuffix("\n"), "", []
+        for name in filter(None, git(*diff, "--name-only", "-z", "--").split("\0")):
+            is_stored = name.startswith(prefix) and (path := name.removeprefix(prefix)) in stored
+            part = git(*diff, "--src-prefix=a/", "--dst-prefix=b/", "--", path) if is_stored else ""
+            if part and "\nBinary files " not in part and len(kept) + len(part) <= _LONGEST_DIFF:
+                kept += part
+            else:
+                left_out.append(name)
     except (OSError, subprocess.SubprocessError) as error:
         log.warning("The uncommitted changes are not recorded, since git diff failed: %s", error)
         return state
-
-
-def _kept_of(diff: str) -> dict[str, Any]:
-    """Without files whose names suggest a secret, binary ones, and the largest of those that would make it too long."""
-    kept, left_out, room = [], [], _LONGEST_DIFF
-    for part in sorted(filter(None, re.split(r"(?m)^(?=diff --git )", diff)), key=len):
-        path = part.partition("\n")[0].rpartition("b/" if '"b/' in part.partition("\n")[0] else " b/")[2].rstrip('"')
-        if SECRET_NAME.search(path.lower()) or "\nBinary files " in part or len(part) > room:
-            left_out.append(path)
-        else:
-            kept.append(part)
-            room -= len(part)
-    return {"diff": "".join(sorted(kept))} | ({"left_out": sorted(left_out)} if left_out else {})
+    return state | {"diff": kept} | ({"left_out": left_out} if left_out else {})
 
 
 def package_versions(modules: Iterable[str] = ()) -> dict[str, str]:

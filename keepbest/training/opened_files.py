@@ -6,9 +6,11 @@ from typing import Any
 
 from keepbest.errors import listing
 from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.source import source_checksum
+from keepbest.recipes.private_files import private_among
+from keepbest.recipes.source import source_checksum, tell_of_withheld
 from keepbest.store.manifest import OpenedFile
 from keepbest.store.records import opened_path
+from keepbest.system.secrets import holds_secret
 from keepbest.training.assignment import Assignment
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,7 @@ class OpenedCopies:
             return {}
         # What a parameter names is data, and a copy could not stand in for it.
         found = self._code.opened.small_files(root, _absolute_paths(self._job.config.params))
-        news = []
+        news, withheld = [], []
         for path, is_data in found.items():
             if path in code.files:
                 continue
@@ -34,11 +36,15 @@ class OpenedCopies:
                 content = (root / path).read_bytes()
                 checksum = source_checksum(content)
                 if path not in self._stored or self._stored[path].checksum != checksum:
-                    (self._job.folder / opened_path(path, checksum)).create(content)
-                    news.append(path)
+                    if holds_secret(content) or private_among(root, [path]):
+                        withheld.append(path)
+                    else:
+                        (self._job.folder / opened_path(path, checksum)).create(content)
+                        news.append(path)
                 self._stored[path] = OpenedFile(checksum=checksum, is_data=is_data)
         if news:
             log.info("The recipe reads %s, so the run keeps a copy.", listing(news, 5))
+        tell_of_withheld(withheld)
         return {path: self._stored[path] for path in found if path in self._stored}
 
 

@@ -104,11 +104,13 @@ def _pairs(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
     return {key: {"a": found.then, "b": found.now} for key, found in differences(a, b).items()}
 
 
-def _text(side: _Side, path: str) -> bytes:
-    return (side.run.folder / side.files()[path][1]).read() if path in side.files() else b""
+def _text(side: _Side, path: str) -> bytes | None:
+    return (side.run.folder / side.files()[path][1]).read_if_present() if path in side.files() else b""
 
 
-def _patch(path: str, a: bytes, b: bytes) -> str:
+def _patch(path: str, a: bytes | None, b: bytes | None) -> str:
+    if a is None or b is None:
+        return f"{path} is private, so only its checksum is kept."
     ours, theirs = (data.decode(errors="replace").splitlines() for data in (a, b))
     if b"\0" in a + b or len(ours) + len(theirs) > 20 * _MOST_LINES:
         return f"{len(a):,} bytes, and {len(b):,}"

@@ -8,6 +8,7 @@ from keepbest.store.copies import refuse_half_copied
 from keepbest.store.records import RunState
 from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import StoredRun
+from keepbest.system.secrets import hide, redact
 
 _MOST_TAGS, _LONGEST_VALUE, _LONGEST_NOTE = 100, 500, 4000
 
@@ -44,8 +45,11 @@ def label(run: StoredRun, tags: Mapping[str, str], note: str | None) -> StoredRu
     def change(state: RunState | None) -> RunState:
         if state is None or state.status == "removed" or state.id != run.state.id:
             raise InputError(f"{run} has just been removed.")
-        if len(merged := {key: value for key, value in {**state.tags, **tags}.items() if value}) > _MOST_TAGS:
+        if (
+            len(merged := {key: value for key, value in {**state.tags, **hide(tags, by_name=False)}.items() if value})
+            > _MOST_TAGS
+        ):
             raise InputError(f"A run may have {_MOST_TAGS} tags. Take some off with KEY=.")
-        return state.but(tags=merged, note=state.note if note is None else note)
+        return state.but(tags=merged, note=state.note if note is None else redact(note))
 
     return StoredRun(run.folder, RunJournal(run.folder).append("tag", change))

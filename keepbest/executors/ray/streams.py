@@ -9,6 +9,7 @@ import numpy as np
 import ray.cloudpickle
 import ray.data
 
+from keepbest.config.params import revealed
 from keepbest.data.parquet import rows_of
 from keepbest.errors import InputError
 from keepbest.jobs.executor import RayData
@@ -37,7 +38,7 @@ def open_streams(code: UsersCode, wanted: RayData, workers: int) -> dict[str, li
     _ship_by_value(recipe, code.bundle.code)
     for split in wanted.splits:
         with users_code(f'{recipe.__name__}.ray_dataset("{split}")'):
-            dataset = recipe.ray_dataset(recipe.Params.model_validate(wanted.params), split)
+            dataset = recipe.ray_dataset(revealed(recipe.Params, wanted.params), split)
         if dataset is None:
             continue
         if not isinstance(dataset, ray.data.Dataset):

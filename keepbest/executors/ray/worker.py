@@ -28,6 +28,7 @@ from keepbest.recipes.importing import UsersCode
 from keepbest.recipes.source import Bundle
 from keepbest.system import events
 from keepbest.system.printing import Throttle
+from keepbest.system.secrets import redact
 
 DONE, ABORT = "done", "abort"
 
@@ -68,7 +69,7 @@ def serve(mailbox: Any, resources: Resources, preemptible: bool, trains: bool) -
                 result = _work_on(parcel, find_context(), number)
             outcome = ("result", result if rank == 0 else None)
         except BaseException as error:
-            traceback.print_exc()
+            print(redact(traceback.format_exc()), file=sys.stderr)
             outcome = ("failure", events.describe_error(classify(error, rank, _LOST)))
         printed.write("\n")
         throttle.close()

@@ -16,6 +16,7 @@ from keepbest.errors import KeepbestError
 from keepbest.services import addresses
 from keepbest.store.documents import checksum
 from keepbest.system.home import home_folder
+from keepbest.system.secrets import hide
 from keepbest.tracking.mlflow import database
 
 T = TypeVar("T")
@@ -92,6 +93,7 @@ class Mlflow:
                 return found
 
     def describe(self, run: Any, params: Mapping[str, str], tags: Mapping[str, str | None]) -> None:
+        params, tags = hide(params, "params"), hide(tags, by_name=False)  # An earlier release stored them as they were.
         new_params = [Param(name, value) for name, value in params.items() if name not in run.data.params]
         new_tags = [RunTag(name, value) for name, value in tags.items() if value and run.data.tags.get(name) != value]
         for kind, entries in (("params", new_params), ("tags", new_tags)):

@@ -4,6 +4,7 @@ import math
 
 from mlflow.entities import LoggedModelInput, Metric
 
+from keepbest.results.report import render_report
 from keepbest.results.slices import MISSING
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.tracking import markdown
@@ -30,7 +31,8 @@ def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEv
         if run.info.lifecycle_stage != "active":
             return links
         if "keepbest.report" not in run.data.tags and (report := evaluation.report_file.read_if_present()):
-            mlflow.client.log_text(run_id, report.decode(), "report.html")
+            page = render_report(evaluation) if record.shows_examples is None else report.decode()
+            mlflow.client.log_text(run_id, page, "report.html")
             mlflow.describe(run, {}, {"keepbest.report": evaluation.report_file.uri})
         if model:
             training.models[record.checkpoint.id] = describe_input(mlflow, evaluation, model)

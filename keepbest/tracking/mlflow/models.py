@@ -17,6 +17,7 @@ from mlflow.models import Model, infer_signature
 from keepbest.internals.mlflow import save_example
 from keepbest.store.evaluations import Inputs, StoredEvaluation
 from keepbest.store.runs import StoredCheckpoint
+from keepbest.system.secrets import alike, hide
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import names as mlflow_names
 from keepbest.tracking.mlflow.client import Mlflow
@@ -50,7 +51,7 @@ def create_model(mlflow: Mlflow, run: Any, checkpoint: StoredCheckpoint, params:
         name=mlflow_names.model_name(f"{checkpoint.run.name}-step-{saved.step}"),
         source_run_id=run.info.run_id,
         tags={CHECKPOINT_TAG: saved.id, "mlflow.note.content": f"Checkpoint {markdown.code(checkpoint.uri)}"},
-        params={**params, **facts},
+        params={**hide(params, "params"), **facts},
         model_type="checkpoint",
     )
 
@@ -63,7 +64,9 @@ def complete_model(mlflow: Mlflow, run: Any, checkpoint: StoredCheckpoint, model
     return mlflow.client.finalize_logged_model(model.model_id, "READY")
 
 
-def log_files(mlflow: Mlflow, checkpoint: StoredCheckpoint, model: Any, inputs: Inputs) -> None:
+def log_files(
+    mlflow: Mlflow, checkpoint: StoredCheckpoint, model: Any, inputs: Inputs, *, show_example: bool = False
+) -> None:
     """The pointer and the requirements; and once an evaluation has found what the model takes, its signature."""
     packages = dict(checkpoint.start.packages)
     python = packages.pop("python", platform.python_version())
@@ -83,7 +86,8 @@ def log_files(mlflow: Mlflow, checkpoint: StoredCheckpoint, model: Any, inputs: 
         if inputs.serving:
             example = _example_of(inputs)
             description.signature = infer_signature(example, pd.DataFrame([inputs.answer]))
-            save_example(description, example, folder)
+            if show_example:
+                save_example(description, example, folder)
         description.save(str(Path(folder, "MLmodel")))
         mlflow.client.log_model_artifacts(model.model_id, folder)
 
@@ -94,11 +98,11 @@ def describe_input(mlflow: Mlflow, evaluation: StoredEvaluation, model: Any) -> 
     is_served = own is not None and (own.meaning or own.digest) == (
         evaluation.record.code.meaning or evaluation.record.code.digest
     )
-    is_served &= evaluation.record.params == evaluation.checkpoint.params
+    is_served &= alike(evaluation.record.params, evaluation.checkpoint.params)
     if not is_served or SIGNED_TAG in model.tags or not (inputs := evaluation.read_inputs()).serving:
         return model
     try:
-        log_files(mlflow, evaluation.checkpoint, model, inputs)
+        log_files(mlflow, evaluation.checkpoint, model, inputs, show_example=bool(evaluation.record.shows_examples))
     except MlflowException as error:
         if error.error_code != "INVALID_PARAMETER_VALUE":  # Which says that it has no type for some value.
             raise

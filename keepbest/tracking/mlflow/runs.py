@@ -15,6 +15,7 @@ from keepbest.store.location import Location
 from keepbest.store.records import RunState, Saved, Start
 from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import StoredCheckpoint, StoredRun
+from keepbest.system.secrets import hide
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import models as mlflow_models
 from keepbest.tracking.mlflow import names as mlflow_names
@@ -93,7 +94,7 @@ class RunMirror:
     def _describe(self, run: StoredRun) -> None:
         start, state, git = run.start, run.state, run.start.git or {}
         if self.mlflow_run.data.tags.get("keepbest.start") != state.start and start.config:
-            self._mlflow.client.log_dict(self.mlflow_run.info.run_id, start.config, "config.yaml")
+            self._mlflow.client.log_dict(self.mlflow_run.info.run_id, hide(start.config), "config.yaml")
         changeable = {name: start.config.get(name) for name in ("epochs", "steps", "workers", "device", "strategy")}
         tags = {name: str(value) for name, value in changeable.items() if value is not None} | {
             URI_TAG: run.folder.uri,

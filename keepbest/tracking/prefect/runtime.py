@@ -6,6 +6,7 @@ import functools
 import logging
 import re
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
@@ -34,7 +35,7 @@ from keepbest.store.aliases import Alias
 from keepbest.store.location import Location
 from keepbest.store.records import FlowRun
 from keepbest.store.runs import StoredCheckpoint, read_run
-from keepbest.system import logs
+from keepbest.system import logs, secrets
 from keepbest.system.home import home
 from keepbest.tracking.prefect import artifacts, lost
 
@@ -51,6 +52,24 @@ class _Flow(prefect.Flow[P, R]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with connected():
             return super().__call__(*args, **kwargs)
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Prefect records these before the recipe is read, which may call any of its text parameters a secret."""
+        overrides = parameters.get("overrides")
+        if isinstance(overrides, Mapping):
+            parameters = parameters | {
+                "overrides": {key: _without_text(one, str(key)) for key, one in overrides.items()}
+            }
+        return dict(secrets.hide(super().serialize_parameters(parameters), by_name=False))
+
+
+def _without_text(value: Any, path: str) -> Any:
+    if isinstance(value, Mapping | list | tuple):
+        entries = value.items() if isinstance(value, Mapping) else enumerate(value)
+        parts = {key: _without_text(one, f"{path}.{key}") for key, one in entries}
+        return parts if isinstance(value, Mapping) else list(parts.values())
+    is_parameter = "params" in path.split(".") and not isinstance(value, int | float | None)
+    return secrets.reference_to(path) if is_parameter and not secrets.has_mark(value) else value
 
 
 def flow(function: Callable[P, R]) -> prefect.Flow[P, R]:
@@ -77,11 +96,18 @@ def task(function: Callable[P, R]) -> prefect.Task[P, R]:
                 if error.details:  # A task within this one has logged it.
                     raise
                 # Prefect repeats an exception's message four times, so the traceback is logged apart from it.
-                get_run_logger().error("%s", error)
-                lines = str(error).splitlines()
+                get_run_logger().error("%s", details := secrets.redact(str(error)))
+                lines = details.splitlines()
                 summary = RecipeError(f"{lines[0]} {lines[-1]}")
-                summary.details = str(error)
+                summary.details = details
                 raise summary from None
+            except Exception as error:
+                if secrets.redact(story := "".join(traceback.format_exception(error))) == story:
+                    raise
+                # Prefect would record the error with all of its causes.
+                if isinstance(error, KeepbestError):
+                    raise type(error)(secrets.redact(str(error))) from None
+                raise KeepbestError(secrets.redact(story)) from None
 
     name = function.__name__.replace("_", "-")
     return prefect.Task(logged, name=name, cache_policy=NO_CACHE, persist_result=False)
@@ -97,7 +123,7 @@ def announce(event: str, checkpoint: StoredCheckpoint, **more: str) -> None:
     """An event for the triggers in prefect.yaml. Its payload is the checkpoint's JSON, and `more`."""
     run = checkpoint.run
     resource = {"prefect.resource.id": f"keepbest.run.{run.state.id}", "keepbest.experiment": run.experiment}
-    emit_event(event, resource=resource, payload=checkpoint.to_json() | more)
+    emit_event(event, resource=resource, payload=_published(checkpoint.to_json()) | more)
 
 
 def announce_failure(run: Location, error: BaseException) -> None:
@@ -108,12 +134,20 @@ def announce_failure(run: Location, error: BaseException) -> None:
     with contextlib.suppress(KeepbestError):
         found = read_run(run)
     is_lost = found is not None and found.state.status == "running" and liveness.has_ended_here(found.state.owner)
-    lost.announce_run("lost" if is_lost else "failed", run.uri, (str(error).strip() or repr(error)).splitlines()[-1])
+    lost.announce_run(
+        "lost" if is_lost else "failed", run.uri, secrets.redact(str(error).strip() or repr(error)).splitlines()[-1]
+    )
 
 
 def announce_decision(alias: Alias, decision: Mapping[str, Any], message: str) -> None:
     resource = {"prefect.resource.id": f"keepbest.alias.{alias}", "keepbest.experiment": alias.experiment}
-    emit_event("keepbest.promotion.decided", resource=resource, payload={**decision, "message": message})
+    payload = {**decision, "checkpoint": _published(decision["checkpoint"]), "message": message}
+    emit_event("keepbest.promotion.decided", resource=resource, payload=payload)
+
+
+def _published(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """An earlier release stored parameters as they were."""
+    return {**checkpoint, "params": secrets.hide(checkpoint["params"], "params")}
 
 
 def name_flow_run(name: object, run: Location | None = None) -> None:
@@ -145,6 +179,7 @@ class _ToPrefect(logging.Handler):
         super().__init__(logging.INFO)
         self._logger = get_run_logger()
         self.addFilter(logs.Occasionally(30))
+        self.addFilter(logs.redacted)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._logger.log(record.levelno, "%s", record.getMessage())
