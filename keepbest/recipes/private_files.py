@@ -12,11 +12,10 @@ _OWN_EXAMPLES = Path(__file__).parents[1]  # They are public, though git ignores
 
 def private_among(root: Path, paths: Iterable[str]) -> set[str]:
     """`paths` are relative to `root`. A symbolic link is private if it, or what it leads to, is."""
-    if root.is_relative_to(_OWN_EXAMPLES):
-        return set()
     private, folders = set(), defaultdict[Path, list[tuple[str, str]]](list)
     for path in paths:
-        file = root / path
+        if (file := root / path).is_relative_to(_OWN_EXAMPLES):
+            continue
         if _is_closed(file) or any(_is_closed(root / folder) for folder in Path(path).parents[:-1]):
             private.add(path)
         for place in {file.parent.resolve() / file.name, file.resolve()}:

@@ -77,6 +77,11 @@ def test_an_array_a_table_and_text_are_answered_as_predict_answers_them(project,
                 found = answers(url, body)
                 assert found["answer"] == expected["answer"]
                 np.testing.assert_allclose(found["logits"], expected["logits"], atol=1e-6)
+            assert not Path(folder, "serving_input_example.json").exists()
+            assert mlflow.models.Model.load(folder).signature.inputs
+            project.evaluate(name, show_examples=True)
+            assert cli(*sync.split()[1:]).status == 0
+            mlflow.artifacts.download_artifacts(f"models:/{name}@champion", dst_path=folder)
             assert len(answers(url, json.loads(Path(folder, "serving_input_example.json").read_text()))["answer"]) == 1
         finally:
             server.kill()

@@ -19,7 +19,7 @@ from keepbest.store.curves import Point
 )
 def test_the_worst_examples_are_shown_as_they_are_and_stay_text(project, name, shown):
     project.train(recipe=f"served.py:{name}", epochs=1)
-    report = project.evaluate(workers=2).report_file.read().decode()
+    report = project.evaluate(workers=2, show_examples=True).report_file.read().decode()
     assert shown in report and "<script" not in report and "<b>Köln" not in report
 
 
@@ -31,7 +31,8 @@ def test_the_picture_is_of_the_example_in_its_row_also_from_a_stream(project):
     )
     project.train(recipe="stream.py:Stream", epochs=1)
     pictures = re.findall(
-        r'base64,([^"]+)" alt="example (\d+)"', project.evaluate(workers=2).report_file.read().decode()
+        r'base64,([^"]+)" alt="example (\d+)"',
+        project.evaluate(workers=2, show_examples=True).report_file.read().decode(),
     )
     assert len(pictures) == 10
     for data, number in pictures:

@@ -257,7 +257,7 @@ def test_a_run_keeps_the_diff_of_a_dirty_tree_without_secrets(project):
         git(*words)
     for name, text in files.items():
         (project.folder / name).write_text(text)
-    project.train(epochs=1)
+    project.train(epochs=1, include=[str(project.folder / name) for name in ("notes é.txt", "large.csv")])
 
     recorded = cli("show", "toy", "--storage", project.storage, "--json").json["git"]
     assert recorded["left_out"] == [".env", "large.csv"] and "hunter2" not in recorded["diff"]

@@ -23,7 +23,7 @@ from keepbest.tracking.mlflow import names as mlflow_names
 from keepbest.tracking.mlflow.client import Mlflow
 
 CHECKPOINT_TAG = "keepbest.checkpoint"
-SIGNED_TAG = "keepbest.example_from"
+SIGNED_TAG, EXAMPLE_TAG = "keepbest.signature_from", "keepbest.example_from"
 POINTER = "checkpoint.json"
 
 
@@ -99,14 +99,15 @@ def describe_input(mlflow: Mlflow, evaluation: StoredEvaluation, model: Any) -> 
         evaluation.record.code.meaning or evaluation.record.code.digest
     )
     is_served &= alike(evaluation.record.params, evaluation.checkpoint.params)
-    if not is_served or SIGNED_TAG in model.tags or not (inputs := evaluation.read_inputs()).serving:
+    tag = EXAMPLE_TAG if evaluation.record.shows_examples else SIGNED_TAG
+    if not is_served or {tag, EXAMPLE_TAG} & model.tags.keys() or not (inputs := evaluation.read_inputs()).serving:
         return model
     try:
-        log_files(mlflow, evaluation.checkpoint, model, inputs, show_example=bool(evaluation.record.shows_examples))
+        log_files(mlflow, evaluation.checkpoint, model, inputs, show_example=tag == EXAMPLE_TAG)
     except MlflowException as error:
         if error.error_code != "INVALID_PARAMETER_VALUE":  # Which says that it has no type for some value.
             raise
-    mlflow.client.set_logged_model_tags(model.model_id, {SIGNED_TAG: evaluation.record.id})
+    mlflow.client.set_logged_model_tags(model.model_id, {tag: evaluation.record.id})
     mlflow.changes += 1
     return mlflow.client.get_logged_model(model.model_id)
 
