@@ -260,6 +260,8 @@ def _refuse_other_settings(run: StoredRun, params: Mapping[str, Any] | None, set
         raise InputError(f"{run} belongs to the train flow. Resume it with keepbest train, or choose another run name.")
     then = {"params": hide(run.state.params, "params"), "metric": run.state.metric, "mode": run.state.mode}
     now = {"params": params, "metric": settings.metric, "mode": settings.mode}
+    if run.state.metric is None and not run.start.records_metric:  # Its journal may have been rebuilt without one.
+        then |= {"metric": settings.metric, "mode": settings.mode}
     refuse_differences(run, in_lines(differences(then, now)))
 
 

@@ -147,6 +147,7 @@ class RunState(Record):
     damaged: tuple[Damaged, ...] = ()
     pruned: tuple[Extreme, ...] = ()
     removed_step: int = -1  # The highest that was unlisted by hand. Its plain URI, and those below, stay taken.
+    removed: tuple[str, ...] = ()  # The ids that `rm` took, which may go though no other checkpoint outdoes them.
     pins: tuple[Pin, ...] = ()
     borrowed: tuple[RelativePath, ...] = ()  # The files of the experiment's pool that it may refer to.
     tags: dict[str, str] = {}
@@ -217,6 +218,11 @@ class Start(Document):
     mode: Mode | None = None
     heeds_quota: bool = False  # Whether its threads were counted from a container's CPU quota.
     fetches_quickly: bool = False  # Through `__getitems__`, and seeding only the generators that are drawn from.
+
+    @property
+    def records_metric(self) -> bool:
+        """In format 1, only the journal had that of someone's own loop."""
+        return "metric" in self.model_fields_set or "checkpoint" in self.config
 
     @property
     def recipe(self) -> Code | None:
