@@ -71,7 +71,7 @@ def challenge(
 
 def force(checkpoint: StoredCheckpoint, alias: Alias, flow_run: FlowRun | None = None) -> Decision:
     def judge(seen: AliasState) -> tuple[Verdict, list[StoredEvaluation]]:
-        held = _holds(checkpoint, seen)
+        held = _holds(checkpoint, seen) and seen.current is not None and seen.current.run == checkpoint.run.name
         return Verdict(promoted=not held, reason=f"It already is {alias}." if held else "Forced."), []
 
     return _settle(alias, checkpoint, judge, flow_run, forced=True)
@@ -116,7 +116,8 @@ def _holds(checkpoint: StoredCheckpoint, seen: AliasState) -> bool:
 
 def _without_scores(challenger: StoredCheckpoint, alias: Alias, seen: AliasState) -> str:
     """The reason for a refusal that no score could change."""
-    if _holds(challenger, seen):
+    if seen.current and _holds(challenger, seen):
+        alias.checkpoint_of(seen.current)  # If its run was renamed, this says how to mend the alias.
         return f"It already is {alias}."
     return "It was rolled back, so only --force promotes it again." if challenger.saved.id in seen.rolled_back else ""
 

@@ -138,7 +138,8 @@ class Alias:
         if run is None or all(saved.id != holder.checkpoint.id for saved in run.state.kept):
             reused = " (the run of that name does not hold it)" if run else ""
             raise KeepbestError(
-                f"{self} names {holder}, whose run has been removed{reused}. Promote another with --force."
+                f"{self} names {holder}, whose run has been removed{reused}. "
+                "Promote another with --force, or the same if the run was renamed."
             )
         return StoredCheckpoint(run, holder.checkpoint)
 
@@ -154,13 +155,16 @@ class Alias:
         decision = Decision.model_validate(
             dict(action=action, time=time.time(), candidate=holder, verdict=verdict, **facts)
         )
-        holders = (*seen.holders, holder) if verdict.promoted else seen.holders
+        # The same checkpoint under another run's name takes the place of the old name, which may be gone.
+        renamed = [old for old in seen.holders if verdict.promoted and old.run != holder.run]
+        renamed = [old for old in renamed if old.checkpoint.id == holder.checkpoint.id]
+        holders = (*(old for old in seen.holders if old not in renamed), holder) if verdict.promoted else seen.holders
         try:
             self._append(seen, decision, holders[-ROLLBACK_DEPTH - 1 :])
         except AliasMovedError:
             self._unpin(holder)
             raise
-        for dropped in holders[: -ROLLBACK_DEPTH - 1]:
+        for dropped in (*holders[: -ROLLBACK_DEPTH - 1], *renamed, *(old.but(run=holder.run) for old in renamed)):
             self._unpin(dropped)
         return decision
 

@@ -1,11 +1,14 @@
 """Telling a run whose journal has not all arrived, as in a copy that is under way, from one whose writer died."""
 
+import contextlib
 import re
 
-from keepbest.errors import InputError, listing
+from keepbest.errors import InputError, InvalidFileError, MissingFileError, listing
+from keepbest.store.documents import checksum
 from keepbest.store.location import Location
+from keepbest.store.manifest import Manifest
 from keepbest.store.names import author_of, is_manifest
-from keepbest.store.records import RunState
+from keepbest.store.records import RunState, Saved
 from keepbest.store.run_journal import RunJournal
 
 
@@ -28,6 +31,20 @@ def is_half_copied(folder: Location) -> bool:
 def manifests_in(folder: Location) -> list[str]:
     paths = (f"checkpoints/{path}" for path in (folder / "checkpoints").walk())
     return list(filter(is_manifest, paths))
+
+
+def read_manifests(folder: Location, state: RunState | None) -> list[tuple[Manifest, Saved]]:
+    """Those that can be read, and that the state neither lists nor records as removed or withdrawn. Oldest first."""
+    listed = {saved.manifest for saved in state.kept} if state else ()
+    withdrawn = {(past.number, past.mark) for past in state.attempts if past.withdrawn and past.mark} if state else ()
+    found = []
+    for path in manifests_in(folder):
+        if path not in listed and author_of(path) not in withdrawn:
+            with contextlib.suppress(InvalidFileError, MissingFileError):
+                manifest = Manifest.parse(data := (folder / path).read(Manifest.max_bytes), folder / path)
+                found.append((manifest, manifest.as_saved(checksum([data]), path)))
+    found.sort(key=lambda pair: (pair[0].step, pair[0].time))
+    return [(manifest, saved) for manifest, saved in found if not (state and saved.id in state.removed)]
 
 
 def ahead_of_journal(manifests: list[str], state: RunState | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 from keepbest.store.finding import each
 from keepbest.store.journal import Entry
+from keepbest.store.links import linked_folders
 from keepbest.store.location import Location
 from keepbest.store.names import is_of_a_run
 from keepbest.store.records import RunState
@@ -26,6 +27,7 @@ def erase(folder: Location) -> None:
 
     entries = [journal.file(number) for number in numbers if number <= last.number]
     each(folder, delete, {folder / path for path in paths} - set(entries))
+    each(folder, delete, linked_folders(folder))  # Only the links. They would put old checkpoints in the next run.
     remove_empty_folders(folder, paths)
     for file in entries:  # Oldest first: a writer who finds its number free must find the entry before it gone.
         delete(file)

@@ -16,6 +16,7 @@ from keepbest.errors import (
     did_you_mean,
     listing,
 )
+from keepbest.store.links import is_link, real
 from keepbest.store.location import Location
 from keepbest.store.names import check_name
 from keepbest.store.runs import StoredRun, read_run, run_folder
@@ -56,13 +57,21 @@ def survey(parent: Location, pattern: str = "*") -> Survey:
         except (InvalidFileError, NewerFormatError, AccessDeniedError) as error:
             return error
 
-    folders = [parent / name for name in parent.folders() if fnmatch.fnmatchcase(name, pattern)]
+    folders = _each_once([parent / name for name in parent.folders() if fnmatch.fnmatchcase(name, pattern)])
     found = dict(zip(folders, each(parent, read, folders), strict=True))
     return Survey(
         sorted((run for run in found.values() if isinstance(run, StoredRun)), key=lambda run: run.state.created),
         {folder: error for folder, error in found.items() if isinstance(error, KeepbestError)},
         [folder for folder, run in found.items() if run is None],
     )
+
+
+def _each_once(folders: list[Location]) -> list[Location]:
+    """A run that links give several names goes by its own, or else by the first."""
+    if not (links := list(filter(is_link, folders))):
+        return folders
+    names = {real(folder): folder for folder in (*reversed(links), *(one for one in folders if one not in links))}
+    return sorted(names.values(), key=str)
 
 
 def experiments(storage: Location) -> list[str]:

@@ -16,6 +16,14 @@ def is_mended(run: StoredRun, damaged: Damaged) -> bool:
     return StoredCheckpoint(run, damaged.checkpoint).is_whole(suspect=damaged.reason)
 
 
+def with_marks(state: RunState, marks: Collection[Damaged]) -> RunState:
+    """Unlist these checkpoints. Their files stay, in case someone can repair them."""
+    ids = {mark.checkpoint.id for mark in marks}
+    return state.but(
+        checkpoints=tuple(saved for saved in state.checkpoints if saved.id not in ids), damaged=(*state.damaged, *marks)
+    )
+
+
 def with_reinstated(state: RunState, whole: Collection[str]) -> RunState:
     """List these marked checkpoints again. One stays out while it is ahead of an attempt that went on without it."""
     listed = {saved.id for saved in state.checkpoints}

@@ -21,6 +21,7 @@ from keepbest.store.pruning import Pruner
 from keepbest.store.records import Mode, Outcome, RunState, Start
 from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import StoredRun, read_run, start_file
+from keepbest.store.sparing import Sparing
 from keepbest.store.writer import owned
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,10 @@ def check_reachable(folder: Location, token: str, rank: int) -> None:
 
 
 def wait_until_free(folder: Location) -> StoredRun | None:
-    """The run, once nobody writes to it. Refuses if its owner lives; outwaits one that died or is stopping."""
+    """The run, once nobody writes to it. Refuses if its owner lives; outwaits one that died or is stopping.
+
+    It comes with its strays listed, as a claim will record it.
+    """
     began, first_beat = time.monotonic(), None
     while True:
         if (run := read_run(folder)) is None:
@@ -86,7 +90,7 @@ def wait_until_free(folder: Location) -> StoredRun | None:
             first_beat = beat
         time.sleep(0.25)
     refuse_half_copied(folder, run.state if run else None)
-    return run
+    return run and StoredRun(folder, Sparing(folder).with_strays(run.state))
 
 
 class Claim:
@@ -126,6 +130,8 @@ class Claim:
                 return RunState(id=uuid.uuid4().hex, created=time.time(), status="running", **names, **facts)
             if previous is None or state.owner != previous.state.owner:
                 raise _busy(state)
+            if state.kept != previous.state.kept:
+                self._previous = state = Sparing(folder).with_strays(state)
             return state.but(status="running", message="", ended=None, **facts)
 
         # Every manifest holds the parameters too, and has the lowest limit.
@@ -163,7 +169,7 @@ class Claim:
             )
         finally:
             self._release()
-        pruner = Pruner(self.folder)
+        pruner = Pruner(self.folder, is_owner=True)
         pruner.sweep(self.state, through_attempt=self.state.attempt)
         pruner.give_back(self.state)
         return StoredRun(self.folder, self.state)
@@ -206,7 +212,7 @@ class Claim:
                 damaged=tuple(mark for mark in previous.damaged if mark.checkpoint.id in still),
                 **{
                     field: getattr(state, field)
-                    for field in ("pins", "borrowed", "tags", "note", "trial", "removed_step")
+                    for field in ("pins", "borrowed", "tags", "note", "trial", "removed_step", "removed")
                 },
             )
 
@@ -215,7 +221,7 @@ class Claim:
         except _CommittedError:
             return False
         if state.attempt != previous.attempt:
-            Pruner(self.folder).sweep(state, through_attempt=state.attempt)
+            Pruner(self.folder, is_owner=True).sweep(state, through_attempt=state.attempt)
         return True
 
     def _keep_beating(self) -> None:

@@ -12,10 +12,13 @@ from keepbest.errors import InvalidFileError, MissingFileError, NewerFormatError
 from keepbest.store.copies import is_half_copied
 from keepbest.store.documents import Document, checksum
 from keepbest.store.finding import Survey, each, survey
+from keepbest.store.links import broken_links, in_words, is_link
 from keepbest.store.location import Location
 from keepbest.store.manifest import File
 from keepbest.store.names import author_of
 from keepbest.store.records import RunState
+from keepbest.store.runs import StoredRun
+from keepbest.store.sparing import Sparing
 
 _LEAST_SHARE = 0.25  # Of a file, that a run must have a use for. Unrelated models have tensors of zeros in common.
 
@@ -87,10 +90,19 @@ class Pool:
         if not paths:
             return set()
         found = survey(self.folder / "runs")
-        return set() if self.runs_with_unknown_needs(found) else not_needed(paths, (run.state for run in found.runs))
+        return set() if self.why_needs_are_unknown(found) else self.unused_by(paths, found.runs)
 
-    def runs_with_unknown_needs(self, found: Survey) -> list[Location]:
-        return [*found.unreadable, *filter(is_half_copied, found.vacant)]
+    def unused_by(self, paths: Collection[str], runs: list[StoredRun]) -> set[str]:
+        """A stray's files are not among those that its run's journal names."""
+        unnamed = not_needed(paths, (run.state for run in runs))
+        needs = each(self.folder, lambda run: Sparing(run.folder).needed_by_strays(unnamed, run.state), runs)
+        return unnamed.difference(*needs)
+
+    def why_needs_are_unknown(self, found: Survey) -> str | None:
+        if is_link(shared := self.folder / "shared"):
+            return f"{in_words(shared)}, which other runs may use"
+        unknown = [*found.unreadable, *filter(is_half_copied, found.vacant), *broken_links(self.folder / "runs")]
+        return f"{unknown[0].name} cannot be read, and may need them" if unknown else None
 
     def offer_file(self, path: str) -> Location:
         return self.folder / f"{path}.json"

@@ -1,5 +1,6 @@
 """Which checkpoints are best, and which to keep: pure functions over records."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,14 @@ def best_of_run(state: RunState) -> Saved | None:
         return None
     candidates = scored(state.checkpoints, state.metric)
     return ranked(candidates, state.metric, state.mode, candidates[-1].data)[0] if candidates else None
+
+
+def as_good_as(saved: Saved, state: RunState) -> list[Saved] | None:
+    """The listed checkpoints that rank no lower than this one, best first. None if it has no rank."""
+    if not (state.metric and state.mode and scored([saved], state.metric)):
+        return None
+    order = ranked([*state.checkpoints, saved], state.metric, state.mode, saved.data)
+    return list(itertools.takewhile(lambda other: other is not saved, order))
 
 
 def to_keep(state: RunState, retention: Retention, now: float) -> set[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from keepbest.errors import (
 from keepbest.store import liveness
 from keepbest.store.curves import Curves, read_history
 from keepbest.store.documents import checksum
+from keepbest.store.links import is_link, real
 from keepbest.store.location import Location
 from keepbest.store.manifest import File, Index, Item, Manifest
 from keepbest.store.names import attempt_of, check_name, step_folder
@@ -49,6 +50,7 @@ class StoredRun:
 
     folder: Location
     state: RunState
+    is_draft: bool = False  # No entry has this state, so the journal cannot explain a file that is missing.
 
     @property
     def experiment(self) -> str:
@@ -84,7 +86,9 @@ class StoredRun:
 
     def start_at(self, path: str) -> Start:
         file = self.folder / path
-        return Start.parse(file.read(), file)
+        if (data := file.read_if_present()) is None:
+            raise MissingFileError(f"{file}, the record of a start, is missing. {repair_advice(self.folder)}")
+        return Start.parse(data, file)
 
     @property
     def last_saved(self) -> "StoredCheckpoint | None":
@@ -226,17 +230,21 @@ class StoredCheckpoint:
 
     def read_into(self, path: str, buffers: list[memoryview]) -> None:
         """Read a whole file into buffers that add up to its size, and check it."""
-        places = [self.run.folder, *([self.run.folder.parent.parent] if self.file(path).pooled else [])]
-        for place in places:
+        faults = []
+        for place in self.places_of(path):
             with contextlib.suppress(MissingFileError):
-                whole = (place / path).read_into(buffers)
-                break
-        else:
-            raise self._absent(path)
-        if not whole:
-            raise self._damaged(place / path, f"is not {self.file(path).size} bytes long")
-        if checksum(buffers) != self.file(path).checksum:
-            raise self._damaged(place / path, "has the wrong checksum")
+                if (fault := fault_in(place, self.file(path), buffers)) is None:
+                    return
+                faults.append(self._damaged(place, fault))
+        raise faults[0] if faults else self._absent(path)
+
+    def places_of(self, path: str) -> Iterator[Location]:
+        """A pooled file is in the run's folder, or the pool, or both. Any copy that is whole will do."""
+        yield self.run.folder / path
+        if self.file(path).pooled:
+            yield (pool := self.run.folder.parent.parent) / path
+            if is_link(self.run.folder) and (own := real(self.run.folder).parent.parent) != real(pool):
+                yield own / path
 
     def verify(self) -> list[str]:
         """Check every file. Returns one sentence for each that is damaged."""
@@ -296,10 +304,10 @@ class StoredCheckpoint:
         return DamagedCheckpointError(f"{self} is damaged: {file} {how}.")
 
     def _absent(self, path: str) -> KeepbestError:
-        now = read_run(self.run.folder)
+        now = self.run if self.run.is_draft else read_run(self.run.folder)
         if now and now.state.id != self.run.state.id:
             return KeepbestError(f"{self} was deleted with its run, and another run has taken the name.")
-        if now and all(saved.id != self.saved.id for saved in now.state.kept):
+        if now and not now.is_draft and all(saved.id != self.saved.id for saved in now.state.kept):
             return KeepbestError(
                 f"{self} was pruned by its run before it could be read, or was removed. "
                 "Resolve the reference again, or keep more checkpoints (checkpoint.keep_best, checkpoint.keep_last)."
@@ -313,6 +321,13 @@ class StoredCheckpoint:
                 'its experiment. If the run was copied, copy the file too, or use "keepbest copy"',
             )
         return self._damaged(self.run.folder / path, "is missing")
+
+
+def fault_in(place: Location, file: File, buffers: list[memoryview]) -> str | None:
+    """Reads it into the buffers. None if it is what a manifest says."""
+    if not place.read_into(buffers):
+        return f"is not {file.size} bytes long"
+    return None if checksum(buffers) == file.checksum else "has the wrong checksum"
 
 
 def read_run(folder: Location) -> StoredRun | None:

@@ -1,6 +1,7 @@
 """The journal entries of one attempt: begin, resume, commit."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,13 +10,15 @@ from keepbest.errors import KeepbestError, SupersededError
 from keepbest.store.documents import checksum, storable
 from keepbest.store.location import Location
 from keepbest.store.manifest import Manifest
-from keepbest.store.mending import with_reinstated
+from keepbest.store.mending import with_marks, with_reinstated
 from keepbest.store.names import attempt_of, attempt_tag, new_mark
 from keepbest.store.pruning import Pruner
 from keepbest.store.ranking import Retention, to_keep, with_pruned
 from keepbest.store.records import Attempt, Damaged, RunState, Saved
 from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import read_run, start_file
+
+log = logging.getLogger(__name__)
 
 
 def owned(state: RunState | None, folder: Location, token: str) -> RunState:
@@ -40,7 +43,7 @@ class AttemptWriter:
         self._token = token
         self._retention = retention
         self._journal = RunJournal(folder)
-        self._pruner = Pruner(folder)
+        self._pruner = Pruner(folder, is_owner=True)
 
         def begin(found: RunState | None) -> RunState:
             state = owned(found, folder, token)
@@ -58,14 +61,7 @@ class AttemptWriter:
             owned(run.state if run else None, self.folder, self._token)
 
     def mark_damaged(self, saved: Saved, reason: str) -> None:
-        """Unlist a checkpoint. Its files stay, in case someone can repair them."""
-        self._append(
-            "damage",
-            lambda state: state.but(
-                checkpoints=tuple(other for other in state.checkpoints if other.id != saved.id),
-                damaged=(*state.damaged, Damaged(checkpoint=saved, reason=storable(reason))),
-            ),
-        )
+        self._append("damage", lambda state: with_marks(state, [Damaged(checkpoint=saved, reason=storable(reason))]))
 
     def reinstate(self, whole: Iterable[Saved], resumed: Saved) -> None:
         """List marked checkpoints again. Attempts that fell back from `resumed` no longer supersede its curves."""
@@ -109,7 +105,9 @@ class AttemptWriter:
         self._before_commit()
         (self.folder / path).write([data])
         saved = manifest.as_saved(checksum([data]), path)
+        self._pruner.sparing.vouch_for(saved)
         retired: list[Saved] = []
+        marks: list[Damaged] = []
         pooled = [name for name, file in manifest.files.items() if file.pooled]
 
         def change(state: RunState) -> RunState:
@@ -117,15 +115,22 @@ class AttemptWriter:
             repeat = saved.step <= state.removed_step or any(other.step >= saved.step for other in state.kept)
             listed = (*state.checkpoints, saved.but(repeat=repeat))
             keep = to_keep(state.but(checkpoints=listed), self._retention, now)
-            retired[:] = [other for other in listed if other.id not in keep]
-            return state.but(
-                checkpoints=tuple(other for other in listed if other.id in keep),
+            retired[:] = self._pruner.may_retire(
+                [other for other in listed if other.id not in keep],
+                state.but(checkpoints=tuple(other for other in listed if other.id in keep)),
+            )
+            going = {other.id for other in retired}
+            state = state.but(checkpoints=tuple(other for other in listed if other.id not in going))
+            marks[:] = self._pruner.sparing.damage_in(state)
+            return with_marks(state, marks).but(
                 pruned=with_pruned(state.pruned, retired),
                 borrowed=tuple(sorted({*state.borrowed, *pooled})),
                 pins=tuple(pin for pin in state.pins if pin.until is None or pin.until > now),
             )
 
         self._append("commit", change)
+        for mark in marks:
+            log.warning("%s It is marked as damaged and its files are kept.", mark.reason)
         self._pruner.remember(saved, manifest.files)
         self._pruner.delete_retired(retired, self.state)
         return self.state.checkpoints[-1]

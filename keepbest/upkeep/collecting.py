@@ -12,16 +12,19 @@ from keepbest.store.backends.base import Listed
 from keepbest.store.copies import ahead_of_journal, is_half_copied
 from keepbest.store.erasing import last_entry_if_removed, remove_empty_folders
 from keepbest.store.finding import each, no_such_experiment, survey
+from keepbest.store.links import in_words, link_on_the_way, link_to_run
 from keepbest.store.location import Location
 from keepbest.store.mending import mended
 from keepbest.store.names import check_name, is_manifest, is_of_a_run, is_temporary
 from keepbest.store.pool import Pool, not_needed
 from keepbest.store.pruning import Pruner
+from keepbest.store.ranking import cost, scored
 from keepbest.store.resolution import without_deleted
-from keepbest.store.runs import StoredRun, read_run
+from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
 from keepbest.store.selection import rank_runs
+from keepbest.store.sparing import Sparing
 from keepbest.system.home import home
-from keepbest.upkeep.idle import DAY, ChangedError, change_idle, present_time, silence_of
+from keepbest.upkeep.idle import DAY, ChangedError, change_idle, is_live, present_time, silence_of
 from keepbest.upkeep.plan import Plan, Removal, freed
 from keepbest.upkeep.protection import Protection
 from keepbest.upkeep.removing import add_runs, half_removed
@@ -93,6 +96,9 @@ def _at_the_top(storage: Location) -> Iterator[Listed]:
 
 
 def _add_experiment(plan: Plan, folder: Location, policy: Policy, protection: Protection, now: float) -> None:
+    if link := link_on_the_way(folder.parent, f"{folder.name}/runs"):
+        plan.kept[folder.name] = f"{in_words(link)}, and nothing is removed through a link"
+        return
     files = defaultdict[str, list[Listed]](list)  # Listed before the journals are read, which may then say more.
     for file in (folder / "runs").files():
         name, _, path = file.path.partition("/")
@@ -100,15 +106,21 @@ def _add_experiment(plan: Plan, folder: Location, policy: Policy, protection: Pr
     pool = Pool(folder)
     shared, found = pool.paths(), survey(folder / "runs")
     plan.kept |= {f"{folder.name}/{run.name}": str(error).rstrip(".") for run, error in found.unreadable.items()}
-    old = policy.old(found.runs, now)
+    own = [run for run in found.runs if not link_to_run(run.folder)]  # A linked run takes no place of those kept.
+    old = policy.old(own, now)
     wanted = _most_wanted(found.runs, now) if old else {}
     plan.kept |= {str(run): wanted[run.folder] for run in old if run.folder in wanted}
+    manifests = {run.name: [file.path for file in files[run.name] if is_manifest(file.path)] for run in own}
+    ahead = [run for run in own if ahead_of_journal(manifests[run.name], run.state) and not is_live(run, now)]
+    plan.kept |= {str(run): f"it has checkpoints that its journal does not reach. {_advice(run)}" for run in ahead}
     going = {run.folder for run in add_runs(plan, [run for run in old if str(run) not in plan.kept], protection)}
 
-    staying = [run for run in found.runs if run.folder not in going]
+    staying = [run for run in own if run.folder not in going]
     tidied = each(folder, lambda run: _leftovers_of(run, files[run.name], shared, now), staying)
     plan.removals += filter(None, tidied)
-    for vacant in found.vacant:
+    for run in (run for run in staying if str(run) not in plan.kept):
+        plan.kept |= _strays_of(run, manifests[run.name], now)
+    for vacant in (vacant for vacant in found.vacant if not link_to_run(vacant)):
         if last_entry_if_removed(vacant):
             plan.removals.append(half_removed(vacant))
         elif is_half_copied(vacant):
@@ -143,9 +155,45 @@ def _most_wanted(runs: list[StoredRun], now: float) -> dict[Location, str]:
     if ranking:
         wanted[ranking.judge.folder] = "it decides the metric and the data by which the runs are ranked"
     named = {"latest": latest, "best": ranking.entries[0] if ranking else None}
-    return wanted | {
-        found.run.folder: f"it holds {found.run.experiment}@{name}" for name, found in named.items() if found
+    spare = {
+        found.run.folder: f"it holds the {name} checkpoint of {found.run.experiment} that is whole"
+        for name, found in _first_whole(runs, asleep).items()
+        if found
     }
+    return (
+        wanted
+        | spare
+        | {found.run.folder: f"it holds {found.run.experiment}@{name}" for name, found in named.items() if found}
+    )
+
+
+def _first_whole(runs: list[StoredRun], asleep: list[StoredRun]) -> dict[str, StoredCheckpoint | None]:
+    """In a copy, what a reference names may never have arrived, and what has arrived may be a stray."""
+
+    def as_found(run: StoredRun) -> StoredRun:
+        state = run.state if run in asleep else Sparing(run.folder).with_strays(run.state)
+        return StoredRun(run.folder, mended(StoredRun(run.folder, state, is_draft=True)).state, is_draft=True)
+
+    drafts = each(runs[0].folder, as_found, runs)
+    every = sorted((found for run in drafts for found in run.checkpoints), key=lambda found: found.saved.time)
+    orders = {"latest": every[::-1]}
+    if ranking := rank_runs(drafts):
+        metric, data = ranking.metric, ranking.entries[0].saved.data
+        rivals = (found for found in every if found.saved.data == data and scored([found.saved], metric))
+        orders["best"] = sorted(rivals, key=lambda found: cost(found.saved.metrics[metric], ranking.mode))
+    return {name: next(filter(StoredCheckpoint.is_whole, order), None) for name, order in orders.items()}
+
+
+def _strays_of(run: StoredRun, manifests: list[str], now: float) -> dict[str, str]:
+    """Why they stay, by their names."""
+    if set(manifests) <= {saved.manifest for saved in run.state.kept} or is_live(run, now):
+        return {}
+    why = f"it is whole, and no listed checkpoint can take its place. {_advice(run)}"
+    return {f"{run}@step={saved.step}": why for saved in Sparing(run.folder).strays(run.state)}
+
+
+def _advice(run: StoredRun) -> str:
+    return f'"keepbest repair {run}" lists what is whole'
 
 
 def _leftovers_of(run: StoredRun, files: list[Listed], shared: set[str], now: float) -> Removal | None:
@@ -188,6 +236,8 @@ def _is_loose(path: str, paths: set[str], run: StoredRun) -> bool:
 
 
 def _add_files(plan: Plan, what: str, folder: Location, files: list[Listed]) -> None:
+    files = [file for file in files if not link_on_the_way(folder, file.path.rpartition("/")[0])]
+
     def clear() -> None:
         if read_run(folder):
             raise ChangedError("a run has just taken the name")

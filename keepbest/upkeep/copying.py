@@ -4,15 +4,21 @@ import contextlib
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-from keepbest.errors import InputError, StoreError, is_full
+from keepbest.errors import DamagedCheckpointError, InputError, StoreError, is_full
+from keepbest.store.copies import refuse_half_copied
 from keepbest.store.erasing import erase
 from keepbest.store.location import Location
-from keepbest.store.names import author_of, is_of_a_run, is_temporary
+from keepbest.store.mending import is_mended, with_reinstated
+from keepbest.store.names import is_of_a_run, is_temporary
 from keepbest.store.ownership import check_writable
 from keepbest.store.pins import pinned
+from keepbest.store.records import RunState
 from keepbest.store.run_journal import RunJournal
-from keepbest.store.runs import StoredCheckpoint, StoredRun, run_folder
+from keepbest.store.runs import StoredCheckpoint, StoredRun, repair_advice, run_folder
+from keepbest.store.sparing import Sparing
 from keepbest.upkeep.idle import is_live, present_time
+
+_RECORDS = ("starts", "code", "curves", "evaluations")
 
 
 def copy_run(run: StoredRun, storage: Location) -> StoredRun:
@@ -20,35 +26,56 @@ def copy_run(run: StoredRun, storage: Location) -> StoredRun:
     target = run_folder(storage, run.experiment, run.name)
     if is_live(run, present_time(run.storage)):
         raise InputError(f"{run} is being trained. Copy it when it has ended, or stop it first.")
+    refuse_half_copied(run.folder, run.state)
     erase(target)
-    if RunJournal(target).numbers():
-        raise InputError(f"{storage} already has a run {run}. Remove that, or copy to another store.")
+    _refuse_taken(target)
     check_writable(target)
-    holders = {path: found for found in run.checkpoints for path in found.manifest.files}
-    passed_over = ("journal/", "heartbeats/")
-    own = [
-        p
-        for p in run.folder.walk()
-        if is_of_a_run(p) and not (author_of(p) or is_temporary(p) or p.startswith(passed_over))
-    ]
-    paths = [*holders, *own, *(saved.manifest for saved in run.state.checkpoints)]
+    state = _as_it_is_now(run).but(pins=(), borrowed=())
+    checkpoints = [StoredCheckpoint(StoredRun(run.folder, state, is_draft=True), saved) for saved in state.kept]
+    records = [f"{top}/{path}" for top in _RECORDS for path in (run.folder / top).walk()]
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(4) as pool:
         try:
-            stack.enter_context(pinned(*run.checkpoints))
+            stack.enter_context(pinned(*(found for found in checkpoints if found.saved in run.state.kept)))
         except StoreError as error:
             if not is_full(error):  # Copying a run away is how people make room.
                 raise
-        list(pool.map(functools.partial(_copy, run.folder, target, holders), paths))
-    state = run.state.but(pins=(), borrowed=(), damaged=())
+        try:
+            holders = {path: found for found in checkpoints for path in found.manifest.files}
+            copy = functools.partial(_copy, run.folder, target, holders)
+            list(
+                pool.map(copy, [*holders, *(path for path in records if is_of_a_run(path) and not is_temporary(path))])
+            )
+        except DamagedCheckpointError as error:
+            raise DamagedCheckpointError(f"{error} {repair_advice(run.folder)}") from None
+        _refuse_taken(target)  # Manifests that another copy's journal does not list would make that look unfinished.
+        list(pool.map(copy, (saved.manifest for saved in state.kept)))
     RunJournal(target).start_afresh("copy", state, 0)
     return StoredRun(target, state)
 
 
+def _as_it_is_now(run: StoredRun) -> RunState:
+    """With every checkpoint that is whole again, and without those that are still marked rightly."""
+    state = Sparing(run.folder).with_strays(run.state)
+    draft = StoredRun(run.folder, state, is_draft=True)
+    whole = tuple(mark for mark in state.damaged if is_mended(draft, mark))
+    return with_reinstated(state.but(damaged=whole), {mark.checkpoint.id for mark in whole})
+
+
+def _refuse_taken(target: Location) -> None:
+    if RunJournal(target).numbers():
+        raise InputError(
+            f"{target.parent.parent.parent} already has a run {target.parent.parent.name}/{target.name}. "
+            "Remove that, or copy to another store."
+        )
+
+
 def _copy(source: Location, target: Location, holders: dict[str, StoredCheckpoint], path: str) -> None:
+    """No file is ever absent or partial once it was there, since another copy may have finished with it."""
     if path in holders:
-        data = memoryview(bytearray(holders[path].file(path).size))
-        holders[path].read_into(path, [data])
+        holders[path].read_into(path, [buffer := memoryview(bytearray(holders[path].file(path).size))])
+        data = bytes(buffer)
     else:
-        data = memoryview((source / path).read_start(2**40))
-    (target / path).delete()  # An earlier copy may have been cut short in it.
-    (target / path).write([data])
+        data = (source / path).read_start(2**40)
+    if not (target / path).create(data) and (target / path).read_start(len(data) + 1) != data:
+        _refuse_taken(target)
+        (target / path).replace(data)  # It is what another tool, or a copy of another run, has left.

@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,17 +13,18 @@ from keepbest.errors import AccessDeniedError, InvalidFileError, StoreError
 from keepbest.store.backends.base import Listed
 from keepbest.store.erasing import erase, last_entry_if_removed
 from keepbest.store.finding import survey
+from keepbest.store.links import linked_folders, real
 from keepbest.store.location import Location
 from keepbest.store.names import is_of_a_run
-from keepbest.store.pool import Pool, not_needed
-from keepbest.store.records import RunState, Saved
+from keepbest.store.pool import Pool
+from keepbest.store.records import Pin, RunState, Saved
 from keepbest.store.runs import StoredRun
 from keepbest.upkeep.idle import ChangedError, change_idle
 from keepbest.upkeep.protection import why_held
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["run", "checkpoint", "leftovers", "shared", "uploads", "logs"]
+Kind = Literal["run", "checkpoint", "link", "leftovers", "shared", "uploads", "logs"]
 
 
 @dataclass
@@ -80,25 +81,26 @@ class Plan:
             "dry_run": dry_run,
         }
 
-    def add_run(self, run: StoredRun) -> None:
+    def add_run(self, run: StoredRun, void: Collection[Pin]) -> None:
+        """`void` are pins that hold nothing here."""
         files = run.folder.files()
+        self.kept |= {str(real(link)): f"the run only links to it, at {link}" for link in linked_folders(run.folder)}
         if others := [file.path for file in files if not is_of_a_run(file.path)]:
             more = f" and {len(others) - 1} more" if len(others) > 1 else ""
             self.kept[f"{run.folder / others[0]}{more}"] = "keepbest did not write it"
         size = freed(file for file in files if is_of_a_run(file.path))
-        self.removals.append(
-            Removal(str(run), "run", size, functools.partial(_mark_removed, run), run.folder, run.state.owner.token)
-        )
+        mark = functools.partial(_mark_removed, run, void)
+        self.removals.append(Removal(str(run), "run", size, mark, run.folder, run.state.owner.token))
 
     def add_shared(self, pool: Pool, paths: Iterable[str], going: Iterable[Location]) -> None:
         """Those of the pool's files that only the runs which are going need."""
         if not (there := pool.paths().intersection(paths)):
             return
         found, gone = survey(pool.folder / "runs"), set(going)
-        unused = not_needed(there, (run.state for run in found.runs if run.folder not in gone))
+        unused = pool.unused_by(there, [run for run in found.runs if run.folder not in gone])
         what = f"shared weights of {pool.folder.name}"
-        if unused and (unknown := pool.runs_with_unknown_needs(found)):
-            self.kept[what] = f"{unknown[0].name} cannot be read, and may need them"
+        if unused and (why := pool.why_needs_are_unknown(found)):
+            self.kept[what] = why
         elif unused:
             files = (
                 file
@@ -125,13 +127,19 @@ def without(checkpoints: Iterable[Saved], state: RunState) -> RunState:
     )
 
 
+def with_removed(checkpoints: Iterable[Saved], state: RunState) -> RunState:
+    """`without`, for good: they are not listed again, even if they are whole."""
+    going = list(checkpoints)
+    return without(going, state).but(removed=(*state.removed, *(saved.id for saved in going)))
+
+
 def change_unless_held(
-    run: StoredRun, event: str, going: Callable[[RunState], Iterable[Saved]], **changes: object
+    run: StoredRun, event: str, going: Callable[[RunState], Iterable[Saved]], void: Collection[Pin], **changes: object
 ) -> StoredRun:
     def change(state: RunState) -> RunState:
-        if why := why_held(state, list(going(state)), time.time()):
+        if why := why_held(state, list(going(state)), time.time(), void):
             raise ChangedError(why)
-        return without(going(state), state).but(**changes)
+        return with_removed(going(state), state).but(**changes)
 
     return change_idle(run, event, change)
 
@@ -151,8 +159,8 @@ def finish_removing(folders: Iterable[Location]) -> None:
             log.warning("%s Someone who may delete it can finish this with gc.", error)
 
 
-def _mark_removed(run: StoredRun) -> None:
-    change_unless_held(run, "remove", lambda state: state.kept, status="removed", ended=time.time())
+def _mark_removed(run: StoredRun, void: Collection[Pin]) -> None:
+    change_unless_held(run, "remove", lambda state: state.kept, void, status="removed", ended=time.time())
 
 
 def _release(pool: Pool, paths: set[str]) -> None:

@@ -7,20 +7,23 @@ from collections.abc import Collection
 from keepbest.errors import DamagedCheckpointError, InvalidFileError, MissingFileError, listing
 from keepbest.store.aliases import aliases_of
 from keepbest.store.finding import experiments, survey
+from keepbest.store.links import in_words, is_inside, is_link, link_to_run, links_in, real
 from keepbest.store.location import Location
-from keepbest.store.records import RunState, Saved
+from keepbest.store.names import step_folder
+from keepbest.store.records import Pin, RunState, Saved
 from keepbest.store.runs import StoredRun
 from keepbest.upkeep.idle import is_live
+from keepbest.upkeep.promotions import Promotions
 
 KEEP_TAG = "keep"
 
 
-def why_held(state: RunState, checkpoints: Collection[Saved], now: float) -> str | None:
+def why_held(state: RunState, checkpoints: Collection[Saved], now: float, void: Collection[Pin]) -> str | None:
     """What the run's own journal says. Asked again in the entry that removes, which orders it against a new pin."""
     if state.tags.get(KEEP_TAG, "false").lower() not in ("false", "no", "0"):
         return f'it has the tag {KEEP_TAG}={state.tags[KEEP_TAG]}, which "keepbest tag RUN {KEEP_TAG}=" takes off'
     steps = {saved.id: saved.step for saved in checkpoints}
-    for pin in state.pins:
+    for pin in (pin for pin in state.pins if pin not in void):
         if pin.checkpoint in steps and pin.until is None:
             return (
                 f"step {steps[pin.checkpoint]} is pinned by a promotion to {pin.holder.split(':')[1]}. "
@@ -31,25 +34,64 @@ def why_held(state: RunState, checkpoints: Collection[Saved], now: float) -> str
     return None
 
 
+def behind(link: Location, run: Location) -> str:
+    """Why a run that is reached through a link stays, with the way to remove it all the same."""
+    home = real(run / "journal").parent
+    if link == run:
+        way = f'"keepbest rm {run.parent.parent.name}/{run.name}" removes the link'
+    elif home.parent.name == "runs":
+        way = f'Use "keepbest rm {home.parent.parent.name}/{home.name} --storage {home.parent.parent.parent}"'
+    else:
+        way = f"Delete {real(run)} yourself"
+    return f"{in_words(link)}, and nothing is removed through a link. {way}"
+
+
 class Protection:
     def __init__(self, storage: Location, now: float) -> None:
-        self._storage, self._now = storage, now
+        self._storage, self._now, self.promotions = storage, now, Promotions(storage)
         self._named: dict[str, dict[tuple[str, str], str]] = {}
 
     def why(self, run: StoredRun, checkpoints: Collection[Saved], going: Collection[Location] = ()) -> str | None:
         """None if these may be removed. The runs in `going` are removed too, so their needs do not count."""
+        if link := link_to_run(run.folder):
+            return behind(link, run.folder)
         if is_live(run, self._now):
             return f"it is being trained by process {run.state.owner.pid} on {run.state.owner.host}"
-        named = self._named_by_aliases(run.experiment)
-        for saved in checkpoints:
-            if how := named.get((run.name, saved.id)):
-                return f"step {saved.step} {how}"
-        if held := why_held(run.state, checkpoints, self._now):
+        if named := self.why_named(run, checkpoints):
+            return named
+        void, steps = self.promotions.inherited(run), {saved.id: saved.step for saved in checkpoints}
+        for pin in (pin for pin in run.state.pins if pin.checkpoint in steps and pin not in void):
+            if alias := self.promotions.orphaned_alias(run, pin):
+                return (
+                    f"step {steps[pin.checkpoint]} was {alias} when the run had another name. "
+                    "Promote it again, or another checkpoint, with --force"
+                )
+        if held := why_held(run.state, checkpoints, self._now, void):
             return held
         for saved in checkpoints:
             if children := [child for child in self._waiting.get(saved.id, ()) if child.folder not in going]:
                 return f"{listing(children)} starts from step {saved.step}, and has saved nothing of its own yet"
         return None
+
+    def why_named(self, run: StoredRun, checkpoints: Collection[Saved]) -> str | None:
+        named = self._named_by_aliases(run.experiment)
+        hows = ((saved.step, named.get((run.name, saved.id))) for saved in checkpoints)
+        return next((f"step {step} {how}" for step, how in hows if how), None)
+
+    def why_linked(self, run: StoredRun, saved: Saved | None = None) -> str | None:
+        """Whether a link elsewhere in the store leads into the run; or to the folder of one checkpoint, or into it."""
+        home = real(run.folder)
+        part = home / step_folder(saved.step) if saved else home
+        for link, target in self._links.items():
+            if not is_inside(link, run.folder) and (is_inside(target, part) or (saved and target == part.parent)):
+                return f"{in_words(link)}. Remove that link first"
+        return None
+
+    @functools.cached_property
+    def _links(self) -> dict[Location, Location]:
+        names = experiments(self._storage) if self._storage.is_local else []
+        folders = (self._storage / name for name in names)
+        return {link: real(link) for folder in folders if not is_link(folder) for link in links_in(folder)}
 
     def _named_by_aliases(self, experiment: str) -> dict[tuple[str, str], str]:
         if experiment not in self._named:

@@ -4,13 +4,11 @@ import contextlib
 import itertools
 import time
 import uuid
-from collections.abc import Iterator
 
 from keepbest.errors import InputError, InvalidFileError
-from keepbest.store.copies import manifests_in
+from keepbest.store.copies import read_manifests
 from keepbest.store.curves import run_id_in, segments_of
 from keepbest.store.differences import differences
-from keepbest.store.documents import checksum
 from keepbest.store.journal import Entry
 from keepbest.store.liveness import this_process
 from keepbest.store.location import Location
@@ -21,13 +19,14 @@ from keepbest.store.records import Attempt, Change, RunState, Saved, Start
 
 def rebuilt(folder: Location, last: Entry[RunState] | None) -> RunState:
     """`last` is the newest entry that can be read. Whether the checkpoints are whole is not looked at."""
-    manifests = sorted(_manifests(folder), key=lambda found: (found[0].step, found[0].time))
-    state = last.state if last and last.state.status != "removed" else _from_nothing(folder, manifests)
-    known = {saved.id for saved in state.kept}
+    manifests = read_manifests(folder, None)
+    if last and last.state.status != "removed":
+        state = _with_later_starts(folder, last.state, manifests)
+    else:
+        state = _from_nothing(folder, manifests)
     listed = list(state.checkpoints)
-    for _, saved in manifests:
-        if saved.id not in known and (last is None or saved.time > last.time - 3600):  # Its clock may be another.
-            listed.append(saved.but(repeat=any(other.step == saved.step for other in listed)))
+    for _, saved in read_manifests(folder, state):
+        listed.append(saved.but(repeat=any(other.step == saved.step for other in listed)))
     authors = {attempt: None for attempt, _ in segments_of(folder)} | dict(
         filter(None, (author_of(f"checkpoints/{path}") for path in (folder / "checkpoints").walk()))
     )
@@ -43,19 +42,33 @@ def rebuilt(folder: Location, last: Entry[RunState] | None) -> RunState:
     )
 
 
-def _manifests(folder: Location) -> Iterator[tuple[Manifest, Saved]]:
-    for path in manifests_in(folder):
-        with contextlib.suppress(InvalidFileError):
-            manifest = Manifest.parse(data := (folder / path).read(Manifest.max_bytes), folder / path)
-            yield manifest, manifest.as_saved(checksum([data]), path)
+def newest_start(folder: Location) -> str | None:
+    starts = _starts(folder)
+    return max(starts, key=lambda path: starts[path].time, default=None)
 
 
-def _from_nothing(folder: Location, manifests: list[tuple[Manifest, Saved]]) -> RunState:
+def _with_later_starts(folder: Location, state: RunState, manifests: list[tuple[Manifest, Saved]]) -> RunState:
+    """The run may have been started again, with other settings, after the last entry that can be read."""
+    if not manifests or manifests[-1][0].attempt <= state.attempt or manifests[-1][0].start not in _starts(folder):
+        return state
+    now = _from_nothing(folder, manifests)
+    if now.start == state.start:
+        return state
+    changes = (*state.changes, *(change for change in now.changes if change.attempt > state.attempt))
+    watched = {"metric": now.metric, "mode": now.mode} if now.metric else {}
+    return state.but(start=now.start, params=now.params, changes=changes, **watched)
+
+
+def _starts(folder: Location) -> dict[str, Start]:
     starts = {}
     for path in filter(is_of_a_run, (f"starts/{name}" for name in (folder / "starts").names())):
         with contextlib.suppress(InvalidFileError):
             starts[path] = Start.parse((folder / path).read(), folder / path)
-    if not starts:
+    return starts
+
+
+def _from_nothing(folder: Location, manifests: list[tuple[Manifest, Saved]]) -> RunState:
+    if not (starts := _starts(folder)):
         raise InputError(
             f"{folder} has neither a journal nor a record of its start that can be read. Restore it from a copy, "
             "or delete the folder."
@@ -63,7 +76,10 @@ def _from_nothing(folder: Location, manifests: list[tuple[Manifest, Saved]]) -> 
     newest = manifests[-1][0] if manifests else None
     path = newest.start if newest and newest.start in starts else max(starts, key=lambda path: starts[path].time)
     start = starts[str(path)]
-    watched = start.config.get("checkpoint") or {"metric": start.metric, "mode": start.mode}
+    # A run's metric is fixed by its first save, so a later start has the same, and one of format 1 has it nowhere.
+    since = sorted((found for found in starts.values() if found.time >= start.time), key=lambda found: found.time)
+    named = next((found for found in (start, *since) if found.metric), None)
+    watched = {"metric": named.metric, "mode": named.mode} if named else start.config.get("checkpoint") or {}
     changes = [
         Change(
             step=then.step,

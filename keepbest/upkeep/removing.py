@@ -8,14 +8,16 @@ from keepbest.store import resolution
 from keepbest.store.copies import refuse_half_copied
 from keepbest.store.erasing import last_entry_if_removed
 from keepbest.store.finding import find_runs, is_pattern
+from keepbest.store.links import is_link, link_on_the_way, link_to_run, real
 from keepbest.store.location import Location
+from keepbest.store.names import step_folder
 from keepbest.store.pool import Pool
 from keepbest.store.pruning import Pruner
-from keepbest.store.records import RunState
+from keepbest.store.records import Pin, RunState
 from keepbest.store.references import Reference, parse_reference
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run, run_folder
 from keepbest.upkeep.idle import present_time
-from keepbest.upkeep.plan import Plan, Removal, change_unless_held, freed, without
+from keepbest.upkeep.plan import Plan, Removal, change_unless_held, freed, with_removed
 from keepbest.upkeep.protection import Protection
 
 
@@ -29,7 +31,10 @@ def plan_removal(ref: str, storage: Location) -> Plan:
             f"or a checkpoint, as in {ref}/RUN@step=120."
         )
     folder = storage / reference.experiment / "runs" / reference.runs
-    if not is_pattern(reference.runs) and read_run(folder) is None and last_entry_if_removed(folder):
+    if is_link(folder) and not link_on_the_way(storage, f"{reference.experiment}/runs"):
+        return _of_link(folder, storage)
+    is_own = not (is_pattern(reference.runs) or link_to_run(folder))
+    if is_own and read_run(folder) is None and last_entry_if_removed(folder):
         return Plan([half_removed(folder)])
     return _of_runs(find_runs(storage, reference.experiment, reference.runs), storage)
 
@@ -42,12 +47,21 @@ def add_runs(plan: Plan, runs: list[StoredRun], protection: Protection) -> list[
     """Returns those that may go. One that has saved nothing is judged first, since its parent waits for it."""
     going: dict[Location, StoredRun] = {}
     for run in sorted(runs, key=lambda run: bool(run.state.kept)):
-        if why := protection.why(run, run.state.kept, going):
+        if why := protection.why(run, run.state.kept, going) or protection.why_linked(run):
             plan.kept[str(run)] = why
         else:
             going[run.folder] = run
-            plan.add_run(run)
+            plan.add_run(run, protection.promotions.inherited(run))
     return list(going.values())
+
+
+def _of_link(link: Location, storage: Location) -> Plan:
+    """Only the link goes."""
+    name = f"{link.parent.parent.name}/{link.name}"
+    if (run := read_run(link)) and (why := Protection(storage, present_time(storage)).why_named(run, run.state.kept)):
+        raise InputError(f"{name} cannot be removed: {why}.")
+    removal = Removal(f"the link {name}", "link", 0, link.delete, version=real(link).uri)
+    return Plan([removal], {str(real(link)): "it was only linked to"} if run else {})
 
 
 def _of_runs(runs: list[StoredRun], storage: Location) -> Plan:
@@ -79,21 +93,23 @@ def _of_checkpoint(checkpoint: StoredCheckpoint) -> Plan:
     run, saved = checkpoint.run, checkpoint.saved
     if run.folder.parent.name != "runs":
         raise InputError(f"{run.folder} is not inside a store. Move it into one, or delete the folder yourself.")
-    if why := Protection(run.storage, present_time(run.storage)).why(run, [saved]):
+    protection = Protection(run.storage, present_time(run.storage))
+    if why := protection.why(run, [saved]) or protection.why_linked(run, saved):
         raise InputError(f"{checkpoint} cannot be removed: {why}.")
     refuse_half_copied(run.folder, run.state)
-    files, pruner, after = run.folder.files(), Pruner(run.folder), without([saved], run.state)
+    files, pruner, after = run.folder.files(), Pruner(run.folder), with_removed([saved], run.state)
     paths = _unlisted(checkpoint, [file.path for file in files], after)
     size = freed(file for file in files if file.path in paths)
-    plan = Plan(
-        [Removal(str(checkpoint), "checkpoint", size, functools.partial(_remove, checkpoint), run.folder, saved.id)]
-    )
+    remove = functools.partial(_remove, checkpoint, protection.promotions.inherited(run))
+    plan = Plan([Removal(str(checkpoint), "checkpoint", size, remove, run.folder, saved.id)])
+    if link := link_on_the_way(run.folder, step_folder(saved.step)):
+        plan.kept[str(real(run.folder / step_folder(saved.step)))] = f"the run only links to it, at {link}"
     plan.add_shared(Pool.of_run(run.folder), pruner.unneeded(set(after.borrowed), after), [run.folder])
     return plan
 
 
-def _remove(checkpoint: StoredCheckpoint) -> None:
-    state = change_unless_held(checkpoint.run, "remove checkpoint", lambda state: [checkpoint.saved]).state
+def _remove(checkpoint: StoredCheckpoint, void: list[Pin]) -> None:
+    state = change_unless_held(checkpoint.run, "remove checkpoint", lambda state: [checkpoint.saved], void).state
     pruner = Pruner(checkpoint.run.folder)
     pruner.delete(_unlisted(checkpoint, checkpoint.run.folder.walk(), state))
     pruner.give_back(state)

@@ -10,15 +10,19 @@ from keepbest.store.aliases import Alias, aliases_of
 from keepbest.store.copies import ahead_of_journal, is_half_copied, manifests_in
 from keepbest.store.documents import storable
 from keepbest.store.finding import look_for_runs, no_such_experiment, survey
+from keepbest.store.links import link_to_run
 from keepbest.store.location import Location
-from keepbest.store.mending import with_reinstated
+from keepbest.store.mending import with_marks, with_reinstated
 from keepbest.store.names import check_name
 from keepbest.store.records import Damaged, RunState
 from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
+from keepbest.store.sparing import Sparing
 from keepbest.upkeep.idle import change_idle, is_live, present_time
 from keepbest.upkeep.plan import without
-from keepbest.upkeep.rebuilding import rebuilt
+from keepbest.upkeep.promotions import Promotions
+from keepbest.upkeep.rebuilding import newest_start, rebuilt
+from keepbest.upkeep.restoring import restore_shared
 
 PROMOTION_SECONDS = 3600  # After which a pin that no alias has taken up is that of a promotion which died.
 
@@ -40,16 +44,17 @@ class Repair:
             raise no_such_experiment(self._storage, self._experiment)
         self._now = present_time(self._storage)
         aliases = [alias for alias in aliases_of(self._storage, self._experiment) if self._mend_alias(alias)]
+        promotions = Promotions(self._storage)
         for folder in sorted([*(run.folder for run in found.runs), *found.unreadable, *orphans], key=str):
             try:
-                self._mend_run(folder, aliases)
+                self._mend_run(folder, promotions)
             except (InputError, AccessDeniedError) as error:
                 self._problem(folder, str(error))
         for alias in aliases:
             self._pin_again(alias)
         return {"changes": self.changes, "problems": self.problems, "dry_run": self._dry_run}
 
-    def _mend_run(self, folder: Location, aliases: list[Alias]) -> None:
+    def _mend_run(self, folder: Location, promotions: Promotions) -> None:
         run = None
         with contextlib.suppress(InvalidFileError):
             run = read_run(folder)
@@ -58,12 +63,14 @@ class Repair:
         if run is None or ahead_of_journal(manifests_in(folder), run.state):
             self._rebuild(folder)
             return
+        self._changed(folder, list(restore_shared(run, dry_run=self._dry_run)))
         findings = _Findings(run)
-        named = {holder.pin for alias in aliases for holder in alias.state().holders}
-        stale = [pin for pin in run.state.pins if pin.until is None and pin.holder not in named]
-        known = len(aliases) == len(aliases_of(self._storage, self._experiment))
-        stale = [pin for pin in stale if known and pin.since <= self._now - PROMOTION_SECONDS]
-        said = [*findings.sentences(), *(f"Released the pin of a promotion that died ({pin.holder})." for pin in stale)]
+        died = [pin for pin in promotions.unclaimed(run) if pin.since <= self._now - PROMOTION_SECONDS]
+        reasons = [(pin, "of a promotion that died") for pin in died]
+        reasons += [(pin, "that it had from another run's folder") for pin in promotions.inherited(run)]
+        reasons = [] if link_to_run(folder) else reasons  # Another store's aliases may have made them.
+        stale = [pin for pin, _ in reasons]
+        said = [*findings.sentences(), *(f"Released the pin {which} ({pin.holder})." for pin, which in reasons)]
         if said and not self._dry_run:
             change_idle(
                 run,
@@ -84,12 +91,16 @@ class Repair:
         is_over = last is not None and liveness.has_ended_here(last.state.owner)
         if not is_over and any(file.modified > self._now - liveness.lease_seconds() for file in beats):
             raise InputError("Its journal cannot be read, but a process wrote to it a moment ago. Wait a minute.")
-        findings = _Findings(StoredRun(folder, rebuilt(folder, last)))
+        draft = StoredRun(folder, rebuilt(folder, last), is_draft=True)
+        self._changed(folder, list(restore_shared(draft, dry_run=self._dry_run)))
+        findings = _Findings(draft)
         state = findings.applied(findings.run.state)
         if not self._dry_run:
             journal.start_afresh("repair", state, max(numbers, default=-1) + 1)
         steps = listing(saved.step for saved in state.checkpoints)
         self._changed(folder, [f"Rebuilt its journal from its files. Its steps: {steps}."])
+        if state.metric is None and (folder / state.start).exists() and not draft.start.records_metric and last is None:
+            self._problem(folder, "Its files do not say its metric. Name that in open_run again, and it is taken.")
 
     def _mend_alias(self, alias: Alias) -> bool:
         """Returns whether it can be read now."""
@@ -137,7 +148,9 @@ class _Findings:
     """Of reading every file of every checkpoint of a run."""
 
     def __init__(self, run: StoredRun) -> None:
-        self.run = run
+        self.run, self._sparing = run, Sparing(run.folder)
+        self._strays = self._sparing.strays(run.state)
+        self._start = None if (run.folder / run.state.start).exists() else newest_start(run.folder)
         held = {
             pin.checkpoint for pin in run.state.pins if pin.until is None
         }  # Only marked, as a backup may bring it back.
@@ -158,11 +171,11 @@ class _Findings:
     def sentences(self) -> Iterator[str]:
         yield from (f"Unlisted step {saved.step}, whose files are gone." for saved in self._gone)
         yield from (f"Marked step {mark.checkpoint.step} as damaged. {mark.reason}" for mark in self._damaged)
-        yield from (f"Listed step {saved.step} again, which is whole." for saved in self._whole)
+        yield from (f"Listed step {saved.step} again, which is whole." for saved in (*self._whole, *self._strays))
+        if self._start:
+            yield f"Its newest start is not recorded, so it goes by {self._start}."
 
     def applied(self, state: RunState) -> RunState:
-        state = without(self._gone, state)
-        marks = [mark for mark in self._damaged if mark.checkpoint in state.checkpoints]
-        listed = tuple(saved for saved in state.checkpoints if all(mark.checkpoint != saved for mark in marks))
-        state = state.but(checkpoints=listed, damaged=(*state.damaged, *marks))
+        state = without(self._gone, self._sparing.with_strays(state)).but(start=self._start or state.start)
+        state = with_marks(state, [mark for mark in self._damaged if mark.checkpoint in state.checkpoints])
         return with_reinstated(state, {saved.id for saved in self._whole}) if self._whole else state

@@ -20,6 +20,7 @@ from keepbest.store.pool import Pool
 from keepbest.upkeep import collecting
 from keepbest.upkeep.collecting import Policy, plan_collection
 from keepbest.upkeep.removing import plan_removal
+from keepbest.upkeep.repairing import Repair
 from tests.support.faults import Killed, at_operation
 from tests.support.stores import adapted, own_run, promote
 from tests.upkeep.test_sharing import FROZEN
@@ -47,7 +48,9 @@ def check_listed(storage):
 
 def check_nothing_unlisted(storage):
     with mock.patch.object(collecting, "ABANDONED_SECONDS", -10):
-        plan_collection(storage, None, Policy()).carry_out()
+        done = plan_collection(storage, None, Policy()).carry_out()
+    for spared in done.kept:  # A whole checkpoint whose writer died before it could list it.
+        assert "Listed step" in str(Repair(storage, spared.partition("@")[0], dry_run=False).run()["changes"])
     runs, listed, pooled = check_listed(storage), set(), set()
     for run in runs:
         for checkpoint in run.checkpoints:
