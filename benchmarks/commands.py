@@ -113,10 +113,7 @@ def _servers(folder: Path, prefect: int, mlflow: int) -> Iterator[dict[str, str]
     process = start("up", "--prefect-port", prefect, "--mlflow-port", mlflow, cwd=folder)
     try:
         assert any("Ctrl-C" in line for line in process.stdout), finish(process).err
-        yield {
-            "PREFECT_API_URL": f"http://127.0.0.1:{prefect}/api",
-            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{mlflow}",
-        }
+        yield command("env", "--json").json
     finally:
         process.terminate()
         process.wait(90)

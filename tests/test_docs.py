@@ -54,6 +54,7 @@ NOT_RUN = {
     "from prefect.automations": "flows/test_service.py",
     "mlflow models serve": "flows/test_serving.py",
     "import mlflow": "flows/test_service.py",
+    'eval "$(keepbest env)"': "flows/test_service.py",
     "export ": None,
     "pip install": None,
     "docker build": None,
@@ -167,6 +168,8 @@ def check_command(program, words):
             assert name in deployments()
         case ("mlflow", _):
             assert shlex.join([program, *words]) in serving_lines("digits", "champion")
+        case ("eval", ["$(keepbest env)"]):
+            check_command("keepbest", ["env"])
         case ("export", _):
             source = "".join(file.read_text() for file in REPOSITORY.glob("keepbest/**/*.py"))
             assert all(word.partition("=")[0] in source for word in words), words

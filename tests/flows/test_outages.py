@@ -1,7 +1,9 @@
 """Training goes on while its views are down."""
 
+import contextlib
 import os
 
+import httpx
 import pytest
 
 from keepbest.services import servers
@@ -33,12 +35,15 @@ def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills
     server = servers.start_prefect(port)
     try:
         flow = start(
-            *arguments, PREFECT_API_URL=f"{server.url}/api", MLFLOW_TRACKING_URI=f"http://127.0.0.1:{ports.take()}"
+            *arguments,
+            PREFECT_API_URL=f"{server.url}/api",
+            PREFECT_API_AUTH_STRING=server.credentials,
+            MLFLOW_TRACKING_URI=f"http://127.0.0.1:{ports.take()}",
         )
         before = eventually(lambda: project.run() and project.run().state.step)
         server.child.kill()
         eventually(lambda: project.run().state.step > before)
-        server = servers.start_prefect(port)
+        server = servers.start_prefect(port, server.credentials)
         gate.touch()
         outcome = finish(flow)
     finally:
@@ -53,12 +58,17 @@ def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills
 
     arguments = ["mlflow", "server", "--workers", "1", "--port", str(port := ports.take())]
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    mlflow = servers.Server("Team", port, "/health", arguments, environment, tmp_path)
+    mlflow, url = servers.start_module(arguments, environment, cwd=tmp_path), f"http://127.0.0.1:{port}"
+
+    def answers():
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health").is_success
+
     try:
-        mlflow.wait_until_ready()
-        assert command("sync", "--storage", project.storage, "--json", MLFLOW_TRACKING_URI=mlflow.url).json["changes"]
-        (run,) = mlflow_runs(client := MlflowClient(mlflow.url))
+        eventually(answers)
+        assert command("sync", "--storage", project.storage, "--json", MLFLOW_TRACKING_URI=url).json["changes"]
+        (run,) = mlflow_runs(client := MlflowClient(url))
         assert (run.info.status, len(client.get_metric_history(run.info.run_id, "train_loss"))) == ("FINISHED", 200)
     finally:
-        mlflow.child.kill()
+        mlflow.kill()
     assert run.info.artifact_uri.startswith("mlflow-artifacts:") and list(tmp_path.glob("mlartifacts/**/MLmodel"))

@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import http.server
 import json
+import os
+import pty
 import re
 import shutil
 import signal
 import socket
+import subprocess
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +23,10 @@ import keepbest
 from keepbest.calls import run_here
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
-from keepbest.system.processes import free_port
-from tests.support.commands import blocks, cli, command, eventually, finish, start
+from tests.support.commands import BIN, blocks, cli, command, eventually, finish, start
+from tests.support.ports import Ports
 from tests.support.projects import Project
-from tests.support.views import family, living, mlflow_runs
+from tests.support.views import family, living, mlflow_runs, named
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +39,11 @@ class Service:
     mlflow: str
     process: object
     banner: str
+    variables: dict
+
+    @property
+    def login(self):
+        return tuple(self.variables["PREFECT_API_AUTH_STRING"].split(":"))
 
     def api(self, path, /, **body):
         return self.send("POST", path, body).json()
@@ -44,7 +52,7 @@ class Service:
         """503 is how a Prefect server on SQLite asks its clients to try again."""
 
         def answered():
-            reply = httpx.request(method, f"{self.prefect}/api/{path}", json=body, timeout=60)
+            reply = httpx.request(method, f"{self.prefect}/api/{path}", json=body, auth=self.login, timeout=60)
             return reply.status_code != 503 and reply.raise_for_status()
 
         return eventually(answered)
@@ -71,6 +79,7 @@ class Service:
         from prefect.events import Event
         from prefect.events.clients import PrefectEventSubscriber
         from prefect.events.filters import EventFilter, EventNameFilter
+        from prefect.settings import PREFECT_API_AUTH_STRING, temporary_settings
 
         async def listen():
             wanted = EventFilter(event=EventNameFilter(name=[name, "test.now"]))
@@ -82,39 +91,39 @@ class Service:
                     await asyncio.wait([first], timeout=1)
                 return first.result().event
 
-        return asyncio.run(listen()) == name
+        with temporary_settings({PREFECT_API_AUTH_STRING: ":".join(self.login)}):
+            return asyncio.run(listen()) == name
 
     def run_prefect(self, *arguments):
-        return start(
-            *arguments,
-            program="prefect",
-            cwd=self.folder,
-            PREFECT_API_URL=f"{self.prefect}/api",
-            PREFECT_HOME=self.home / "cli",
-        )
+        return start(*arguments, program="prefect", cwd=self.folder, PREFECT_HOME=self.home / "cli", **self.variables)
 
     def client(self):
         from mlflow import MlflowClient
 
-        return MlflowClient(self.mlflow)
+        return MlflowClient(self.mlflow.replace("://", f"://{':'.join(self.login)}@"))
 
 
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    root = tmp_path_factory.mktemp("service")
+@contextlib.contextmanager
+def started(root, ports):
     folder, home = root / "my project", root / "home"
     assert cli("init", folder).status == 0
-    ports = free_port(), free_port()
     process = start("up", "--prefect-port", ports[0], "--mlflow-port", ports[1], cwd=folder, KEEPBEST_HOME=home)
     try:
         banner = ""
         while "Ctrl-C" not in banner:
             banner += (line := process.stdout.readline())
             assert line, finish(process).err
-        yield Service(folder, home, *(f"http://127.0.0.1:{port}" for port in ports), process, banner)
+        variables = command("env", "--json", KEEPBEST_HOME=home).json
+        yield Service(folder, home, *(f"http://127.0.0.1:{port}" for port in ports), process, banner, variables)
     finally:
         process.terminate()
         process.wait(90)
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with Ports() as ports, started(tmp_path_factory.mktemp("service"), [ports.take(), ports.take()]) as service:
+        yield service
 
 
 @pytest.fixture
@@ -137,7 +146,7 @@ def notified(running):
     with http.server.HTTPServer(("127.0.0.1", 0), Hook) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         script = f"webhook_url = 'http://127.0.0.1:{server.server_port}'\n" + blocks("docs/operating.md", "python")[0]
-        settings = {"PREFECT_API_URL": f"{running.prefect}/api", "PREFECT_HOME": running.home / "cli"}
+        settings = running.variables | {"PREFECT_HOME": running.home / "cli"}
         assert (outcome := command("-c", script, program="python", **settings)).status == 0, outcome.err
         yield messages
         server.shutdown()
@@ -162,7 +171,8 @@ def chain(running, notified):
 
 
 def test_up_prints_its_links_and_registers_deployments_with_usable_forms(service):
-    assert service.mlflow in service.banner and f"export PREFECT_API_URL={service.prefect}/api" in service.banner
+    assert service.mlflow in service.banner and service.prefect in service.banner
+    assert 'eval "$(keepbest env)"' in service.banner and "ticket" not in service.banner  # It may go to a file.
     flows = {flow["id"]: flow["name"] for flow in service.api("flows/filter")}
     deployments = {f"{flows[found['flow_id']]}/{found['name']}": found for found in service.api("deployments/filter")}
     assert deployments["gc/weekly"]["schedules"][0]["active"] is False
@@ -179,6 +189,41 @@ def test_up_prints_its_links_and_registers_deployments_with_usable_forms(service
         fields = deployments[name]["parameter_openapi_schema"]["properties"]
         assert wanted <= set(fields) and all(field["description"] for field in fields.values())
     assert deployments["train/nightly"]["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
+
+
+def test_both_servers_want_the_password_and_refuse_other_origins(service):
+    from websockets.exceptions import ConnectionClosedError, InvalidStatus
+    from websockets.sync.client import connect
+
+    for method, url, body in (
+        ("GET", f"{service.prefect}/v2/dashboard", None),
+        ("POST", f"{service.prefect}/api/deployments/count", {}),
+        ("GET", f"{service.mlflow}/", None),
+        ("POST", f"{service.mlflow}/api/2.0/mlflow/experiments/search", {"max_results": 1}),
+    ):
+        asked = [{}, {"auth": service.login, "headers": {"Origin": "http://127.0.0.1:1"}}, {"auth": service.login}]
+        statuses = [httpx.request(method, url, json=body, timeout=60, **one).status_code for one in asked]
+        assert statuses == [401, 403, 200], url
+    assert httpx.get(f"{service.mlflow}/get-artifact?path=report.html&run_id=0", timeout=60).status_code == 401
+
+    events = f"{service.prefect.replace('http', 'ws')}/api/events/in"
+    with pytest.raises(InvalidStatus, match="403"):
+        connect(events, open_timeout=60)
+    with connect(events, subprotocols=["prefect"], open_timeout=60) as stream, pytest.raises(ConnectionClosedError):
+        stream.send(json.dumps({"type": "auth", "token": "keepbest-up:wrong"}))
+        stream.recv(60)
+
+
+def test_a_shell_that_has_run_env_serves_mlflow_and_keepbest_and_the_password_is_kept_nowhere(service, chain):
+    script = 'eval "$(keepbest env)"; mlflow experiments search; keepbest sync'
+    environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(["sh", "-ec", script], cwd=service.folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("digits") >= 2, done.stderr
+
+    password = service.login[1]
+    files = [file for file in service.home.parent.rglob("*") if file.is_file()]
+    assert [file for file in files if password.encode() in file.read_bytes()] == [service.home / "up/password"]
+    assert not named(family(service.process.pid), password) and password not in service.banner + done.stdout
 
 
 def test_a_second_up_and_a_busy_port_get_clear_messages(service, tmp_path):
@@ -237,7 +282,7 @@ digits = model.predict(x / 16)["digit"]
 assert (digits == y).mean() > 0.95 and (model.predict(frame)["digit"] == digits).all()
 print(digits.tolist())
 """
-    expected = command("-c", script, program="python", cwd=tmp_path, MLFLOW_TRACKING_URI=service.mlflow).json
+    expected = command("-c", script, program="python", cwd=tmp_path, **service.variables).json
     arguments = ["digits@champion", "workers=2", "--input", "input.parquet", "--out", "out", "--json"]
     assert command("predict", *arguments, cwd=tmp_path).json["rows"] == 1797
 
@@ -265,6 +310,10 @@ def test_a_browser_walks_from_a_score_to_its_checkpoint_training_run_and_flow_ru
             expect(link).to_be_visible()
             page.goto(page.evaluate("link => link.href", link.element_handle()))
 
+        page.goto(cli("env", "--link").out.strip())
+        expect(page.get_by_text("Active Work Pools")).to_be_visible()
+        assert page.url.startswith(service.prefect)
+
         page.goto(f"{page_of}?workflowType=machine_learning")
         expect(page.get_by_text("test_accuracy", exact=True).first).to_be_visible()
         follow(f"Checkpoint digits/first@step={best.step}")
@@ -277,6 +326,29 @@ def test_a_browser_walks_from_a_score_to_its_checkpoint_training_run_and_flow_ru
 
         page.goto(f"{page_of}/artifacts/report.html?workflowType=machine_learning")
         expect(page.frame_locator("iframe").get_by_role("heading", name="Confusion matrix")).to_be_visible()
+
+        # The same browser now opens a page on another port of this machine.
+        heard = []
+
+        class Neighbour(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                heard.append(self.headers["Authorization"] or self.headers["Cookie"] or "")
+                self.send_response_only(200)
+                self.send_header("Content-Type", "text/html")
+                self.end_headers()
+                self.wfile.write(f'<a href="{service.prefect}/v2/dashboard">Prefect</a>'.encode())
+
+        with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as neighbour:
+            threading.Thread(target=neighbour.serve_forever, daemon=True).start()
+            page.goto(f"http://127.0.0.1:{neighbour.server_port}")
+            neighbour.shutdown()
+        assert heard and not any("Basic" in text or service.login[1] in text for text in heard)
+        post = "url => fetch(url, {method: 'POST', mode: 'no-cors', credentials: 'include'}).catch(() => null)"
+        with page.expect_response(url := f"{service.prefect}/api/deployments/count") as answer:
+            page.evaluate(post, url)
+        assert answer.value.status == 403
+        page.get_by_role("link", name="Prefect").click()
+        expect(page.get_by_text("Active Work Pools")).to_be_visible()
 
 
 def test_a_schedule_fires_piled_up_runs_give_one_and_a_cancel_saves_for_the_retry(service, tmp_path):
@@ -354,7 +426,7 @@ def test_a_flow_that_is_killed_becomes_crashed_and_frees_its_slot(service, notif
     deployment = service.api("deployments/", name="one", flow_id=service.api("flows/", name="hold")["id"], **limited)
     run = service.api(f"deployments/{deployment['id']}/create_flow_run")
     service.api(f"flow_runs/{run['id']}/set_state", state={"type": "PENDING"})
-    settings = {"PREFECT_API_URL": f"{service.prefect}/api", "PREFECT__FLOW_RUN_ID": run["id"]}
+    settings = service.variables | {"PREFECT__FLOW_RUN_ID": run["id"]}
     process = start("-m", "prefect.engine", program="python", cwd=tmp_path, **settings)
 
     def slots():
@@ -370,14 +442,14 @@ def test_a_flow_that_is_killed_becomes_crashed_and_frees_its_slot(service, notif
     eventually(lambda: any(text.startswith("toy/held was lost") for text in notified), 60)
 
 
-def test_doctor_passes_what_works_and_says_how_to_fix_the_rest(service):
-    good = command("doctor", "config.yaml", "--json", cwd=service.folder).json
+def test_doctor_passes_what_works_and_says_how_to_fix_the_rest(service, ports):
+    good = command("doctor", "config.yaml", "--json", cwd=service.folder, **service.variables).json
     assert [(found["check"], found["ok"]) for found in good] == [
         (name, True) for name in ("storage", "ray", "mlflow", "prefect")
     ]
     assert "2 workers" in good[1]["detail"]
 
-    dead = f"127.0.0.1:{free_port()}"
+    dead = f"127.0.0.1:{ports.take()}"
     wrong = {
         "MLFLOW_TRACKING_URI": f"http://me:hush@{dead}",
         "PREFECT_API_URL": f"http://{dead}/api",
@@ -388,8 +460,28 @@ def test_doctor_passes_what_works_and_says_how_to_fix_the_rest(service):
     assert all(name in bad.out for name in wrong)
 
 
-def test_ctrl_c_stops_everything(service):
-    processes = family(service.process.pid)
-    service.process.send_signal(signal.SIGINT)
-    assert service.process.wait(90) == 0
-    eventually(lambda: not living(processes), 10)
+@pytest.mark.usefixtures("prefect_database", "mlflow_database")
+def test_ctrl_c_stops_everything_and_the_next_up_has_a_new_password(tmp_path, ports):
+    numbers = ports.take(), ports.take()
+    with started(tmp_path, numbers) as first:
+        processes = family(first.process.pid)
+        first.process.send_signal(signal.SIGINT)
+        assert first.process.wait(90) == 0
+        eventually(lambda: not living(processes), 10)
+    assert cli("env").status == 2
+
+    # This one is on a terminal, whose shell still has the first one's variables.
+    screen, terminal = pty.openpty()
+    arguments = [BIN / "keepbest", "up", f"--prefect-port={numbers[0]}", f"--mlflow-port={numbers[1]}"]
+    with (
+        open(screen) as lines,
+        subprocess.Popen(arguments, cwd=tmp_path, env=os.environ | first.variables, stdout=terminal) as second,
+    ):
+        try:
+            os.close(terminal)
+            link = next(line.strip() for line in lines if "ticket=" in line)
+            assert [httpx.get(link, timeout=60).status_code for _ in range(2)] == [303, 401]
+            assert httpx.get(first.mlflow, auth=first.login, timeout=60).status_code == 401
+            assert cli("env", "--json").json["MLFLOW_TRACKING_URI"] == first.mlflow
+        finally:
+            second.terminate()
