@@ -1,7 +1,7 @@
 """Training batches as one worker sees them, whatever they come from."""
 
 import abc
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from keepbest.data.batches import Layout
@@ -16,6 +16,7 @@ class Feed(abc.ABC):
     """Its attributes describe the last batch that it gave. All workers call its methods together."""
 
     dataset: Any = None  # The recipe's own object, unless the feed looks after its state.
+    examples: Sequence[int] = ()  # This worker's, where they have indices.
     epoch = 0
     ends_epoch = True
     weight = 1.0  # This worker's examples, over the workers' mean.

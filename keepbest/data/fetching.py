@@ -2,6 +2,8 @@
 
 import contextlib
 import multiprocessing
+import traceback
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -10,9 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from keepbest.checkpoint.stateful import GENERATORS
 from keepbest.data import draws
+from keepbest.data.blame import blame, examples_of
 from keepbest.data.hashing import example_hash
 from keepbest.data.ordering import is_default
-from keepbest.errors import InputError
+from keepbest.errors import InputError, RecipeError
 from keepbest.recipes import opened, randomness
 from keepbest.recipes.datasets import note_dataset, note_stream
 from keepbest.recipes.inspection import items_so_far, search_in
@@ -98,6 +101,7 @@ class Fetcher:
         self,
         dataset: Any,
         collate: Callable[[list[Any]], Any],
+        split: str = "",
         *,
         hashed: bool | Literal["if possible"] = False,
         generators: OwnGenerators | None = None,
@@ -107,7 +111,7 @@ class Fetcher:
         """`running` are generators that run on, and are put back only for a batch that is fetched again."""
         self._dataset, self._collate, self._hashed, self._ways = dataset, collate, hashed, ways
         self._own, self._running = generators or OwnGenerators(), running or OwnGenerators()
-        self._watch, self.seeded = draws.Watch(), ways.seeded
+        self._watch, self.seeded, self.split = draws.Watch(), ways.seeded, split
         # Data in memory is where steps are short enough for the cost of fetching to show.
         self._in_memory = type(dataset) is TensorDataset and is_default(collate)
 
@@ -145,15 +149,38 @@ class Fetcher:
 
     def _assemble(self, request: Request) -> Fetched:
         with opened.reading("examples"):
-            if self.seeded:
-                examples = []
-                for index in request.indices:
+            examples = self._in_one_go(request) if self._ways.in_one_go and not self.seeded else self._singly(request)
+        try:
+            return self._batch_of(request, examples)
+        except Exception as error:
+            blame(error, f"while collating {examples_of(self.split, request.indices)}")
+            raise
+
+    def _singly(self, request: Request) -> list[Any]:
+        examples, dataset, is_seeded = [], self._dataset, bool(self.seeded)
+        try:
+            for index in request.indices:
+                if is_seeded:
                     self._seed(request.salt, index)
-                    examples.append(self._dataset[index])
-            elif self._ways.in_one_go:
-                examples = self._dataset.__getitems__(list(request.indices))
-            else:
-                examples = [self._dataset[index] for index in request.indices]
+                examples.append(dataset[index])
+        except Exception as error:
+            blame(error, f"by {examples_of(self.split, [index])}")
+            raise
+        return examples
+
+    def _in_one_go(self, request: Request) -> list[Any]:
+        try:
+            examples: list[Any] = self._dataset.__getitems__(list(request.indices))
+            if len(examples) == len(request.indices):
+                return examples
+            failure: Exception = ValueError(f"__getitems__ gave {len(examples)} of {len(request.indices)} examples.")
+        except Exception as error:
+            failure = error
+        self._singly(request)  # It names the example, if one alone is at fault.
+        blame(failure, f"while fetching {examples_of(self.split, request.indices)}")
+        raise failure
+
+    def _batch_of(self, request: Request, examples: list[Any]) -> Fetched:
         hashes = self._hashes(examples) if self._hashed else None
         if self.seeded:
             self._seed(request.salt, "collate", request.indices[0])
@@ -170,11 +197,20 @@ class Fetcher:
 
 
 def fetch_all(fetcher: Fetcher, requests: Iterable[Request], processes: int, device: torch.device) -> Iterator[Fetched]:
+    """A batch for every request, or an error."""
     if not processes:
-        return (fetcher[request] for request in requests)
+        yield from (fetcher[request] for request in requests)
+        return
+    due = deque[Request]()
+
+    def noted() -> Iterator[Request]:
+        for request in requests:
+            due.append(request)
+            yield request
+
     loader: DataLoader[Any] = DataLoader(
         fetcher,  # type: ignore[arg-type]
-        sampler=requests,
+        sampler=noted(),
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=processes,
@@ -184,7 +220,16 @@ def fetch_all(fetcher: Fetcher, requests: Iterable[Request], processes: int, dev
         generator=torch.Generator(),  # Without its own, starting a loader draws from the global one.
         multiprocessing_context=multiprocessing.get_context("fork"),  # The recipe holds what cannot be pickled.
     )
-    return iter(loader)
+    try:
+        for fetched in loader:
+            due.popleft()
+            yield fetched
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # They hold the loader, whose processes would last as long.
+        raise
+    if due:  # A loader takes any StopIteration for its end, such as one from unpickling or pinning a batch.
+        missing = examples_of(fetcher.split, due[0].indices)
+        raise RecipeError(f"A StopIteration ended the loader processes before they had delivered {missing}.")
 
 
 def _unchanged(fetched: Any) -> Any:

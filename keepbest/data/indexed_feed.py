@@ -76,6 +76,7 @@ class IndexedFeed(CountedFeed):
             planned, steps, is_stale = deque[Planned](), 0, False
             for found in fetch_all(fetcher, self._requests(epoch, start, planned), self._loaders, self._context.device):
                 self._move_to(*planned.popleft())
+                self.examples = found.indices
                 yield found.batch
                 steps += 1
                 closely, self.validated = self.validated or self.ends_epoch, False
@@ -110,9 +111,11 @@ class IndexedFeed(CountedFeed):
                     listing(shared, 3),
                 )
         if self._ways is None:
-            return Fetcher(self.dataset, self._recipe.collate, generators=generators)
+            return Fetcher(self.dataset, self._recipe.collate, "train", generators=generators)
         running = generators_of(self._recipe, self.dataset, "train")
-        return Fetcher(self.dataset, self._recipe.collate, generators=generators, ways=self._ways, running=running)
+        return Fetcher(
+            self.dataset, self._recipe.collate, "train", generators=generators, ways=self._ways, running=running
+        )
 
     def go_on_from(self, step: int, epoch: int, place: Mapping[str, Any]) -> None:
         if self.is_uneven:
@@ -138,12 +141,12 @@ class IndexedFeed(CountedFeed):
             self._present = (self.epoch, Order(np.concatenate([np.zeros(self._taken, int), rest.astype(int)]), ends))
 
     def layout(self) -> Layout:
-        fetcher = Fetcher(self.dataset, list, generators=generators_of(self._recipe, self.dataset, "train"))
+        fetcher = Fetcher(self.dataset, list, "train", generators=generators_of(self._recipe, self.dataset, "train"))
         return layout_of(self._recipe.collate, fetcher[Request([0], "")].batch[0])
 
     def glance(self) -> list[int] | None:
         generators = generators_of(self._recipe, self.dataset, "train")
-        fetcher = Fetcher(self.dataset, lambda examples: None, hashed="if possible", generators=generators)
+        fetcher = Fetcher(self.dataset, lambda examples: None, "train", hashed="if possible", generators=generators)
         return fetcher[Request(range(0, len(self.dataset), len(self.dataset) // 16 + 1), "")].hashes
 
     def sample(self, like: DataSample | None, place: Mapping[str, Any]) -> DataSample:
@@ -160,7 +163,7 @@ class IndexedFeed(CountedFeed):
 
     def _sample(self, like: DataSample | None, generators: OwnGenerators) -> DataSample:
         length = len(self.dataset)
-        fetcher = Fetcher(self.dataset, lambda examples: None, hashed=True, generators=generators)
+        fetcher = Fetcher(self.dataset, lambda examples: None, "train", hashed=True, generators=generators)
         order = shuffled(length, 0, 0)[: like.sampled if like and like.sampled else None]
         hashes: list[int] = []
         deadline = time.monotonic() + _SAMPLE_SECONDS

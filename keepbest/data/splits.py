@@ -13,6 +13,7 @@ import numpy as np
 from torch import nn
 
 from keepbest.data.batches import to_device
+from keepbest.data.blame import blame, examples_of
 from keepbest.data.fetching import Fetched, Fetcher, Request, fetch_all, generators_of, is_stream, open_dataset
 from keepbest.data.hashing import example_hash, fingerprint_of
 from keepbest.data.ordering import collate_in_order, is_default
@@ -108,7 +109,11 @@ class Split:
                 randomness.seed_all(randomness.derive_seed("score", block.ids[0]), device)
                 before = None if done or "random" in self._warned else randomness.get_states(device)
                 with contextlib.nullcontext() if counts else uncounted():
-                    result = step(to_device(block.batch, device))
+                    try:
+                        result = step(to_device(block.batch, device))
+                    except Exception as error:
+                        blame(error, f"in the step on {examples_of(self.name, block.ids)}")
+                        raise
                 if before is not None and randomness.moved_since(before, device):
                     self._warn_of_randomness(getattr(step, "__name__", "the step"))
                 if counts:
@@ -116,8 +121,19 @@ class Split:
                     done += len(block.ids)
                 if progress:
                     progress(done)
-        if self._iterable is not None and not (first or self._limit):
+        if not (first or self._limit):
+            self._check_pass(done)
+
+    def _check_pass(self, done: int) -> None:
+        """After a whole one. A collective. The examples of a map-style data set were counted as they were fetched."""
+        if self._iterable is not None:
             self._iterable.check_pass()
+        due = (
+            self._stream.total if self._stream else len(self._ids) if self._iterable and self._ids is not None else None
+        )
+        if due is not None and (delivered := sum(self.context.peers.gather(done))) != due:
+            counted = "rows when they were counted" if self._stream else "example_ids"
+            raise InputError(f'"{self.name}" gave {delivered} examples, but has {due} {counted}. Make the two agree.')
 
     @property
     def has_rows(self) -> bool:
@@ -154,14 +170,14 @@ class Split:
             else:
                 names = range(self.total or 0) if self._ids is None else list(map(_plain, self._ids))
                 mine = {name: names.index(name) for name in ids if self.context.peers.rank == 0}
-                fetcher = Fetcher(self.dataset, list, hashed=False, generators=self._generators)
+                fetcher = Fetcher(self.dataset, list, self.name, hashed=False, generators=self._generators)
                 return {name: fetcher[Request([index], "")].batch[0] for name, index in mine.items()}
             return {
                 name: one for block in blocks for name, one in zip(block.ids, block.batch, strict=True) if name in ids
             }
 
     def _check_repeatable(self, total: int) -> None:
-        fetcher = Fetcher(self.dataset, _nothing, hashed=True, generators=self._generators)
+        fetcher = Fetcher(self.dataset, _nothing, self.name, hashed=True, generators=self._generators)
         request = Request(range(0, total, total // _TRIED_TWICE + 1), "")
         self._repeatable = all(self.context.peers.gather(fetcher[request].hashes == fetcher[request].hashes))
         if not self._repeatable:
@@ -197,7 +213,9 @@ class Split:
         hashed: Any = (by_content and self._fingerprint is None) or (
             (by_content or self._purpose == "evaluation") and "if possible"
         )
-        fetcher = functools.partial(Fetcher, collate=collate, hashed=hashed, generators=self._generators)
+        fetcher = functools.partial(
+            Fetcher, collate=collate, split=self.name, hashed=hashed, generators=self._generators
+        )
         for fetched in self._fetch(fetcher, first):
             if fetched.random_collate:
                 self._warn_of_randomness("collate")
@@ -244,7 +262,11 @@ class Split:
                 with contextlib.nullcontext() if by_content else contextlib.suppress(InputError):
                     contents = np.array([example_hash(row) for row in rows], np.uint64)
             before = randomness.get_states()
-            batch = collate(rows)
+            try:
+                batch = collate(rows)
+            except Exception as error:
+                blame(error, f"while collating {examples_of(self.name, ids)}")
+                raise
             if randomness.moved_since(before):
                 self._warn_of_randomness("collate")
             yield Block(batch, ids, contents if by_content and contents is not None else self._keys(ids), contents)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 from keepbest.config.schema import Resources
+from keepbest.data.blame import with_the_error_last
 from keepbest.errors import KeepbestError, RecipeError, WorkerLostError
 from keepbest.executors.isolation import forget_compiled_code
 from keepbest.jobs.executor import Work
@@ -63,7 +64,7 @@ def classify(error: BaseException, rank: int, lost: tuple[type[BaseException], .
         return WorkerLostError(
             f"Worker {rank} lost contact with another process: {' '.join([first[-200:], *cause])[:900]}"
         )
-    failure = RecipeError(f"The recipe failed on worker {rank}:\n{user_traceback(error)}")
+    failure = RecipeError(f"The recipe failed on worker {rank}:\n{with_the_error_last(user_traceback(error))}")
     failure.__cause__ = from_users_frames(error)
     return failure
 

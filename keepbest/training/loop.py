@@ -7,7 +7,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -15,6 +15,7 @@ from keepbest.checkpoint.items import LoopState
 from keepbest.checkpoint.writer import CheckpointWriter
 from keepbest.config.schema import Schedule
 from keepbest.data.batches import ExampleAxes, Layout, leaves, rows, to_device
+from keepbest.data.blame import blame, examples_of
 from keepbest.data.feed import CountedFeed, Feed
 from keepbest.data.feeds import open_feed
 from keepbest.data.ordering import is_default
@@ -63,6 +64,7 @@ class TrainingRun(Run):
         self.traces = Traces(self.recipe)
         self._opened = OpenedCopies(job, code)
         self._batch: Any = None
+        self._examples: Sequence[int] = ()  # Those of the batch, until its step is over.
         self.seed = job.start.seed or 0
         self.loop_state = LoopState(random=None, best=None, stale=0)
         self._job, self._config = job, job.config
@@ -154,7 +156,12 @@ class TrainingRun(Run):
         started = time.perf_counter()
         randomness.seed_all(randomness.derive_seed(self.seed, self.rank, "fit"), self.device)
         with self._sources:
-            self.recipe.fit(self)
+            try:
+                self.recipe.fit(self)
+            except Exception as error:
+                if self._examples:
+                    blame(error, f"in step {self.step}, on {examples_of('train', self._examples)}")
+                raise
         if self.step == step == 0 and not self._stopped:
             raise InputError("fit took no step. Loop over run.batches() in it.")
         if self.step == step > 0 and writer.resumed is None:  # A fork that had no step left.
@@ -187,7 +194,9 @@ class TrainingRun(Run):
             self._seconds["data"] += time.perf_counter() - began
             self._move_to(self.step + 1)
             self._unsaved, self._weighing.weight = True, self.feed.weight
+            self._examples = self.feed.examples
             yield batch
+            self._examples = ()
             self._end_step(self._writer)
 
     def accumulate(self, batch: Any, parts: int) -> Iterator[tuple[Any, float]]:
@@ -203,6 +212,7 @@ class TrainingRun(Run):
         self._pending.add(self.step, values, self.feed.weight if self._writer else 1)
 
     def validate(self) -> dict[str, float]:
+        self._examples = ()
         self._flush()
         with self._timing("validation"):
             split = self.validation_split

@@ -10,6 +10,7 @@ from typing import Any
 from keepbest.checkpoint.encoding import Encoder
 from keepbest.checkpoint.stateful import get_state
 from keepbest.data.batches import Layout, copies_of, layout_of
+from keepbest.data.blame import blame
 from keepbest.data.feed import Feed, declared_sample
 from keepbest.data.fetching import generators_of
 from keepbest.data.hashing import example_hash
@@ -161,13 +162,21 @@ class IterableFeed(Feed):
         def read(number: int) -> Iterator[Chunk]:
             reader = Reader(source, this, saved["cursors"][number] if saved else None, shares=division.shares)
             self._reader = reader
-            return self._collated(reader.chunks(size), number) if processes else reader.chunks(size)
+            chunks = reader.chunks(size, measured=division.workers == 1)
+            return self._collated(chunks, number) if processes else chunks
 
         with contextlib.closing(Loaders(read, processes, source.dataset, this.seed)) as readers:
             firsts = [readers.next_of(number) for number in range(readers.count)]
             self._example = self._example or [copies_of(c.examples[0]) for c in firsts if c.examples][:1]
             self._report({trouble for some in peers.gather([chunk.trouble for chunk in firsts]) for trouble in some})
             yield from steps_of(readers, peers if division.workers > 1 else Peers(), size, saved.get("pooled", 0))
+            self._check_length([readers.next_of(number) for number in range(readers.count)])
+
+    def _check_length(self, ends: list[Chunk]) -> None:
+        """Only of a stream whose length `total_steps` goes by. It may drop an end that fills no step."""
+        read, due = sum(chunk.end for chunk in ends), min(chunk.due or 0 for chunk in ends)
+        if read // self._batch_size < due // self._batch_size:
+            raise self._source.cut_short(read, due)
 
     def _collated(self, chunks: Iterator[Chunk], number: int) -> Iterator[Chunk]:
         """In a loader process. The first chunk brings one example along, for `layout`."""
@@ -176,21 +185,26 @@ class IterableFeed(Feed):
             kept = copies_of(chunk.examples[: None if chunk.is_last else count == 0])
             if not chunk.is_last:
                 own.seed(seed := self._collate_seed(number, chunk.cursor["read"]))
-                chunk.batch = self._collate_with(seed, chunk.examples)
+                chunk.batch = self._collate_with(seed, chunk)
             yield dataclasses.replace(chunk, examples=kept)
 
     def _collate(self, step: Step) -> Any:
         read = (step.chunk.cursor or step.cursors[0])["read"]
-        return self._collate_with(self._collate_seed(-step.pooled, read), step.chunk.examples)
+        return self._collate_with(self._collate_seed(-step.pooled, read), step.chunk)
 
     def _collate_seed(self, reader: int, read: int) -> int:
         return randomness.derive_seed(self._seed, "collate", self.epoch, self._context.peers.rank, reader, read)
 
-    def _collate_with(self, seed: int, examples: list[Any]) -> Any:
+    def _collate_with(self, seed: int, chunk: Chunk) -> Any:
         start = 0 if self._division.workers > 1 else self._context.peers.rank * self.size
         with randomness.preserved():
             randomness.seed_all(seed)
-            return self._recipe.collate(examples[start : start + self.size])
+            try:
+                return self._recipe.collate(chunk.examples[start : start + self.size])
+            except Exception as error:
+                place = f"from example {chunk.cursor['read'] + start} on" if chunk.cursor else "pooled at the end"
+                blame(error, f"while collating a batch of {self._source.name}, {place}")
+                raise
 
     def _note(self) -> None:
         """How the stream stands. Whatever differs before it is next read is the recipe's doing."""
@@ -251,9 +265,8 @@ class IterableFeed(Feed):
     def _count(self) -> int:
         """The examples of a pass."""
         division, source = self._division if self._pass else self._surveyed().division, self._source
-        if division.workers == 1 and hasattr(source.dataset, "__len__"):
-            with contextlib.suppress(TypeError):
-                return len(source.dataset)
+        if division.workers == 1 and (length := source.declared_length()) is not None:
+            return length
         if self._pass is not None:
             source = Source(self._recipe, "train", open_another(self._recipe, "train"), self._seed)
         advice = "Ask for it in setup" if self._pass and source.dataset is self._source.dataset else ""

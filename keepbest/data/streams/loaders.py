@@ -8,6 +8,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from keepbest.errors import RecipeError
+
 T = TypeVar("T")
 
 
@@ -45,7 +47,9 @@ class Loaders(Generic[T]):
     def next_of(self, reader: int) -> T:
         """It stays the next until it is taken."""
         while not self._arrived[reader]:
-            number, value = next(self._values)
+            number, value = next(self._values, (None, None))
+            if number is None:  # Each reader says when it has ended, and is then asked for no more.
+                raise RecipeError("A StopIteration ended the loader processes before the end of their stream.")
             self._arrived[number].append(value)
         return self._arrived[reader][0]
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keepbest.checkpoint.stateful import get_state, set_state
+from keepbest.data.blame import blame
 from keepbest.data.hashing import rough_hash
 from keepbest.data.streams.attributes import Values
 from keepbest.data.streams.epochs import own_epochs
@@ -40,7 +41,13 @@ class Chunk:
     examples: list[Any]
     is_last: bool  # The last is short, and may be empty.
     trouble: str = ""  # In finding the place: "replayed" although the source has a state, or "differs".
+    due: int | None = None  # The stream's length, if it declared one as the pass began.
     batch: Any = None  # Where a loader process has collated the examples in their place.
+
+    @property
+    def end(self) -> int:
+        """Of the last chunk: how many examples the pass had."""
+        return int(self.cursor["read"]) + len(self.examples)
 
 
 class Reader:
@@ -58,17 +65,19 @@ class Reader:
         self._next_state = 0.0
         self._at_start: dict[str, Any] = {}  # The counters that have not moved since `__iter__` set them up.
 
-    def chunks(self, size: int, *, marked: bool = True) -> Iterator[Chunk]:
+    def chunks(self, size: int, *, marked: bool = True, measured: bool = False) -> Iterator[Chunk]:
+        """With `measured`, the stream is asked for its length, which may cost as much as reading it."""
         own_epochs(self._source.recipe, self._source.dataset)
         with self._reading():
             trouble = self._find_place() if self._cursor and self._cursor["read"] else self._begin()
+            due = self._source.declared_length() if measured else None
         while True:
             with self._reading() as states:
                 mark = self._new_mark(states, min(size, _CHECKED)) if marked else None
                 read, examples = self.read, self._take(size)
             if mark is not None:
                 self._mark = mark | {"hashes": [*map(rough_hash, examples[:_CHECKED])]}
-            yield Chunk({"read": read, "mark": self._mark}, examples, len(examples) < size, trouble)
+            yield Chunk({"read": read, "mark": self._mark}, examples, len(examples) < size, trouble, due)
             if len(examples) < size:
                 return
             trouble = ""
@@ -133,15 +142,23 @@ class Reader:
         return (self.read, [*map(rough_hash, self._look(mark["checked"]))]) == (mark["read"], mark["hashes"])
 
     def _look(self, count: int) -> list[Any]:
-        self._ahead.extend(itertools.islice(self._examples, max(count - len(self._ahead), 0)))
+        self._fill(self._ahead, count)
         return list(self._ahead)[:count]
 
     def _take(self, count: int) -> list[Any]:
         self._hear_what_was_told()
         examples = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
-        examples += itertools.islice(self._examples, count - len(examples))
+        self._fill(examples, count)
         self.read += len(examples)
         return examples
+
+    def _fill(self, examples: list[Any] | deque[Any], count: int) -> None:
+        """`examples` are those that follow the ones read."""
+        try:
+            examples.extend(itertools.islice(self._examples, max(count - len(examples), 0)))
+        except Exception as error:
+            blame(error, f"by example {self.read + len(examples)} of this process's pass over {self._source.name}")
+            raise
 
     def _skip_to(self, place: int) -> None:
         while self.read < place:

@@ -10,6 +10,7 @@ from keepbest.checkpoint.stateful import get_state, is_stateful
 from keepbest.data.fetching import open_dataset
 from keepbest.data.streams.attributes import Attributes
 from keepbest.data.streams.epochs import own_epochs
+from keepbest.errors import InputError
 from keepbest.recipes import randomness
 from keepbest.recipes.changes import copied, signature
 from keepbest.recipes.reach import Search
@@ -41,6 +42,20 @@ class Source:
     @property
     def dataset(self) -> Any:
         return self.attributes.dataset
+
+    def declared_length(self) -> int | None:
+        """A wrapper may have a `__len__` that fails because what it wraps has none."""
+        try:
+            return len(self.dataset)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def cut_short(self, read: int, due: int) -> InputError:
+        return InputError(
+            f"{self.name} ended after {read} examples, and its __len__ is {due}. A StopIteration from within an "
+            "example, as next() raises on something empty, ends a stream early. If the length is only an estimate, "
+            "remove __len__."
+        )
 
     def state(self, read: int) -> Any:
         """After this many examples of all its readers. None if it has none to give."""
