@@ -6,6 +6,7 @@ import itertools
 import math
 import numbers
 import re
+import sys
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,7 +47,7 @@ class Contents:
     def take_facts(self, values: Mapping[str, Any]) -> None:
         """The step, epoch and scores among plain values."""
         plain = {key: float(value) for key, value in values.items() if isinstance(key, str) and _is_number(value)}
-        whole = {key: int(value) for key, value in plain.items() if value.is_integer() and value >= 0}
+        whole = {key: int(value) for key, value in plain.items() if value.is_integer() and 0 <= value < 10**18}
         self.step = next((whole[key] for key in _STEP_KEYS if key in whole), self.step)
         self.epoch = whole.get("epoch", self.epoch)
         self.metrics |= {key: value for key, value in plain.items() if not _NOT_SCORES.search(key)}
@@ -79,9 +80,9 @@ def interpret(value: Any, name: str = "model", file_name: str = "") -> Contents:
     found = Contents()
     if _is_optimizer(value):
         found.items[name] = _optimizer(value)
-    elif isinstance(value, tuple | list) and any(map(_is_weights, value)):
+    elif isinstance(value, tuple | list) and any(map(is_weights, value)):
         return interpret({f"part{position}": inner for position, inner in enumerate(value)})
-    elif _is_weights(value):
+    elif is_weights(value):
         found.items[name] = Detached("module", without_prefixes(value))
     elif isinstance(value, Mapping):
         rest = _take_items(found, value, "")
@@ -140,7 +141,7 @@ def _take_items(found: Contents, values: Mapping[Any, Any], prefix: str, own_nam
         if key in loose:
             continue
         name = prefix + (str(key) if key in _MODEL_KEYS else re.sub(r"_(state_dict|state|sd)$", "", str(key)))
-        if _is_weights(inner):
+        if is_weights(inner):
             put(found.items, name, Detached("module", without_prefixes(inner)))
         elif _is_optimizer(inner):
             put(found.items, name, _optimizer(inner))
@@ -148,7 +149,7 @@ def _take_items(found: Contents, values: Mapping[Any, Any], prefix: str, own_nam
             for position, one in enumerate(inner):
                 put(found.items, f"optimizer{position or ''}", _optimizer(one))
         elif isinstance(inner, Mapping) and (
-            any(map(_is_weights, inner.values())) or _loose_weights(inner, name in _MODEL_KEYS)
+            any(map(is_weights, inner.values())) or _loose_weights(inner, name in _MODEL_KEYS)
         ):
             for left, value in _take_items(found, inner, f"{name}_" if found.items else "", name).items():
                 rest[free_name(left, {*rest, *values})] = value
@@ -173,6 +174,10 @@ def _loose_weights(values: Mapping[Any, Any], expected: bool) -> dict[str, Any]:
 
 def _take_lightning_facts(found: Contents, rest: Mapping[str, Any], file_name: str) -> None:
     found.step, found.epoch = rest.get("global_step"), rest.get("epoch", -1) + 1 or None
+    if not all(
+        count is None or (isinstance(count, int) and 0 <= count < 10**18) for count in (found.step, found.epoch)
+    ):
+        raise ValueError("global_step and epoch must be counts")
     found.params = _plain(rest.get("hyper_parameters"))
     for state in (rest.get("callbacks") or {}).values():
         # Not `current_score`, which is that of the last checkpoint to make the top k, and maybe not of this one.
@@ -182,7 +187,7 @@ def _take_lightning_facts(found: Contents, rest: Mapping[str, Any], file_name: s
                 found.metrics[state["monitor"]] = float(score)
 
 
-def _is_weights(value: Any) -> bool:
+def is_weights(value: Any) -> bool:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         return False
     tensors = [inner for key, inner in value.items() if not is_extra_state(key)]
@@ -201,9 +206,13 @@ def _optimizer(state: Mapping[str, Any]) -> Detached:
 
 
 def _is_number(value: Any) -> bool:
-    return (isinstance(value, numbers.Real) and not isinstance(value, bool)) or (
+    return (isinstance(value, numbers.Real) and not isinstance(value, bool) and fits_a_float(value)) or (
         isinstance(value, torch.Tensor) and value.ndim == 0
     )
+
+
+def fits_a_float(number: object) -> bool:
+    return not isinstance(number, int) or abs(number) <= sys.float_info.max
 
 
 def _plain(value: Any) -> Any:

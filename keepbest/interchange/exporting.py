@@ -2,8 +2,6 @@
 
 import logging
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from keepbest.checkpoint.loading import read_state
 from keepbest.errors import InputError, listing
 from keepbest.interchange.adapters import in_peft_layout, merged
 from keepbest.interchange.files import write_files
+from keepbest.interchange.new_folder import whole_or_absent
 from keepbest.interchange.pretrained import UNUSED_SUFFIX, check_fit
 from keepbest.recipes.side_files import ADAPTER_CONFIG, ADAPTERS, CONFIG, FILES_SUFFIX
 from keepbest.store.runs import StoredCheckpoint
@@ -30,26 +29,18 @@ def export(checkpoint: StoredCheckpoint, folder: Path, item: str | None, *, merg
         raise InputError(f'"{item}" is no module, and export writes weights. The modules: {listing(modules)}.')
     if not modules:
         raise InputError(f"{checkpoint} holds no module with weights, only {listing(checkpoint.item_names)}.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not empty. Choose a new folder.")
     item = _to_merge(checkpoint, modules, item) if merge else item
     names = {name: name.replace("/", "_") for name in modules} if item is None else {item: "model"}
     if len(names) == 1:
         names = dict.fromkeys(names, "model")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".keepbest-") as partial:  # Whole, or not there.
-            _write_tokenizers(checkpoint, modules, Path(partial))
-            for name, stem in names.items():
-                _write_module(checkpoint, name, stem, Path(partial), folder, merge)
-            folder.mkdir(exist_ok=True)
-            for file in os.listdir(partial):
-                shutil.move(Path(partial, file), folder)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror or error}.") from None
+    with whole_or_absent(folder) as partial:
+        _write_tokenizers(checkpoint, modules, partial)
+        for name, stem in names.items():
+            _write_module(checkpoint, name, stem, partial, folder, merge)
+        files = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
     if len(modules) > 1:
         _say_which(names, modules)
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return files
 
 
 def _to_merge(checkpoint: StoredCheckpoint, modules: list[str], item: str | None) -> str:
@@ -163,4 +154,11 @@ def write_weights(state: Mapping[str, Any], file: Path, checkpoint_id: str = "")
         )
     first_names = {tensor.data_ptr(): name for name, tensor in reversed(list(state.items()))}
     tensors = {k: (v if first_names[v.data_ptr()] == k else v.clone()).contiguous() for k, v in state.items()}
-    safetensors.torch.save_file(tensors, file, {"format": "pt", "keepbest.checkpoint": checkpoint_id})
+    file.touch()  # The library puts a private file in its place, so this one shows the mode that the umask gives.
+    mode = file.stat().st_mode
+    try:
+        safetensors.torch.save_file(tensors, file, {"format": "pt", "keepbest.checkpoint": checkpoint_id})
+    except safetensors.SafetensorError as error:  # It has no other kind for a full disk.
+        raise OSError(str(error).rpartition("error: ")[2]) from None
+    if file.stat().st_mode != mode:  # A file system without modes may refuse to set one.
+        os.chmod(file, mode)

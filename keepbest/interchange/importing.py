@@ -1,6 +1,7 @@
 """Another tool's checkpoints, as a new run."""
 
 import contextlib
+import json
 import logging
 import shutil
 import tempfile
@@ -11,9 +12,11 @@ from pathlib import Path
 from keepbest.checkpoint.items import capture
 from keepbest.checkpoint.reading import PARALLEL_FILES
 from keepbest.errors import InputError, MissingFileError, did_you_mean, listing
+from keepbest.interchange.contents import Contents
 from keepbest.interchange.sources import Reader, find_checkpoints
 from keepbest.own_loop.run_writer import folder_of, open_run
 from keepbest.store.location import Location, absolute_uri
+from keepbest.store.names import check_metric_name
 from keepbest.store.records import Mode
 from keepbest.store.runs import StoredRun, read_run
 
@@ -25,9 +28,12 @@ def import_run(path: str, name: str, storage: str | None, metric: str | None, mo
     if (existing := read_run(folder)) and existing.state.checkpoints:
         raise InputError(f"{existing} exists already. Import into a new run.")
     with _on_this_machine(Location(absolute_uri(path))) as source:
-        readers = find_checkpoints(source)
-        # Everything is read once before anything is written, so that a bad checkpoint leaves no half a run.
-        steps, params = _survey(readers, source, path, metric)
+        try:
+            readers = find_checkpoints(source)
+            # Everything is read once before anything is written, so that a bad checkpoint leaves no half a run.
+            steps, params = _survey(readers, source, path, metric)
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
         keep_all = {"keep_best": None, "keep_last": None, "background": False}
         with open_run(name, storage=storage, metric=metric, mode=mode, params=params, **keep_all) as run:  # type: ignore[arg-type]
             for step, read in zip(steps, readers, strict=True):
@@ -46,7 +52,7 @@ def _survey(
         found = read()
         if not found.has_weights:
             raise InputError(f"{path} holds no model weights: nothing in it is a dict of tensors by name.")
-        capture(found.items)
+        _check_storable(found, path, metric)
         if found.left_out:
             names = listing(sorted(file.relative_to(source) for file in found.left_out))
             log.warning("Left out, as no part of this checkpoint that keepbest can read: %s.", names)
@@ -62,6 +68,17 @@ def _survey(
     if len(steps) > 1:
         log.warning("The source has no rising step numbers, so its checkpoints are numbered from 1 in order.")
     return (list(range(1, len(steps) + 1)) if len(steps) > 1 else [0]), params
+
+
+def _check_storable(found: Contents, path: str, metric: str | None) -> None:
+    states = {name: item.state for name, item in capture(found.items).items()}
+    for name in found.scores(metric) or ():
+        check_metric_name(name)
+    try:
+        json.dumps(states, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        text = error.object[max(error.start - 30, 0) : error.end + 30]
+        raise InputError(f"{path} holds half of a character, in {text!a}. Save it again without that.") from None
 
 
 @contextlib.contextmanager

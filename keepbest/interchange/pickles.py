@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 from keepbest.errors import InputError, listing
+from keepbest.interchange.archives import check_archive
+from keepbest.interchange.expansion import check_expansion, expanded_size
 from keepbest.internals.numpy import pickled_names
 
 
@@ -21,8 +23,13 @@ def load_safely(file: Path) -> Any:
     if file.stat().st_size == 0:
         raise InputError(f"{file} is empty. Whatever wrote it did not finish.")
     try:
+        check_archive(file)
         with torch.serialization.safe_globals(_harmless()), warnings.catch_warnings(action="ignore"):
-            return torch.load(file, map_location="cpu", weights_only=True)
+            value = torch.load(file, map_location="cpu", weights_only=True)
+        check_expansion(file, expanded_size(value, file))
+        return value
+    except (InputError, PermissionError):
+        raise
     except pickle.UnpicklingError as error:
         if objects := _unsafe_objects(file, error):
             raise InputError(

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from keepbest.errors import InputError, listing
+from keepbest.errors import InputError, listing, shortened
 from keepbest.interchange.contents import without_prefixes
-from keepbest.interchange.files import read_json
+from keepbest.interchange.documents import TransformersConfig
 from keepbest.recipes.side_files import CONFIG
 
 log = logging.getLogger(__name__)
@@ -21,19 +21,19 @@ log = logging.getLogger(__name__)
 UNUSED_SUFFIX = "-unused"  # An item with the weights of a file that its architecture has no place for.
 
 
-def architecture(config: Mapping[str, Any]) -> Any:
+def architecture(config: TransformersConfig) -> Any:
     """The library's class that a config names, if it has one."""
     if importlib.util.find_spec("transformers") is None:
         return None
     import transformers
 
-    kind = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
     return kind if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) else None
 
 
 def skeleton(config: bytes) -> Any:
     """The model that a config describes, with no memory behind it. None if that takes code of its own."""
-    if (kind := architecture(json.loads(config))) is None:
+    if (kind := architecture(TransformersConfig.parse(config, CONFIG))) is None:
         return None
     with tempfile.TemporaryDirectory() as folder, torch.device("meta"):
         Path(folder, CONFIG).write_bytes(config)
@@ -47,15 +47,22 @@ def as_the_library_loads(folder: Path, stored: dict[str, Any]) -> tuple[dict[str
     from transformers.core_model_loading import revert_weight_conversion
 
     stored = without_prefixes(stored)
-    if (kind := architecture(read_json(folder / CONFIG, {}))) is None:
+    if (kind := architecture(TransformersConfig.read(folder / CONFIG) or TransformersConfig())) is None:
         return stored, {}
     # The config's dtype may be narrower than the file's, which would round the weights.
     dtypes = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point() and tensor.dtype.itemsize > 1}
     widest = functools.reduce(torch.promote_types, dtypes) if dtypes else "auto"
-    config = kind.config_class.from_pretrained(folder, local_files_only=True)
-    model, report = kind.from_pretrained(
-        None, config=config, state_dict=dict(stored), dtype=widest, output_loading_info=True
-    )
+    try:
+        config = kind.config_class.from_pretrained(folder, local_files_only=True)
+        model, report = kind.from_pretrained(
+            None, config=config, state_dict=dict(stored), dtype=widest, output_loading_info=True
+        )
+    except Exception as error:  # The library raises whatever a wrong setting happens to lead to.
+        cause = shortened(" ".join(str(error).split()), 300)
+        raise InputError(
+            f"Transformers cannot make a {kind.__name__} of {folder / CONFIG} and the weights beside it "
+            f"({type(error).__name__}: {cause}). Mend the config, or import the file of weights alone."
+        ) from None
     if report["missing_keys"]:
         raise InputError(f"{folder} lacks weights of {kind.__name__}: {listing(sorted(report['missing_keys']), 5)}.")
     state, prefix = dict(model.state_dict()), f"{model.base_model_prefix}."

@@ -2,7 +2,6 @@
 
 import filecmp
 import functools
-import json
 import logging
 import math
 import re
@@ -12,8 +11,10 @@ from typing import Any
 
 from keepbest.checkpoint.items import Detached, Files
 from keepbest.errors import InputError, listing
-from keepbest.interchange.contents import Contents, free_name, interpret, same_tensor
-from keepbest.interchange.files import read_json, read_weights, shards_of
+from keepbest.interchange import documents
+from keepbest.interchange.archives import DamagedFileError
+from keepbest.interchange.contents import Contents, fits_a_float, free_name, interpret, is_weights, same_tensor
+from keepbest.interchange.files import check_listed, read_weights, shards_of
 from keepbest.interchange.pretrained import UNUSED_SUFFIX, as_the_library_loads
 from keepbest.recipes.side_files import ADAPTER_CONFIG, CONFIG, FILES_SUFFIX
 
@@ -52,7 +53,18 @@ def find_checkpoints(source: Path) -> list[Reader]:
 
 
 def read_file(file: Path, name: str = "model") -> Contents:
-    return interpret(read_weights(file), name, file.name)
+    check_listed(file, value := read_weights(file))
+    return _interpreted(value, name, file)
+
+
+def _interpreted(value: Any, name: str, file: Path) -> Contents:
+    try:
+        return interpret(value, name, file.name)
+    except (TypeError, ValueError, KeyError, AttributeError, OverflowError) as error:
+        raise InputError(
+            f"{file} has the keys of a checkpoint with values of another kind ({error!r:.200}). "
+            "Load it yourself, and save only its state_dict."
+        ) from None
 
 
 def read_folder(folder: Path) -> Contents:
@@ -72,13 +84,14 @@ def read_folder(folder: Path) -> Contents:
 def _read_model(folder: Path) -> Contents:
     files = _weight_files(folder)
     own = next((file for name in _TRANSFORMERS_WEIGHTS if (file := folder / name) in files), None)
-    if "model_type" not in read_json(folder / CONFIG, {}) or (own is None and (folder / ADAPTER_CONFIG).is_file()):
+    config, is_adapter = documents.ModelConfig.read(folder / CONFIG), documents.Foreign.read(folder / ADAPTER_CONFIG)
+    if not (config and config.model_type) or (own is None and is_adapter):
         found = _read_files(folder, files)
     elif own := own or next((file for file in files if file.name.startswith(("model", "pytorch_model"))), None):
         found = _read_transformers(own, [file for file in files if file != own])
     else:
         raise InputError(f"{folder} has a config.json but no model.safetensors or pytorch_model.bin.")
-    if (folder / ADAPTER_CONFIG).is_file() and any(_stem(file) == "adapter_model" for file in files):
+    if is_adapter and any(_stem(file) == "adapter_model" for file in files):
         name = "adapter_model" if "adapter_model" in found.items else "model"
         alone = _small_files(folder) if own is None else {}
         found.items[name + FILES_SUFFIX] = Files.of(alone | {ADAPTER_CONFIG: (folder / ADAPTER_CONFIG).read_bytes()})
@@ -108,6 +121,8 @@ def _read_files(folder: Path, files: list[Path]) -> Contents:
 
 def _read_transformers(own: Path, others: list[Path]) -> Contents:
     stored = read_weights(own)  # Also the check that they are whole and safe.
+    if not is_weights(stored):
+        raise InputError(f"{own} is not a dict of tensors by name. Import it on its own, without its folder.")
     used, unused = as_the_library_loads(own.parent, stored)
     found = Contents({"model": Detached("module", used), "model" + FILES_SUFFIX: Files.of(_small_files(own.parent))})
     if unused:
@@ -117,8 +132,8 @@ def _read_transformers(own: Path, others: list[Path]) -> Contents:
             continue
         try:
             value = read_weights(file)
-        except InputError:
-            if file.name == "optimizer.pt":
+        except InputError as error:
+            if file.name == "optimizer.pt" or isinstance(error, DamagedFileError):
                 raise
             found.left_out.append(file)
             continue
@@ -129,7 +144,7 @@ def _read_transformers(own: Path, others: list[Path]) -> Contents:
         ):
             continue  # The same weights in another format.
         stem = free_name(_stem(file), found.items)
-        for name, item in interpret(value, stem).items.items():
+        for name, item in _interpreted(value, stem, file).items.items():
             found.items[free_name(name if name == stem else f"{stem}_{name}", found.items)] = item
     return found
 
@@ -175,10 +190,10 @@ def _final_model(source: Path, folders: list[Path]) -> list[Reader]:
 
 
 def _take_trainer_state(found: Contents, folder: Path) -> None:
-    if not (state := read_json(folder / "trainer_state.json", {})):
+    if not (state := documents.TrainerState.read(folder / "trainer_state.json")):
         return
-    found.step, found.epoch = state["global_step"], math.ceil(round(state.get("epoch") or 0, 6)) or None
-    history, best = state.get("log_history", ()), state.get("best_model_checkpoint")
+    found.step, found.epoch = state.global_step, math.ceil(round(state.epoch or 0, 6)) or None
+    history, best = state.log_history, state.best_model_checkpoint
     if best and not best.endswith(f"-{found.step}") and any("train_runtime" in entry for entry in history):
         return  # Written after training, when load_best_model_at_end may have put an earlier step's weights back.
     scores: dict[str, float] = {}
@@ -193,22 +208,23 @@ def trainer_scores(logged: Mapping[str, Any], prefix: str = "eval_") -> dict[str
     return {
         re.sub("^eval_", "val_", name): value
         for name, value in logged.items()
-        if name.startswith(prefix) and isinstance(value, int | float) and not _NO_SCORES.search(name)
+        if name.startswith(prefix)
+        and isinstance(value, int | float)
+        and fits_a_float(value)
+        and not _NO_SCORES.search(name)
     }
 
 
 def _of_ray_run(folder: Path) -> list[Reader]:
-    results = read_json(folder / "checkpoint_manager_snapshot.json", {}).get("checkpoint_results", [])
-    return _ray_readers(folder, {result["checkpoint_dir_name"]: result["metrics"] for result in results})
+    snapshot = documents.RaySnapshot.read(folder / "checkpoint_manager_snapshot.json") or documents.RaySnapshot()
+    return _ray_readers(folder, {result.checkpoint_dir_name: result.metrics for result in snapshot.checkpoint_results})
 
 
 def _of_older_ray_run(trial: Path) -> list[Reader]:
-    try:
-        results = [json.loads(line) for line in (trial / "result.json").read_text().splitlines() if line.strip()]
-    except ValueError as error:
-        raise InputError(f"{trial / 'result.json'} is not valid JSON: {error}.") from None
+    lines = enumerate((file := trial / "result.json").read_bytes().splitlines(), 1)
+    results = [documents.OlderRayResult.parse(line, f"{file}:{number}") for number, line in lines if line.strip()]
     return _ray_readers(
-        trial, {found["checkpoint_dir_name"]: found for found in results if found.get("checkpoint_dir_name")}
+        trial, {found.checkpoint_dir_name: found.model_extra or {} for found in results if found.checkpoint_dir_name}
     )
 
 
