@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from keepbest.config import text
+from keepbest.config.limits import MAX_DEPTH, Allowance, UnfitError
 from keepbest.config.origins import Origin, Origins, origin_of, validate
 from keepbest.config.schema import TEXT_KEYS, Config
-from keepbest.errors import InputError
+from keepbest.errors import InputError, shortened
 from keepbest.store.location import absolute_uri, expanded
 from keepbest.store.references import Address, parse_reference
 from keepbest.system.home import default_storage
@@ -83,18 +85,29 @@ def _of_mapping(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Ori
         if callable(code := given.get(key)):
             name = getattr(code, "__name__", "Name")
             raise InputError(f'A run keeps the file of its {key}, so name that: "recipe.py:{name}". {IN_A_NOTEBOOK}')
-    return _plain(given), {"": Origin(label="config", folder=str(Path.cwd()))}
+    return _plain(given, "config", "", Allowance("it has")), {"": Origin(label="config", folder=str(Path.cwd()))}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, source: str, key: str, allowance: Allowance, depth: int = 0) -> Any:
     """A copy in the types that a file gives, of such as OmegaConf's containers, paths and NumPy's numbers."""
-    if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_plain(inner) for inner in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+
+    def copied(name: object, inner: Any) -> Any:
+        return _plain(inner, source, f"{key}.{name}" if key else str(name), allowance, depth + 1)
+
+    try:
+        allowance.count(depth)
+        if hasattr(value, "tolist"):
+            allowance.spend(math.prod(getattr(value, "shape", ())))  # Before an expanded tensor fills the memory.
+            value = value.tolist()
+        if isinstance(value, Mapping):
+            return {allowance.checked(name): copied(name, inner) for name, inner in value.items()}
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            return [copied(index, inner) for index, inner in enumerate(value)]
+        for member in value if isinstance(value, set | frozenset) else ():
+            allowance.checked(member)
+        return allowance.checked(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    except UnfitError as error:
+        raise InputError(f"{source}{': ' * bool(key)}{shortened(key, 100)}: {error}.") from None
 
 
 def _base(origins: Origins, key: str) -> Path:
@@ -116,11 +129,11 @@ def with_overrides(
 ) -> tuple[dict[str, Any], dict[str, Origin]]:
     """Set dotted keys. A mapping given for a key is merged into what is there."""
     result, result_origins = copy.deepcopy(dict(values)), dict(origins)
-    typed = Origin(label="override", folder=str(Path.cwd()))
+    typed, allowance = Origin(label="override", folder=str(Path.cwd())), Allowance("the overrides have")
 
     def assign(key: str, value: Any) -> None:
         *parents, name = key.split(".")
-        if not all([*parents, name]) or len(parents) > text.MAX_DEPTH:
+        if not all([*parents, name]) or len(parents) > MAX_DEPTH:
             raise InputError(f'"{key[:100]}" is not a key. Write overrides like params.lr=3e-4.')
         block = result
         for depth, parent in enumerate(parents):
@@ -137,12 +150,12 @@ def with_overrides(
             for inner, inner_value in value.items():
                 assign(f"{key}.{inner}", inner_value)
             return
-        block[name] = _plain(value)
+        block[name] = value
         for stale in [other for other in result_origins if other.startswith(f"{key}.")]:
             del result_origins[stale]
         result_origins[key] = typed
 
-    for key, value in overrides.items():
+    for key, value in _plain(overrides, "override", "", allowance).items():
         assign(str(key), value)
     return result, result_origins
 

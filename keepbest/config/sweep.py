@@ -12,6 +12,7 @@ from keepbest.config.values import LOWER, NUMBER, Block, Count, Natural, Text, n
 from keepbest.errors import did_you_mean
 
 MOST_RUNS = 10_000
+MOST_KEYS = 200
 _VARIABLE = ("batch_size", "epochs", "steps", "seed", "early_stopping.patience", "early_stopping.min_delta")
 _RANGE = ("low", "high", "log")
 
@@ -63,6 +64,8 @@ def _space(space: Any) -> dict[str, Any]:
         found := {key: _checked(key, given) for key, given in dict(_dimensions(space)).items() if given is not None}
     ):
         raise ValueError("name at least one key to vary, as in {params.lr: [0.1, 0.01]}")
+    if len(found) > MOST_KEYS:
+        raise ValueError(f"that varies {len(found):,} keys, and the limit is {MOST_KEYS}. Vary fewer at a time")
     return found
 
 
@@ -83,7 +86,8 @@ class Sweep(Block):
     @property
     def grid_size(self) -> float:
         """Endless with a range."""
-        return math.prod(len(given) if isinstance(given, list) else math.inf for given in self.space.values())
+        lists = [given for given in self.space.values() if isinstance(given, list)]
+        return math.prod(map(len, lists)) if len(lists) == len(self.space) else math.inf
 
     @property
     def settings(self) -> int:
@@ -106,5 +110,6 @@ class Sweep(Block):
         ):
             raise ValueError("seeds must list different seeds, and seed may then not be in the space")
         if (runs := self.settings * self.repeats) > MOST_RUNS:
-            raise ValueError(f"that would be {runs:,} runs, and the limit is {MOST_RUNS:,}. Give fewer as trials")
+            count = f"{runs:,}" if runs < 10**15 else f"about 1e{math.log10(runs):.0f}"
+            raise ValueError(f"that would be {count} runs, and the limit is {MOST_RUNS:,}. Give fewer as trials")
         return self

@@ -1,21 +1,22 @@
 """YAML 1.2 as people save it, into plain values and the line of each key."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
+from keepbest.config.limits import MAX_BYTES, MAX_DEPTH, TOO_DEEP, Allowance, UnfitError
 from keepbest.config.pasted import PastedReader, PastedScanner
 from keepbest.config.schema import TEXT_KEYS
 from keepbest.errors import InputError
 
-MAX_BYTES = 256 * 2**10
-MAX_DEPTH = 32
-MAX_VALUES = 100_000  # Counted after aliases are expanded.
+_CONVERTED = {"bool": "true or false", "int": "a whole number", "float": "a number"}
+_PLAIN = ("str", "timestamp", "value", "null", *_CONVERTED)
 
 
 def read(path: Path) -> bytes:
@@ -33,10 +34,11 @@ def parse(document: bytes | str, source: str, key: str = "") -> tuple[Any, dict[
     """The document's value, and the line of each dotted key. `key` says where the text belongs."""
     reader = _Reader(source)
     try:
-        node = reader.yaml.compose(document)
+        with warnings.catch_warnings(action="ignore", category=ReusedAnchorWarning):  # YAML allows it.
+            node = reader.yaml.compose(document)
         return (None if node is None else reader.value(node, key, 0)), reader.lines
     except RecursionError:
-        raise reader.too_deep() from None
+        raise InputError(f"{source}: {TOO_DEEP}.") from None
     except ReaderError as error:
         if isinstance(document, str) or (error.encoding == "unicode" and error.character):
             raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
@@ -48,7 +50,7 @@ def parse(document: bytes | str, source: str, key: str = "") -> tuple[Any, dict[
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         advice = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         raise InputError(f"{source}:{line}: not valid YAML: {error.problem}.{advice}") from None
-    except (YAMLError, ValueError) as error:
+    except (YAMLError, ValueError, OverflowError, AssertionError) as error:  # The last is for a %YAML version.
         raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
@@ -65,39 +67,56 @@ class _Reader:
         self.yaml.Reader, self.yaml.Scanner = PastedReader, _Scanner
         self.lines: dict[str, int] = {}
         self._source = source
-        self._count = 0
+        self._allowance = Allowance("its aliases expand to")
 
     def value(self, node: Node, key: str, depth: int) -> Any:
-        self._count += 1
-        if depth > MAX_DEPTH:
-            raise self.too_deep()
-        if self._count > MAX_VALUES:
-            raise InputError(f"{self._source}: its aliases expand to over {MAX_VALUES} values, the limit for a config.")
+        try:
+            self._allowance.count(depth)
+            return self._value(node, key, depth)
+        except UnfitError as error:
+            raise self._error(node, str(error)) from None
+
+    def _value(self, node: Node, key: str, depth: int) -> Any:
         kind = str(node.tag).removeprefix("tag:yaml.org,2002:")
         if isinstance(node, MappingNode) and kind == "map":
             return self._mapping(node, key, depth)
         if isinstance(node, SequenceNode) and kind == "seq":
             return [self.value(inner, f"{key}.{index}", depth + 1) for index, inner in enumerate(node.value)]
+        if kind not in (*_PLAIN, "map", "seq"):
+            raise UnfitError(f"the tag {node.tag!s:.100} is not supported; a config holds plain values")
+        if not isinstance(node, ScalarNode) or kind not in _PLAIN:
+            raise UnfitError(f"the tag !!{kind} does not fit a {node.id}. Remove it")
+        text = self._allowance.checked(node.value)
         if kind == "null":
+            if text.lower() not in ("", "~", "null"):
+                raise UnfitError(f"{text!r:.60} has the tag !!null. Remove one of the two")
             return None
-        if kind not in ("str", "timestamp", "value", "bool", "int", "float"):
-            raise self._error(node, f"the tag {node.tag} is not supported; a config holds plain values")
-        if kind not in ("bool", "int", "float") or key in TEXT_KEYS or re.fullmatch(r"0\d+", node.value):
-            return node.value
-        return self.yaml.constructor.construct_object(node)
+        if kind not in _CONVERTED or key in TEXT_KEYS or (kind != "bool" and re.fullmatch(r"0\d+", text)):
+            return text
+        try:
+            value = self.yaml.constructor.yaml_constructors[str(node.tag)](self.yaml.constructor, node)
+        except (ValueError, LookupError):
+            raise UnfitError(f"{text!r:.60} cannot be read as {_CONVERTED[kind]}") from None
+        return self._allowance.checked(value)
 
     def _mapping(self, node: MappingNode, key: str, depth: int) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
+        merged: list[dict[str, Any]] = []
         values: dict[str, Any] = {}
         for name_node, value_node in node.value:
             if not isinstance(name_node, ScalarNode):
                 raise self._error(name_node, "a key must be a plain name")
-            name = name_node.value
+            if str(name_node.tag).removeprefix("tag:yaml.org,2002:") not in (*_PLAIN, "merge"):
+                raise self._error(name_node, f"the tag {name_node.tag!s:.100} is not supported; a key is a plain name")
+            try:
+                name = self._allowance.checked(name_node.value)
+                self._allowance.spend(len(key))  # Each key's line is kept under its whole path.
+            except UnfitError as error:
+                raise self._error(name_node, str(error)) from None
             if str(name_node.tag).endswith(":merge"):
                 for other in value_node.value if isinstance(value_node, SequenceNode) else [value_node]:
                     if not isinstance(other, MappingNode):
                         raise self._error(name_node, "<< merges only mappings")
-                    merged = self.value(other, key, depth + 1) | merged
+                    merged.append(self.value(other, key, depth + 1))
                 continue
             dotted = f"{key}.{name}" if key else name
             if name in values:
@@ -106,10 +125,7 @@ class _Reader:
                 )
             self.lines[dotted] = name_node.start_mark.line + 1
             values[name] = self.value(value_node, dotted, depth + 1)
-        return merged | values
+        return {name: value for one in (*reversed(merged), values) for name, value in one.items()}
 
     def _error(self, node: Node, problem: str) -> InputError:
         return InputError(f"{self._source}:{node.start_mark.line + 1}: {problem}.")
-
-    def too_deep(self) -> InputError:
-        return InputError(f"{self._source}: nested over {MAX_DEPTH} levels deep, the limit for a config.")
