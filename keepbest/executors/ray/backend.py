@@ -23,6 +23,8 @@ class ProcessGroup(BackendConfig):
     backend: str
     timeout_s: int
     is_patient: bool
+    # Workers on one machine meet in a file. Otherwise torch listens on every interface, and wants no password.
+    meeting_file: str | None = None
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -71,4 +73,7 @@ def _join(group: ProcessGroup, address: str, port: int) -> None:
     if group.backend == "nccl" and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # A collective that times out ends its worker.
     with patient_threads(group.is_patient):
-        dist.init_process_group(group.backend, timeout=timedelta(seconds=group.timeout_s))
+        rank, size = context.get_world_rank(), context.get_world_size()
+        store = dist.FileStore(group.meeting_file, size) if group.meeting_file else None  # type: ignore[attr-defined]
+        timeout = timedelta(seconds=group.timeout_s)
+        dist.init_process_group(group.backend, store=store, rank=rank, world_size=size, timeout=timeout)

@@ -132,6 +132,7 @@ class WorkerGroup:
             with tempfile.TemporaryDirectory(
                 dir=os.environ.get("KEEPBEST_SCRATCH"), ignore_cleanup_errors=True
             ) as place:
+                backend.meeting_file = os.path.join(place, "meeting") if cluster.is_embedded() else None
                 run = RunConfig(
                     name=f"keepbest-{uuid.uuid4().hex[:12]}", storage_path=place, failure_config=never_retry
                 )
