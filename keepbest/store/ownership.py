@@ -23,6 +23,7 @@ from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import StoredRun, read_run, start_file
 from keepbest.store.sparing import Sparing
 from keepbest.store.writer import owned
+from keepbest.system import secrets
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +116,7 @@ class Claim:
         self.folder = folder
         self._journal = RunJournal(folder)
         self._previous: RunState | None = None
+        start, params = _without_secrets(start), secrets.hide(params, "params")
         owner = liveness.this_process()
         self.token = owner.token
         record = f"starts/{self.token}.json"
@@ -162,7 +164,11 @@ class Claim:
         liveness.stop_file(self.folder, self.token).replace(b"stop")
 
     def finish(self, outcome: Outcome, message: str = "", seconds: Mapping[str, float] | None = None) -> StoredRun:
-        changes = {"status": outcome, "message": storable(message[-4000:]), "seconds": dict(seconds or {})}
+        changes = {
+            "status": outcome,
+            "message": storable(secrets.redact(message)[-4000:]),
+            "seconds": dict(seconds or {}),
+        }
         try:
             self.state = self._journal.append(
                 "finish", lambda state: owned(state, self.folder, self.token).but(ended=time.time(), **changes)
@@ -239,6 +245,14 @@ class Claim:
         with contextlib.suppress(KeepbestError):
             liveness.heartbeat_file(self.folder, self.token).delete()
             liveness.stop_file(self.folder, self.token).delete()
+
+
+def _without_secrets(start: Start) -> Start:
+    """The diff loses only known values, since code has many assignments that merely look like a secret's."""
+    git = start.git
+    if git and "diff" in git:
+        git = git | {"diff": secrets.without(secrets.known(), git["diff"])}
+    return start.but(config=secrets.hide(start.config), snapshot=secrets.hide(start.snapshot, by_name=False), git=git)
 
 
 class _CommittedError(Exception):
