@@ -10,7 +10,6 @@ import os
 import select
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -52,23 +51,6 @@ class Child:
         self.process.wait()
         self._guard.kill()
         self._guard.communicate()
-
-
-def reserved_port() -> int:
-    """For a server that sets SO_REUSEADDR, and takes seconds to start. Meanwhile a free port may go to anyone.
-
-    The end of a connection that closes first keeps its port from being handed out, on Linux for a minute.
-    """
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as caller:
-        listener.accept()[0].close()
-        caller.recv(1)
-        return int(listener.getsockname()[1])
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def session_members(session: int) -> list[int]:
