@@ -26,7 +26,7 @@ def _mlflow(database: str, artifacts: str) -> ASGIApp:
     handlers.initialize_backend_stores(database, database, artifacts)
     from mlflow.server.fastapi_app import app
 
-    return app
+    return app  # type: ignore[no-any-return]
 
 
 def main(descriptor: str, name: str, *arguments: str) -> None:

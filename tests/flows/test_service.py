@@ -196,7 +196,7 @@ def test_both_servers_want_the_password_and_refuse_other_origins(service):
     from websockets.sync.client import connect
 
     for method, url, body in (
-        ("GET", f"{service.prefect}/v2/dashboard", None),
+        ("GET", f"{service.prefect}/v2/", None),
         ("POST", f"{service.prefect}/api/deployments/count", {}),
         ("GET", f"{service.mlflow}/", None),
         ("POST", f"{service.mlflow}/api/2.0/mlflow/experiments/search", {"max_results": 1}),

@@ -224,8 +224,9 @@ def connected() -> Iterator[None]:
 
 def pointed_at(url: str, credentials: str | None, ui: str | None = None) -> contextlib.AbstractContextManager[object]:
     """For a server that keepbest has started."""
-    settings = {PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: credentials, PREFECT_UI_URL: ui or url}
-    return temporary_settings(settings)
+    return temporary_settings(
+        {PREFECT_API_URL: f"{url}/api", PREFECT_API_AUTH_STRING: credentials, PREFECT_UI_URL: ui or url}
+    )
 
 
 def check_server() -> str:
