@@ -12,6 +12,7 @@ from keepbest.store.ranking import ranked
 from keepbest.store.records import Rung, RunState, Start, Trial
 from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import read_run
+from keepbest.store.sparing import Sparing
 
 
 def train_trial(job: TrainJob, lane: Executor) -> KeepbestError | None:
@@ -37,7 +38,7 @@ def _has_reached_its_rung(job: TrainJob) -> bool:
     run = read_run(job.folder) if job.pause_at else None
     if run is None or job.trial is None or (run.state.status == "finished" and has_nothing_to_do(run, job.config)):
         return False
-    state = run.state
+    state = Sparing(job.folder).with_strays(run.state)  # A resume would go on from one, and so pass the rung.
     if not (
         reached := next((one for one in state.checkpoints if one.metrics and one.step >= (job.pause_at or 0)), None)
     ):
@@ -51,7 +52,7 @@ def _has_reached_its_rung(job: TrainJob) -> bool:
         reached.data,
     )
     rung = Rung(step=reached.step, score=best[0].metrics[str(state.metric)] if best else float("nan"))
-    if state.status == "running":  # Its owner died before it could say that it had paused.
+    if state.status == "running" or state.kept != run.state.kept:  # Its owner died before it could say that it paused.
         claim = Claim(
             job.folder,
             wait_until_free(job.folder),

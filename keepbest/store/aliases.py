@@ -156,8 +156,8 @@ class Alias:
             dict(action=action, time=time.time(), candidate=holder, verdict=verdict, **facts)
         )
         # The same checkpoint under another run's name takes the place of the old name, which may be gone.
-        renamed = [old for old in seen.holders if verdict.promoted and old.run != holder.run]
-        renamed = [old for old in renamed if old.checkpoint.id == holder.checkpoint.id]
+        same = [old for old in seen.holders if verdict.promoted and old.checkpoint.id == holder.checkpoint.id]
+        renamed = [old for old in same if old.run != holder.run]
         holders = (*(old for old in seen.holders if old not in renamed), holder) if verdict.promoted else seen.holders
         try:
             self._append(seen, decision, holders[-ROLLBACK_DEPTH - 1 :])

@@ -51,7 +51,7 @@ class Pruner:
         try:
             for saved in retired:
                 with contextlib.suppress(DamagedCheckpointError):  # With no manifest, the last sweep finds its files.
-                    self.delete(self.unneeded(self._files_of(saved, state), state))
+                    self.delete(self.unneeded(self._files_of(saved, state, is_retired=True), state))
                 self._files.pop(saved.id, None)
         except KeepbestError as error:
             self._warn(error)
@@ -110,9 +110,9 @@ class Pruner:
             return True
         return link_on_the_way(place, rest) is not None
 
-    def _files_of(self, saved: Saved, state: RunState) -> set[str]:
+    def _files_of(self, saved: Saved, state: RunState, *, is_retired: bool = False) -> set[str]:
         if saved.id not in self._files:
-            run = StoredRun(self._folder, state, is_draft=saved not in state.kept)
+            run = StoredRun(self._folder, state, is_draft=is_retired)
             self.remember(saved, StoredCheckpoint(run, saved).manifest.files)
         return self._files[saved.id]
 

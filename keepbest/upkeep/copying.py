@@ -32,10 +32,11 @@ def copy_run(run: StoredRun, storage: Location) -> StoredRun:
     check_writable(target)
     state = _as_it_is_now(run).but(pins=(), borrowed=())
     checkpoints = [StoredCheckpoint(StoredRun(run.folder, state, is_draft=True), saved) for saved in state.kept]
+    recorded = {saved.id for saved in run.state.kept}
     records = [f"{top}/{path}" for top in _RECORDS for path in (run.folder / top).walk()]
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(4) as pool:
         try:
-            stack.enter_context(pinned(*(found for found in checkpoints if found.saved in run.state.kept)))
+            stack.enter_context(pinned(*(found for found in checkpoints if found.saved.id in recorded)))
         except StoreError as error:
             if not is_full(error):  # Copying a run away is how people make room.
                 raise

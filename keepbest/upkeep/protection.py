@@ -89,9 +89,13 @@ class Protection:
 
     @functools.cached_property
     def _links(self) -> dict[Location, Location]:
-        names = experiments(self._storage) if self._storage.is_local else []
-        folders = (self._storage / name for name in names)
-        return {link: real(link) for folder in folders if not is_link(folder) for link in links_in(folder)}
+        """With their targets. Other folders than experiments are not searched, since they may hold anything."""
+        if not self._storage.is_local:
+            return {}
+        links = list(filter(is_link, (self._storage / name for name in self._storage.names())))
+        for folder in (self._storage / name for name in experiments(self._storage)):
+            links += [] if is_link(folder) else links_in(folder)
+        return {link: real(link) for link in links}
 
     def _named_by_aliases(self, experiment: str) -> dict[tuple[str, str], str]:
         if experiment not in self._named:

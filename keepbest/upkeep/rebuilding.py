@@ -79,7 +79,7 @@ def _from_nothing(folder: Location, manifests: list[tuple[Manifest, Saved]]) -> 
     # A run's metric is fixed by its first save, so a later start has the same, and one of format 1 has it nowhere.
     since = sorted((found for found in starts.values() if found.time >= start.time), key=lambda found: found.time)
     named = next((found for found in (start, *since) if found.metric), None)
-    watched = {"metric": named.metric, "mode": named.mode} if named else start.config.get("checkpoint") or {}
+    watched = named.model_dump(include={"metric", "mode"}) if named else start.config.get("checkpoint") or {}
     changes = [
         Change(
             step=then.step,

@@ -52,7 +52,7 @@ def whole_in(store):
 
 
 class Copier:
-    """As cp -r in any order: a folder is listed at one moment, and each file is read at another, if it is still there."""
+    """As cp -r in any order: a folder is listed at one moment, and each file that is left is read at another."""
 
     def __init__(self, source, target, chance):
         self._source, self._target, self._chance = source, target, chance
@@ -235,7 +235,8 @@ def test_the_pool_keeps_what_only_a_stray_needs(store):
 
 
 def test_a_policy_spares_the_best_run_that_is_whole(store):
-    runs = [own_run(store, f"toy/{name}", loss) for name, loss in dict(worst=0.9, whole=0.2, cut=0.1, new=0.5).items()]
+    losses = {"worst": 0.9, "whole": 0.2, "cut": 0.1, "new": 0.5}
+    runs = [own_run(store, f"toy/{name}", loss) for name, loss in losses.items()]
     tensor_file(runs[2].best).delete()
     done = cli("gc", "--keep-runs", 1, "--yes", "--json").json
     assert [found["what"] for found in done["removed"]] == ["toy/worst"]
@@ -249,3 +250,19 @@ def test_strays_are_spared_and_listed_in_a_bucket(bucket):
         file.replace(data)
     cli("gc", "--yes", "--storage", bucket)
     assert resume(bucket) == 1
+
+
+def test_a_trial_that_died_before_the_entry_for_its_rung_pauses_there_all_the_same(project):
+    def outline(name):
+        block = {"name": name, "space": {"params.lr": [1e-4, 0.05]}, "prune": {"after_steps": 5}}
+        project.sweep(block, checkpoint__every_steps=5, epochs=1)
+        return [project.run(f"{name}-00{number}").state.trial.rungs for number in range(2)]
+
+    with mock.patch.object(AttemptWriter, "_append", dying_at("commit")), pytest.raises(Killed):
+        outline("cut")
+    assert whole_steps(project.run("cut-000")) == [5] and outline("cut") == outline("unbroken")
+    assert project.run("cut-000").state.step == project.run("unbroken-000").state.step
+
+
+def whole_steps(run):
+    return [int(path.parent.name[5:]) for path in Path(run.folder.uri).glob("checkpoints/*/manifest.*")]

@@ -64,7 +64,7 @@ def test_a_run_whose_checkpoints_are_linked_can_be_removed_and_its_name_used_aga
 
 
 def test_a_run_with_two_names_counts_once_and_stays_while_the_link_does(store):
-    for name, loss in dict(a=0.5, b=0.4, c=0.1).items():
+    for name, loss in {"a": 0.5, "b": 0.4, "c": 0.1}.items():
         own_run(store, f"toy/{name}", loss)
     link(f"{store}/toy/runs/0-production", "a"), link(f"{store}/toy/runs/newest", "c")
     assert names() == ["a", "b", "c"] and keepbest.resolve("toy@best").run == "c"
@@ -74,6 +74,9 @@ def test_a_run_with_two_names_counts_once_and_stays_while_the_link_does(store):
     assert not done["removed"] and "0-production is a link" in done["kept"][0]["why"]
     assert "Remove that link first" in cli("rm", "toy/a", "--yes").err
     assert cli("rm", "toy/0-production", "--yes").status == 0 and cli("verify", "toy/a@best").status == 0
+    at_the_top = link(f"{store}/served", "toy/runs/a/checkpoints/step-00000001")
+    assert "Remove that link first" in cli("rm", "toy/a@best", "--yes").err
+    at_the_top.unlink()
     assert cli("rm", "toy/a", "--yes").status == 0 and names() == ["b", "c"]
 
 

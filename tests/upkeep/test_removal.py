@@ -191,7 +191,7 @@ def test_gc_clears_a_dead_attempt_old_temporary_files_and_old_logs(store, home):
     writer = Writer(store)
     writer.save(0.1)
     with (
-        mock.patch.object(writer.attempt, "_append", side_effect=keepbest.StoreError),
+        mock.patch.object(writer.attempt, "_before_commit", side_effect=keepbest.StoreError),
         pytest.raises(keepbest.StoreError),
     ):
         writer.save(0.2)
