@@ -15,11 +15,12 @@ isolate()
 
 S3_SERVERS = ["moto", *(["minio"] if shutil.which("minio") else [])]
 AZURE_SERVERS = ["azurite"] if shutil.which("azurite-blob") else []
+OBJECT_STORES = S3_SERVERS + AZURE_SERVERS
 FROZEN_MODULES = pytest.StashKey[int]()
 
 
 def pytest_report_header():
-    return f"Object stores: {', '.join(S3_SERVERS + AZURE_SERVERS)}"
+    return f"Object stores: {', '.join(OBJECT_STORES)}"
 
 
 def pytest_runtest_setup(item):
@@ -81,7 +82,12 @@ def _bucket(kind, request, monkeypatch):
     return f"{scheme}://keepbest/{uuid.uuid4().hex[:8]}"
 
 
-@pytest.fixture(params=["folder", *S3_SERVERS, *AZURE_SERVERS])
+def _one_quick(kinds):
+    """A test that runs on several servers is quick on one of them at most."""
+    return [pytest.param(kind, marks=() if kind == S3_SERVERS[-1] else pytest.mark.slow) for kind in kinds]
+
+
+@pytest.fixture(params=["folder", *_one_quick(OBJECT_STORES)])
 def storage(request, tmp_path, monkeypatch):
     """An empty store of each kind."""
     return str(tmp_path / "store") if request.param == "folder" else _bucket(request.param, request, monkeypatch)
@@ -96,7 +102,8 @@ def bucket(request, monkeypatch):
 def pytest_generate_tests(metafunc):
     if "bucket" in metafunc.fixturenames:
         kinds, only = {"s3": S3_SERVERS[-1:], "azure": AZURE_SERVERS}, metafunc.definition.get_closest_marker("on")
-        metafunc.parametrize("bucket", kinds[only.args[0]] if only else kinds["s3"] + kinds["azure"], indirect=True)
+        wanted = kinds[only.args[0]] if only else _one_quick(kinds["s3"] + kinds["azure"])
+        metafunc.parametrize("bucket", wanted, indirect=True)
 
 
 @pytest.fixture

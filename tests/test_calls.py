@@ -134,6 +134,7 @@ def test_a_second_call_runs_the_edited_recipe_and_its_edited_helper(project):
         assert project.weights(f"r{number}", "n") == {"n": number}
 
 
+@pytest.mark.slow
 def test_twenty_calls_do_not_grow_memory(project):
     recipe = project.add("""
     table = torch.ones(2**23)  # 32 MiB in the module, and as much in the recipe.
@@ -192,6 +193,7 @@ def test_a_recipe_file_that_trains_when_imported_is_told_why_it_cannot(project):
         project.train()
 
 
+@pytest.mark.slow
 def test_it_works_in_a_jupyter_kernel(project):
     from jupyter_client.manager import start_new_kernel
 

@@ -219,7 +219,7 @@ FOLLOWED = set()
 
 def on_page(name):
     FOLLOWED.add(name)
-    return pytest.mark.parametrize("page", [name], indirect=True)
+    return pytest.mark.parametrize("page", [pytest.param(name, marks=pytest.mark.slow)], indirect=True)
 
 
 @on_page("README")
@@ -237,6 +237,7 @@ def test_the_full_pipeline_of_the_readme(tmp_path):
     assert "test_accuracy" in shell("\n".join(lines), tmp_path)
 
 
+@pytest.mark.slow
 def test_the_page_on_concepts(tour):
     store = tour / "home/store"
     assert keepbest.resolve("digits/first@step=92", store) == keepbest.resolve("digits/first@latest", store)
@@ -421,6 +422,7 @@ def test_the_page_on_development(page):
     page.follow()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(set(PAGES) - FOLLOWED - {"concepts"}), indirect=True)
 def test_any_other_page(page):
     page.follow()

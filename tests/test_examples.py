@@ -26,6 +26,7 @@ def test_every_config_is_valid_for_its_recipe(file):
     assert set(settle_params(recipe.Params, loaded.config.params, loaded.origins)) == set(recipe.Params.model_fields)
 
 
+@pytest.mark.slow
 def test_the_cnn_learns_from_idx_files(project, tmp_path):
     generator = np.random.default_rng(0)
     for name, count in (("train", 360), ("t10k", 50)):
@@ -41,6 +42,7 @@ def test_the_cnn_learns_from_idx_files(project, tmp_path):
     assert record.examples == 50 and record.metrics["test_accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_the_gan_keeps_both_networks_and_is_chosen_by_sample_quality(project):
     project.config = CONFIGS / "gan.yaml"
     run = project.train(steps=300, checkpoint__every_steps=50)
@@ -53,6 +55,7 @@ def test_the_gan_keeps_both_networks_and_is_chosen_by_sample_quality(project):
     assert record.metrics == pytest.approx(best.metrics, rel=1e-4) and record.intervals == {"val_frechet": None}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_lora_run_resumes_forks_and_exports_both_ways(project, tmp_path):
     import peft
@@ -81,6 +84,7 @@ def test_the_lora_run_resumes_forks_and_exports_both_ways(project, tmp_path):
         assert model(blocks, labels=blocks).loss.item() == pytest.approx(slower.metrics["val_loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_regressor_learns_from_a_table_with_categories_and_gaps(project, tmp_path):
     from sklearn.datasets import load_diabetes
 

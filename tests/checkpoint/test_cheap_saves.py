@@ -87,6 +87,7 @@ def test_unchanged_means_by_content(tmp_path):
     assert [tensors[key].slices[0].file.split("/")[0] for key in ("a.weight", "b.weight")] == ["checkpoints", "shared"]
 
 
+@pytest.mark.slow
 def test_the_bulk_path_takes_its_settings_from_s3fs(servers, monkeypatch):
     settings = {"endpoint_url": servers.url("moto"), "s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")

@@ -121,6 +121,7 @@ def test_a_wait_that_is_interrupted_does_not_let_the_next_step_into_the_files(tm
     assert found == ({1: {1}, 2: {2}} if background else {2: {2}})
 
 
+@pytest.mark.slow
 def test_a_close_that_is_interrupted_at_any_line_leaves_a_run_that_resumes(tmp_path):
     model, interrupter = nn.Linear(2, 2), Interrupter()
     for number in itertools.count():

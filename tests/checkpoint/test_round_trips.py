@@ -87,6 +87,7 @@ def test_the_store_holds_only_safetensors_and_strict_json(project):
     assert set(project.weights(item="optimizer")["state"]) >= {"model.0.weight", "model.4.bias"}
 
 
+@pytest.mark.slow
 def test_a_model_saved_under_ddp_and_compile_loads_into_a_plain_one(tmp_path):
     expected, _ = on_ranks(2, save_wrapped, str(tmp_path))
     plain = Tied()

@@ -23,6 +23,7 @@ def train(project, *more):
     return ["train", project.config, "--inline", "--storage", project.storage, *more]
 
 
+@pytest.mark.slow
 def test_breakpoint_stops_rank_0_in_the_recipe(project):
     recipe = project.add("""
     def train_step(self, batch):
@@ -35,6 +36,7 @@ def test_breakpoint_stops_rank_0_in_the_recipe(project):
     assert status == 0 and "('seen', 0, 3)" in screen and "finished at step 20" in screen
 
 
+@pytest.mark.slow
 def test_under_pdb_an_error_stops_in_the_recipes_own_frame(project, monkeypatch):
     monkeypatch.setenv("TOY_FAULT", "raise:2")
     _, screen = typing(
@@ -43,12 +45,14 @@ def test_under_pdb_an_error_stops_in_the_recipes_own_frame(project, monkeypatch)
     assert "('seen', 'raise', 2)" in screen
 
 
+@pytest.mark.slow
 def test_a_profiler_sees_the_recipe(project, tmp_path):
     assert typing([], "-m", "cProfile", "-o", tmp_path / "profile", "-m", "keepbest", *train(project))[0] == 0
     calls = {name: facts[0] for (_, _, name), facts in pstats.Stats(str(tmp_path / "profile")).stats.items()}
     assert calls["strike"] == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_after_ctrl_c_or_a_kill_no_process_is_left_and_the_run_resumes_exactly(project, number):
     process = start(*train(project, "workers=2", "loader_workers=1", "epochs=4"), TOY_STEP_SECONDS=0.15)
@@ -67,6 +71,7 @@ def test_after_ctrl_c_or_a_kill_no_process_is_left_and_the_run_resumes_exactly(p
     assert same_weights(project.weights(), project.weights("unbroken"))
 
 
+@pytest.mark.slow
 def test_what_the_recipe_prints_does_not_spoil_the_json_and_sets_have_one_order(project):
     recipe = project.add("""
     def setup(self, run):

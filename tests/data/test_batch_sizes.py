@@ -27,7 +27,10 @@ BUDGETS = """
 """
 
 
-@pytest.mark.parametrize(("workers", "more"), [(2, {"loader_workers": 1}), (2, {"strategy": "fsdp"}), (3, {})])
+@pytest.mark.parametrize(
+    ("workers", "more"),
+    [pytest.param(2, {"loader_workers": 1}, marks=pytest.mark.slow), (2, {"strategy": "fsdp"}), (3, {})],
+)
 def test_uneven_batches_resume_exactly_and_train_as_on_one_worker(project, workers, more):
     recipe = project.add(BUDGETS)
     alone = project.train(run="alone", recipe=recipe, epochs=3)

@@ -43,12 +43,12 @@ def seen(project, run="first"):
         ("OwnEpochs", 2, 0),
         ("Stateful", 1, 0),
         ("Lagging", 1, 0),
-        ("LikeMosaic", 2, 0),
-        ("Sharded", 3, 0),
-        ("Sharded", 2, 2),
-        ("ByLoader", 2, 2),
-        ("hugging_face", 1, 2),
-        ("hugging_face_shuffled", 2, 0),
+        pytest.param("LikeMosaic", 2, 0, marks=pytest.mark.slow),
+        pytest.param("Sharded", 3, 0, marks=pytest.mark.slow),
+        pytest.param("Sharded", 2, 2, marks=pytest.mark.slow),
+        pytest.param("ByLoader", 2, 2, marks=pytest.mark.slow),
+        pytest.param("hugging_face", 1, 2, marks=pytest.mark.slow),
+        pytest.param("hugging_face_shuffled", 2, 0, marks=pytest.mark.slow),
         ("torchdata", 1, 0),
     ],
 )
@@ -198,6 +198,7 @@ def test_a_stream_that_cannot_serve_is_refused_with_the_cause(project, returned,
         project.train(**variant(project, source))
 
 
+@pytest.mark.slow
 def test_check_rehearses_a_stream(project):
     result = cli(
         "check", project.config, f"recipe={project.folder}/streams.py:Streamed", "params.kind=Stateful", "--json"

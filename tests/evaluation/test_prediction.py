@@ -34,7 +34,7 @@ def test_a_split_is_predicted_with_every_row_once_in_parts(project, storage, mon
     np.testing.assert_allclose(*(read_parts(out)["logits"].to_pylist() for out in (alone, shared)), atol=1e-5)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 30])
+@pytest.mark.parametrize("ranks", [1, 2, 3, pytest.param(30, marks=pytest.mark.slow)])
 def test_parquet_rows_reach_exactly_one_worker_however_the_files_are_cut(storage, ranks):
     source = Location(storage) / "input"
     for name, (start, stop), group in [("a", (0, 10), 3), ("b", (10, 10), 1), ("c/d", (10, 23), 100)]:

@@ -123,6 +123,7 @@ def test_an_unknown_split_is_bad_input(project):
         project.evaluate(split="tset")
 
 
+@pytest.mark.slow
 def test_someone_who_may_only_read_a_folder_keeps_the_result_at_home(project, tmp_path):
     expected = project.train(epochs=1).best.saved.metrics
     script = """

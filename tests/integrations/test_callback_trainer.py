@@ -106,10 +106,10 @@ def lora():
     ("make", "prepare"),
     [
         (frameworks.roberta, lambda trainer: trainer.add_callback(Swaps())),
-        (frameworks.roberta, swaps_in_each_batch),
+        pytest.param(frameworks.roberta, swaps_in_each_batch, marks=pytest.mark.slow),
         (frameworks.roberta, schedule_free),
-        (compiled_part, None),
-        (lambda: torch.compile(frameworks.roberta(), backend="eager"), None),
+        pytest.param(compiled_part, None, marks=pytest.mark.slow),
+        pytest.param(lambda: torch.compile(frameworks.roberta(), backend="eager"), None, marks=pytest.mark.slow),
         (lora, None),
     ],
     ids=["callback", "batch", "schedule-free", "part", "whole", "peft"],

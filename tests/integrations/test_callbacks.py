@@ -20,6 +20,7 @@ def assert_scored_alike(project, scorer):
     assert frameworks.score_with(project, best.uri, scorer) == pytest.approx(best.metrics["val_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_hugging_face(project, tmp_path):
     from transformers import TrainerCallback
 

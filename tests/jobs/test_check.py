@@ -78,6 +78,7 @@ def test_each_fault_is_found_with_advice(project, monkeypatch, fault):
     assert len(findings) <= 2, findings  # The toy has two scores.
 
 
+@pytest.mark.slow
 def test_state_that_only_a_new_process_loses_shows_in_the_bits(project):
     outcome = check(
         project,
@@ -92,6 +93,7 @@ def test_state_that_only_a_new_process_loses_shows_in_the_bits(project):
     assert outcome.status == 1 and "reached other bits at step 6, in model.0.weight" in " ".join(outcome.out.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["digits", "gan"])
 def test_a_shipped_example_has_no_findings_and_gets_an_estimate(name):
     result = cli("check", REPOSITORY / f"configs/{name}.yaml", "--json").json

@@ -27,6 +27,7 @@ def task(context, storage, names, environment):
         run.save(1, model=nn.Linear(1, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "environment"),
     [("aa", {"MASTER_ADDR": "127.0.0.1"}), ("aa", {}), ("ab", {"KEEPBEST_RANK_WAIT_SECONDS": "0.5"})],

@@ -11,11 +11,13 @@ from keepbest.store.aliases import Verdict
 from tests.support import simulation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", list(simulation.KINDS)[:4])
 def test_at_most_one_year_in_twenty_has_a_false_promotion(kind):
     assert simulation.share_of_years_with_a_promotion(kind, 60, 200) <= 0.05
 
 
+@pytest.mark.slow
 def test_without_a_budget_most_years_have_one():
     assert simulation.share_of_years_with_a_promotion("a skewed loss", 30, 200, decisions=None) > 0.5
 
@@ -52,6 +54,7 @@ def test_a_budget_is_spent_by_shares_and_a_repeated_question_is_free():
     assert budget.charge_for(charged, "old", "b", 4).left == 1 and budget.charge_for(charged, "new", "c", 2).left == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [simulation.accuracy, simulation.loss])
 def test_twenty_slices_without_harm_block_at_most_5_in_100(model):
     """The worst case: on none of them is it any better."""

@@ -26,6 +26,7 @@ PREPROCESSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", PREPROCESSED)
 def test_a_challenger_must_beat_the_champion_under_its_own_code_too(project, where):
     def trained(name, sign, **options):

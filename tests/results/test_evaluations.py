@@ -34,6 +34,7 @@ def table_of(evaluation):
     return pq.read_table(io.BytesIO(evaluation.table_file.read())).sort_by("id").to_pydict()
 
 
+@pytest.mark.slow
 def test_whole_split_and_token_weighted_scores_match_scikit_learn_at_any_number_of_workers(project):
     from tests.recipes.toy import Points
 

@@ -44,6 +44,7 @@ def test_an_equally_good_model_is_promoted_at_most_5_times_in_100_and_a_better_o
     assert promoted_share(model, mode, better, 200) > 0.8
 
 
+@pytest.mark.slow
 def test_the_bootstrap_covers_the_truth_and_seldom_promotes_noise():
     def auroc(scores, labels):
         """Of each row, by the rank-sum formula."""

@@ -24,6 +24,7 @@ def without_syncing(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
+@pytest.mark.slow
 def test_the_journal_grows_in_proportion_to_the_saves(tmp_path):
     writer, sizes = Writer(tmp_path, keep_last=None), {}
     for step in range(1, 2001):

@@ -76,6 +76,7 @@ def test_without_obstore_the_extra_is_named(monkeypatch):
         Location("gs://bucket/prefix").names()
 
 
+@pytest.mark.slow
 def test_two_workers_train_and_resume_on_it(project, bucket):
     project.train(run="unbroken", workers=2)
     unbroken, project.storage = project.weights("unbroken"), bucket

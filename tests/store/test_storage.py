@@ -81,6 +81,7 @@ def test_best_and_latest_survive_retention_and_the_rest_is_deleted(storage):
     assert not unreferenced_files(run)
 
 
+@pytest.mark.slow
 def test_a_second_look_up_sees_what_another_process_added(storage):
     from tests.support.commands import command
 
@@ -162,6 +163,7 @@ def test_an_endpoint_that_never_answered_is_bad_input(monkeypatch):
         keepbest.resolve("toy", "s3://keepbest/prefix")
 
 
+@pytest.mark.slow
 def test_a_server_that_ignores_conditions_is_not_written_to(servers, monkeypatch):
     from tests.support.s3 import Proxy
 

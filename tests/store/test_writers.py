@@ -51,6 +51,7 @@ def test_of_two_that_find_a_run_free_one_gets_it(storage):
     winner.finish("finished")
 
 
+@pytest.mark.slow
 def test_a_dead_writers_run_is_lost_and_is_taken_over_without_waiting_for_its_lease(storage, monkeypatch):
     monkeypatch.setenv("KEEPBEST_LEASE_SECONDS", "100000")
     script = f"import os; from tests.support.stores import Writer; Writer({storage!r}).save(0.5); os._exit(9)"

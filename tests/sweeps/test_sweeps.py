@@ -35,6 +35,7 @@ def test_trials_are_ordinary_runs_with_the_bits_of_their_config_alone(project):
     assert same_weights(project.weights("alone"), project.weights("s-003"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("block", "deaths"),
     [
