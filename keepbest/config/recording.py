@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from keepbest.config.text import MAX_DEPTH
+from keepbest.config.limits import MAX_DEPTH
 from keepbest.errors import InputError
 from keepbest.store.documents import storable
 

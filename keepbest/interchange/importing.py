@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -84,7 +85,7 @@ def _check_storable(found: Contents, path: str, metric: str | None) -> None:
 @contextlib.contextmanager
 def _on_this_machine(source: Location) -> Iterator[Path]:
     if source.is_local:
-        if not Path(source.uri).exists():
+        if not os.path.exists(source.uri):
             raise InputError(f"There is no file or folder {source}.")
         yield Path(source.uri)
         return

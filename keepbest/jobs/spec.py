@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -26,7 +27,22 @@ _SHARED_SETTINGS = (
 )
 
 
-class _Job(Record):
+class _Sent(Record):
+    def model_dump_json(self, **options: Any) -> str:
+        """A config's text has been checked, which leaves the names of files and folders."""
+        try:
+            return super().model_dump_json(**options)
+        except ValueError as error:
+            if not (found := re.search(r'"([^"\ud800-\udfff]*+[\ud800-\udfff][^"]*)', _as_text(self))):
+                raise
+            raise InputError(f"{found[1][-300:]!a} is not UTF-8, so a job cannot record it. Rename it.") from error
+
+
+def _as_text(record: Record) -> str:
+    return json.dumps(record.model_dump(), ensure_ascii=False, default=repr)
+
+
+class _Job(_Sent):
     origins: dict[str, Origin] = {}
     flow_run: FlowRun | None = None
     user: str | None = None
@@ -209,7 +225,7 @@ class SuiteJob(_OfParts):
 Job = TrainJob | SweepJob | EvaluateJob | PredictJob | AverageJob | CompareJob | SuiteJob
 
 
-class Request(Record):
+class Request(_Sent):
     """A line of a driver's input. `check` refuses bad input, and `describe` says what the cluster would give."""
 
     do: Literal["run", "check", "describe"]

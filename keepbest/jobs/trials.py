@@ -10,8 +10,9 @@ from keepbest.errors import InputError
 from keepbest.jobs.planning import Overrides, plan_training
 from keepbest.jobs.spec import SweepJob, TrainJob
 from keepbest.store.records import Trial
-from keepbest.sweeps.sampling import RANDOM_SETTINGS, Values, propose
+from keepbest.sweeps.sampling import Values, foresee
 from keepbest.sweeps.study import Study, read_trials, trial_name, trial_of
+from keepbest.system.secrets import hide
 
 
 def plan_sweep(config: Source, overrides: Overrides) -> SweepJob:
@@ -40,10 +41,13 @@ def read_study(job: SweepJob) -> Study:
 
 
 def trial_job(job: SweepJob, number: int, values: Values, resources: Mapping[str, Any] | None = None) -> TrainJob:
+    for key, value in values.items():
+        if (hidden := hide(value, key)) != value:
+            raise InputError(f"sweep.space lists a secret as {key}, and is recorded. List it as {hidden} instead.")
     design, seed = job.design, _seed_of(job, number)
     length = {"epochs": None, "steps": None} if values.keys() & {"epochs", "steps"} else {}
     fixed = {"run": trial_name(design.name, number), "seed": seed, "sweep": None, **length, **(resources or {})}
-    given, origins = with_overrides(job.config.as_given(), job.origins, fixed | values)
+    given, origins = with_overrides(job.config.as_given() | {"sweep": None}, job.origins, fixed | values)
     space = job.origins.get("sweep.space") or job.origins[""]
     origins |= {key: space.model_copy(update={"label": f"{space.label}: sweep.space"}) for key in values}
     trial = Trial(sweep=design.name, number=number, values=values, design=design.model_dump(mode="json"))
@@ -77,14 +81,13 @@ def known_settings(study: Study) -> dict[int, tuple[Values, float | None]]:
 def listed_trials(job: SweepJob) -> dict[str, Any]:
     """For `--dry-run`. The values are None where TPE has yet to choose them."""
     study, design = read_study(job), job.design
-    known, trials = known_settings(study), []
+    known = foresee(design, job.config.seed or 0, {one: values for one, (values, _) in known_settings(study).items()})
+    trials = []
     for setting in study.settings:
-        if setting not in known and (design.method != "tpe" or setting < RANDOM_SETTINGS):
-            known[setting] = propose(design, job.config.seed or 0, setting, known), None
         for number in study.numbers(setting):
             run = study.runs.get(number)
             facts = {"experiment": job.config.experiment, "run": trial_name(design.name, number), "status": "planned"}
-            values = trial_of(run).values if run else known[setting][0] if setting in known else None
+            values = trial_of(run).values if run else known.get(setting)
             seed = (values or {}).get("seed", _seed_of(job, number))
             trials.append((run.to_json() if run else facts) | {"values": values, "seed": seed, "pruned": False})
     pruned = {trial_name(design.name, number) for number in study.next_pieces()[1]}

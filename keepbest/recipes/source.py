@@ -175,7 +175,7 @@ def find_code(spec: str, base: Path) -> Bundle:
         raise InputError(f"A run keeps its recipe's file, so name one: recipe.py:{name}. {IN_A_NOTEBOOK}")
     if where.endswith(".py") or "/" in where:
         file = Path(os.path.abspath(base / Path(where).expanduser()))
-        if not file.is_file():
+        if not os.path.isfile(file):
             nearby = [path.name for path in file.parent.glob("*.py")]
             raise InputError(
                 f"There is no recipe file {file}.{did_you_mean(file.name, nearby)} A relative path starts "

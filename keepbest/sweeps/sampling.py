@@ -19,18 +19,39 @@ def propose(design: Sweep, seed: int, setting: int, known: Mapping[int, tuple[Va
     """`known` has the values of other settings, with the cost of those that have one. None is proposed twice."""
     learns = design.method == "tpe" and setting >= RANDOM_SETTINGS
     # Later settings are passed over where they can be, since whether they are known depends on timing.
-    taken = {repr(sorted(values.items())) for number, (values, _) in known.items() if number < setting or learns}
+    taken = {_identity(values) for number, (values, _) in known.items() if number < setting or learns}
     scored = [(values, cost) for _, (values, cost) in sorted(known.items()) if learns and cost is not None]
-    drawn = () if design.method == "grid" else _draws(design, f"{seed}/{setting}", scored)
+    return _first_new(design, f"{seed}/{setting}", scored, _grid(design), taken)
+
+
+def foresee(design: Sweep, seed: int, known: Mapping[int, Values]) -> dict[int, Values]:
+    """Those known, and what `propose` will give for every other setting that waits for no score. It takes one pass."""
+    found, grid, taken = dict(known), _grid(design), set[str]()
+    for setting in range(min(design.settings, RANDOM_SETTINGS) if design.method == "tpe" else design.settings):
+        if setting not in found:
+            found[setting] = _first_new(design, f"{seed}/{setting}", (), grid, taken)
+        taken.add(_identity(found[setting]))
+    return found
+
+
+def _first_new(
+    design: Sweep, name: str, scored: Sequence[tuple[Values, float]], grid: Iterator[Values], taken: set[str]
+) -> Values:
     last: Values = {}
-    for last in itertools.chain(drawn, _grid(design) if design.grid_size < math.inf else ()):
-        if repr(sorted(last.items())) not in taken:
+    for last in itertools.chain(() if design.method == "grid" else _draws(design, name, scored), grid):
+        if _identity(last) not in taken:
             break
     return last
 
 
+def _identity(values: Values) -> str:
+    return repr(sorted(values.items()))
+
+
 def _grid(design: Sweep) -> Iterator[Values]:
-    return (dict(zip(design.space, values, strict=True)) for values in itertools.product(*design.space.values()))
+    """Empty with a range."""
+    points = itertools.product(*design.space.values()) if design.grid_size < math.inf else ()
+    return (dict(zip(design.space, values, strict=True)) for values in points)
 
 
 def _draws(design: Sweep, name: str, scored: Sequence[tuple[Values, float]]) -> Iterator[Values]:

@@ -12,7 +12,10 @@ import keepbest
 from keepbest import calls
 from keepbest.config import text
 from keepbest.config.loading import load_config, parse_overrides
+from keepbest.config.sweep import Sweep
 from keepbest.errors import InputError
+from keepbest.sweeps.sampling import foresee, propose
+from tests.support.commands import cli
 from tests.support.projects import CONFIG
 
 LONG = "x" * 100_000
@@ -148,3 +151,20 @@ def test_a_huge_grid_is_refused(project, keys, values, more, words):
     config = CONFIG | {"recipe": str(project.folder / CONFIG["recipe"]), "sweep": more | {"space": space}}
     with pytest.raises(InputError, match=words):
         calls.list_trials(config, {"storage": project.storage})
+
+
+@pytest.mark.parametrize("search", ["grid", "random"])
+def test_a_dry_run_foresees_in_one_pass_what_the_sweep_will_propose(search):
+    design = Sweep(space={"seed": [1, 2, 3], "epochs": [1, 2, 3, 4]}, search=search)
+    begun = {1: {"seed": 1, "epochs": 1}, 5: {"seed": 3, "epochs": 4}}
+    known = {setting: (values, None) for setting, values in begun.items()}
+    for setting in sorted(set(range(12)) - set(begun)):
+        known[setting] = propose(design, 7, setting, known), None
+    assert foresee(design, 7, begun) == {setting: values for setting, (values, _) in known.items()}
+
+
+@pytest.mark.parametrize("more", [["--inline"], pytest.param([], marks=pytest.mark.slow)])
+def test_a_config_whose_own_name_is_not_utf_8_is_refused(project, more):
+    config = project.config.rename(project.folder / "caf\udce9.yaml")
+    done = cli("train", config, "--storage", project.storage, *more)
+    assert done.status == 2 and "caf\\udce9.yaml" in done.err and "is not UTF-8" in done.err
