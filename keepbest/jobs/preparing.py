@@ -76,9 +76,6 @@ def checked_recipe(job: TrainJob, code: UsersCode) -> tuple[type[Recipe] | None,
     else:
         recipe = load_recipe(code, ["dataset", "train_step", *(["eval_step"] if job.config.validates else [])])
         params = settle_params(recipe.Params, job.config.params, job.origins)
-    for key, value in job.trial.values.items() if job.trial else ():
-        if (hidden := hide(value, key)) != value:
-            raise InputError(f"sweep.space lists a secret as {key}, and is recorded. List it as {hidden} instead.")
     return recipe, job.config.model_copy(update={"params": params})
 
 

@@ -252,7 +252,9 @@ def _without_secrets(start: Start) -> Start:
     git = start.git
     if git and "diff" in git:
         git = git | {"diff": secrets.without(secrets.known(), git["diff"])}
-    return start.but(config=secrets.hide(start.config), snapshot=secrets.hide(start.snapshot, by_name=False), git=git)
+    return start.but(
+        config=secrets.hide(start.config), snapshot=secrets.hide(start.snapshot, "snapshot", by_name=False), git=git
+    )
 
 
 class _CommittedError(Exception):

@@ -38,7 +38,7 @@ _IN_TEXT = re.compile(
 _ASSIGNED = re.compile(
     r"""(?<![\w-])(?P<flag>--)?(?P<name>[A-Za-z_][\w-]{0,80}+)"""
     r"""(?:=|['"]: ?(?=['"])|(?(flag)(?: |['"], (?=['"]))|(?!)))"""
-    r"""(?=(?P<quote>['"])?(?P<value>(?(quote)[^'"\n]{1,4096}|[^\s&;,'"()\[\]]{1,4096}(?![^\s&;,'")\]]))))"""
+    r"""(?=(?P<quote>['"])?(?P<value>(?(quote)[^'"\n]{1,4096}|[^\s&;,'"()\[\]]{1,4096}+(?![^\s&;,'")\]]))))"""
 )
 
 _learnt: dict[str, str] = {}  # The secrets that this process was given, each with the text that replaces it.
@@ -196,7 +196,7 @@ def reveal(value: Any, path: str, *, derived: bool = False) -> Any:
 
     def look_up(found: re.Match[str]) -> str:
         given = [secret for secret, mark in _learnt.items() if mark == found[0]] if derived else []
-        if not (secret := given[-1] if given else os.environ.get(found[1])):
+        if not (secret := os.environ.get(found[1]) or (given[-1] if given else None)):
             other_way = "" if derived else f", or give {path} itself"
             raise InputError(
                 f"{path} holds a secret, which is never recorded or sent to a cluster. "

@@ -19,6 +19,7 @@ from keepbest.store.runs import read_run
 from tests.support.clusters import TOKEN, Cluster
 from tests.support.commands import REPOSITORY, cli, command, eventually, finish, start
 from tests.support.language import write_corpus
+from tests.support.leaks import holding
 from tests.support.projects import same_weights
 
 pytestmark = pytest.mark.slow
@@ -125,6 +126,25 @@ class Forgetful:
     project.storage = str(tmp_path / "store")
     project.train(**settings)
     assert keepbest.resolve(run.latest.uri).state_dict("batches") == project.weights(item="batches")
+
+
+def test_a_job_gets_a_secret_from_the_environment_of_the_nodes(project, cluster, monkeypatch):
+    """The nodes have their own value, and that of the flow's machine stays there."""
+    recipe = project.add("""
+    class Params(Toy.Params):
+        api_key: str
+    def setup(self, run):
+        super().setup(run)
+        print("The key is", self.params.api_key, "or", self.params.api_key[::-1])
+        assert self.params.api_key == os.environ["AWS_SECRET_ACCESS_KEY"]
+""")
+    theirs, ours = os.environ["AWS_SECRET_ACCESS_KEY"], "made-up-5Tg7Yh9Uj1Ik"
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", ours)
+    run_job(project.plan(recipe=recipe, epochs=1, params__api_key=ours, cluster__address=cluster.url))
+
+    assert project.run().state.params["api_key"] == "${secret:AWS_SECRET_ACCESS_KEY}"
+    logs = json.dumps(cluster.get(f"jobs/{cluster.jobs()[-1]['submission_id']}/logs"))
+    assert theirs[::-1] in logs and theirs not in logs and not holding([ours, theirs], project.storage)
 
 
 def test_a_sweep_is_one_job_whose_trials_take_the_room_that_there_is(project, cluster):
