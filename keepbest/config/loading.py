@@ -96,7 +96,7 @@ def _plain(value: Any, source: str, key: str, allowance: Allowance, depth: int =
 
     try:
         allowance.count(depth)
-        if hasattr(value, "tolist"):
+        if not isinstance(value, Mapping | Sequence) and hasattr(value, "tolist"):
             allowance.spend(math.prod(getattr(value, "shape", ())))  # Before an expanded tensor fills the memory.
             value = value.tolist()
         if isinstance(value, Mapping):

@@ -16,6 +16,7 @@ from keepbest.config.schema import TEXT_KEYS
 from keepbest.errors import InputError
 
 _CONVERTED = {"bool": "true or false", "int": "a whole number", "float": "a number"}
+_SHAPES = {ScalarNode: "scalar", SequenceNode: "sequence", MappingNode: "mapping"}
 _PLAIN = ("str", "timestamp", "value", "null", *_CONVERTED)
 
 
@@ -85,7 +86,7 @@ class _Reader:
         if kind not in (*_PLAIN, "map", "seq"):
             raise UnfitError(f"the tag {node.tag!s:.100} is not supported; a config holds plain values")
         if not isinstance(node, ScalarNode) or kind not in _PLAIN:
-            raise UnfitError(f"the tag !!{kind} does not fit a {node.id}. Remove it")
+            raise UnfitError(f"the tag !!{kind} does not fit a {_SHAPES[type(node)]}. Remove it")
         text = self._allowance.checked(node.value)
         if kind == "null":
             if text.lower() not in ("", "~", "null"):

@@ -19,12 +19,16 @@ _MAX_DEPTH = 100
 
 
 def check_expansion(file: Path, size: int) -> None:
-    if size > _ALLOWANCE + _TIMES * (stored := file.stat().st_size):
+    if is_beyond(size, stored := file.stat().st_size):
         raise InputError(
             f"{file} has {stored:,} bytes, which would expand to {size / 2**30:,.1f} GiB. The limit is "
             f"{_ALLOWANCE >> 30} GiB more than {_TIMES} times a file's size. Save it again without what is only "
             "repeated, or with each expanded tensor made .contiguous()."
         )
+
+
+def is_beyond(size: int, stored: int) -> bool:
+    return size > _ALLOWANCE + _TIMES * stored
 
 
 def expanded_size(value: Any, file: Path) -> int:

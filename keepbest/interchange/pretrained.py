@@ -1,5 +1,6 @@
 """What the Transformers library makes of a config and a set of weights. A model's own code is never run."""
 
+import copy
 import functools
 import importlib.util
 import json
@@ -14,6 +15,7 @@ import torch
 from keepbest.errors import InputError, listing, shortened
 from keepbest.interchange.contents import without_prefixes
 from keepbest.interchange.documents import TransformersConfig
+from keepbest.interchange.expansion import is_beyond
 from keepbest.recipes.side_files import CONFIG
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,10 @@ def as_the_library_loads(folder: Path, stored: dict[str, Any]) -> tuple[dict[str
     widest = functools.reduce(torch.promote_types, dtypes) if dtypes else "auto"
     try:
         config = kind.config_class.from_pretrained(folder, local_files_only=True)
+        with torch.device("meta"):  # The library would fill in all that is missing before it said so.
+            wanted = sum(parameter.numel() for parameter in kind(copy.deepcopy(config)).parameters())
+        if is_beyond(wanted, sum(tensor.nbytes for tensor in stored.values() if isinstance(tensor, torch.Tensor))):
+            raise ValueError(f"it describes {wanted:,} parameters, far more than there are")
         model, report = kind.from_pretrained(
             None, config=config, state_dict=dict(stored), dtype=widest, output_loading_info=True
         )

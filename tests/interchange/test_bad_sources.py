@@ -178,6 +178,7 @@ def test_half_a_character_in_a_checkpoint_is_refused(source, content):
     [
         ({"architectures": 3}, "architectures is 3"),
         ({"architectures": ["BertModel"], "hidden_size": "x"}, "cannot make"),
+        ({"architectures": ["BertModel"], "vocab_size": 10**9}, "far more than there are"),
     ],
 )
 def test_a_config_that_transformers_cannot_use_is_refused(source, config, words):

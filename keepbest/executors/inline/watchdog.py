@@ -24,7 +24,7 @@ def lateness(seconds: float) -> str:
     return f"Stopped without a last save, which did not finish within {seconds:g} seconds."
 
 
-def main(job: int, seconds: float, fatal: list[int], scratch: str, claim: list[str] | None) -> None:
+def main(job: int, seconds: float, fatal: list[int], scratch: str, claim: tuple[str, str] | None) -> None:
     """Only the `fatal` signals allow it to end the process `job`. `claim` is the URI of a run, and its token."""
     for number in STOPS:  # A scheduler may send its signal to every process.
         signal.signal(number, signal.SIG_IGN)
