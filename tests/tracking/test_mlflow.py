@@ -207,6 +207,7 @@ Mlflow()
 """
 
 
+@pytest.mark.slow
 def test_a_kill_while_the_database_is_first_made_does_not_spoil_it(project, home):
     assert command("-c", KILLED_WHILE_MAKING_TABLES, program="python").status == -signal.SIGKILL
     own_run(project.storage, "toy/first", 0.3)

@@ -36,6 +36,7 @@ def test_all_ranks_get_rank_0s_score_of_the_whole_split(project):
     assert [file.read_text() for file in project.folder.glob("seen-*")] == ["7.0", "7.0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "is_patient"), [(1, False), (2, True)])
 def test_only_gloos_threads_wait_their_turn_on_workers_with_one_core(project, workers, is_patient):
     recipe = project.add("""

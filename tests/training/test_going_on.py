@@ -67,6 +67,7 @@ def test_what_runs_otherwise_is_a_change(first, second):
     assert essence("a.py", first.encode()) != essence("a.py", second.encode())
 
 
+@pytest.mark.slow
 def test_a_refusal_prints_the_override_that_allows_it_and_each_checkpoint_keeps_its_own_settings(project, home):
     project.train(epochs=1, **KEEP_ALL)
     assert cli("sync", "--storage", project.storage).status == 0

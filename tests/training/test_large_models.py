@@ -81,6 +81,7 @@ def test_uneven_micro_batches_add_up_to_the_whole_batch(project):
     torch.testing.assert_close(project.weights(), project.weights("whole"), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_accumulation_mixed_precision_and_compilation_resume_exactly(project):
     options = {"recipe": project.add(ACCUMULATING), "workers": 2, "params__mixed": True, "epochs": None}
     for run, steps in [("first", 7), ("first", 14), ("unbroken", 14)]:

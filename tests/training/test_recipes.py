@@ -127,6 +127,7 @@ def test_a_broken_recipe_is_refused_before_the_run_is_claimed(project, source, m
     assert project.run() is None
 
 
+@pytest.mark.slow
 def test_a_recipe_in_a_package_is_stored_with_what_it_imports(project):
     package = project.folder / "mypackage"
     package.mkdir()

@@ -89,6 +89,7 @@ def test_a_run_copied_from_a_bucket_says_what_it_lacks_and_copy_brings_it(bucket
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("paused", ["the remover", "the writer"])
 def test_a_base_is_never_deleted_under_a_run_that_takes_it(tmp_path, monkeypatch, paused):
     monkeypatch.setattr(Location, "link_as", lambda *_: None)  # As in a bucket.
