@@ -214,6 +214,7 @@ def test_it_works_in_a_jupyter_kernel(project):
     assert "step 20/20" in text and "scored 25" in text
 
 
+@pytest.mark.slow
 def test_a_call_imports_neither_ray_nor_prefect_nor_mlflow(project):
     script = "import sys, keepbest; keepbest.train(sys.argv[1]); keepbest.evaluate('toy'); print(sorted(sys.modules))"
     outcome = command("-c", script, project.config, program="python")

@@ -147,6 +147,7 @@ def test_other_data_is_refused_until_it_is_accepted(project, monkeypatch, kind):
     assert [(change.step, [*change.what]) for change in project.run().state.changes] == [(3, ["data"])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Plain", "Stateful"])
 def test_what_the_recipe_tells_its_stream_comes_at_the_same_example_after_a_resume(project, monkeypatch, kind):
     source = f"""
@@ -246,6 +247,7 @@ UNTIDY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("habit", UNTIDY)
 def test_untidy_streams_resume_exactly(project, said, habit):
     source = UNTIDY[habit] + "    def dataset(self, split): return self.rows()"
@@ -312,6 +314,7 @@ SHARED_EPOCH = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stream", "workers", "loaders"),
     [

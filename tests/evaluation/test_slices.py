@@ -86,6 +86,7 @@ def test_a_challenger_that_is_ruined_on_one_slice_is_refused_by_name(project):
     assert promoted(project, "unfair", "slices=[]")["promoted"]
 
 
+@pytest.mark.slow
 def test_decisions_are_counted_until_the_budget_is_spent_or_the_examples_change(project):
     given = {"recipe": project.add(DICTATED), "epochs": 1, "params__scored": 60, "promote": {"decisions": 2}}
     for run, rate in (("first", 0.5), ("same", 0.4999), ("worse", 0.6), ("better", 0.1)):

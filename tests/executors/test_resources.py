@@ -67,6 +67,7 @@ def test_auto_takes_this_machines_gpus_if_it_has_any(monkeypatch):
     assert machine.settle(Resources()).device == "cpu"
 
 
+@pytest.mark.slow
 def test_two_jobs_on_one_machine_never_take_the_same_gpu(tmp_path):
     assert gpus.take(["0", "1", "2"], 2, 0, tmp_path) == ["0", "1"]
     script = "import pathlib, sys; from keepbest.executors.gpus import take; "

@@ -104,6 +104,7 @@ def two_stages(name, style, crash=None):
                 model.fit(*DATA, epochs=stop, initial_epoch=max(start, done), callbacks=callbacks, **QUIET)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["each", "once", "skipping", "alike"])
 def test_a_second_compile_is_a_second_stage_and_resumes_anywhere(style):
     two_stages("whole", style)

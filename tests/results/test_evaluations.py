@@ -84,6 +84,7 @@ def test_compare_gives_the_paired_difference_and_the_examples_that_changed_most(
     assert re.search(r"test_loss .* lower", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_examples_that_cannot_be_paired_are_refused_unless_the_recipe_names_them(project):
     project.train(epochs=1)
     with pytest.raises(InputError, match=r"cannot be paired.*sees 25.*sees 30.*params\.scored"):

@@ -111,6 +111,7 @@ def assert_sound(folder, best_committed):
     assert run.best.saved.metrics["val_loss"] <= best_committed
 
 
+@pytest.mark.slow
 def test_whenever_a_writer_is_paused_and_superseded_it_harms_no_listed_checkpoint(storage, monkeypatch):
     for number in itertools.count():
         name = f"run-{number}"
@@ -154,7 +155,7 @@ def test_a_writer_that_is_superseded_halfway_through_a_file_says_so(tmp_path):
     assert_sound(old.folder, 0.5)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("how", ["refused", "answer lost", "process dies"])
 def test_whichever_operation_fails_every_listed_checkpoint_loads_and_the_best_is_kept(tmp_path, monkeypatch, seed, how):
     class Died(BaseException):

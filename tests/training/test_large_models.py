@@ -37,6 +37,7 @@ def test_fsdp_saves_each_ranks_slices_resumes_exactly_and_loads_anywhere(project
     assert project.evaluate("toy/first@latest", split="val").record.metrics == pytest.approx(sharded.metrics, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sharded_checkpoint_resumes_on_other_workers_and_under_ddp(project):
     steady = (
         SHARDED.replace("0.1", "0").replace("    def train_step", "    def unused")

@@ -38,7 +38,7 @@ def history(run):
     return {name: [point[:2] for point in points] for name, points in run.history().items()}
 
 
-@pytest.mark.parametrize(("workers", "loaders"), [(1, 0), (1, 2), (2, 1), (3, 1)])
+@pytest.mark.parametrize(("workers", "loaders"), [(1, 0), (1, 2), (2, 1), pytest.param(3, 1, marks=pytest.mark.slow)])
 def test_a_stopped_and_killed_run_ends_bit_identical_to_an_unbroken_one(project, fault, monkeypatch, workers, loaders):
     options = {"workers": workers, "loader_workers": loaders, "forked": True, "checkpoint__every_steps": 4}
     unbroken = project.train(run="unbroken", **options | {"loader_workers": 0})

@@ -94,6 +94,7 @@ def test_a_data_sets_memo_is_neither_saved_nor_warned_of(project, said):
     assert "keepbest-loose" not in items and "cannot be saved" not in said()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SeedsEachEpoch", "ReplacesEachEpoch"])
 def test_a_generator_that_the_recipe_seeds_each_epoch_runs_on_from_that_seed(project, said, name):
     for steps in (4, 10, 13, 20):
@@ -105,6 +106,7 @@ def test_a_generator_that_the_recipe_seeds_each_epoch_runs_on_from_that_seed(pro
     assert "Loader processes cannot share dataset.noise" in said()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["EditsAnArrayEachEpoch", "EditsAnArrayAfterValidation", "EditsAClosure"])
 def test_loader_processes_see_changes_in_place(project, said, name):
     for run, loaders in (("alone", 0), ("first", 1)):

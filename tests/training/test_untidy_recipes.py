@@ -33,7 +33,10 @@ def train(project, name, steps, **options):
     ("name", "workers"),
     [
         *((name, 1) for name in EXACT),
-        *((name, 2) for name in ("AccumulatesOverSteps", "HardExamplesFirst", "MeanTeacher")),
+        *(
+            pytest.param(name, 2, marks=pytest.mark.slow)
+            for name in ("AccumulatesOverSteps", "HardExamplesFirst", "MeanTeacher")
+        ),
     ],
 )
 def test_it_resumes_twice_in_mid_epoch_to_the_bits_of_a_run_that_was_never_scored(project, said, name, workers):

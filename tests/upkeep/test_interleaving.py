@@ -66,7 +66,7 @@ def check_nothing_unlisted(storage):
     assert Pool(storage / "toy").paths() == pooled
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_what_is_listed_verifies_and_gc_leaves_nothing_else(project, seed):
     chance, storage, recipe = random.Random(seed), Location(project.storage), project.add(FROZEN)
     happenings = set()
