@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import shlex
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from keepbest.system.processes import Child
 from keepbest.tracking.mlflow import database
 
 _SECONDS_BETWEEN_LOOKS = 20  # For flows that were lost together with their guard.
+_signals: list[int] = []
 
 
 def up(
@@ -36,7 +38,9 @@ def up(
     pools = _work_pools(Path("prefect.yaml"))
     addresses.forget_mlflow_of_up()
     own_mlflow = addresses.own_mlflow()
-    terminal.stop_on_signals()
+    _signals.clear()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         try:
             stack.enter_context(addresses.up_lock().acquire(timeout=1))
@@ -97,6 +101,12 @@ def env(
         print("\n".join(value if link else f"export {name}={shlex.quote(value)}" for name, value in found.items()))
 
 
+def _interrupt(number: int, _frame: object) -> None:
+    """It is noted too, since an interrupt that lands in an import or a finalizer may be swallowed there."""
+    _signals.append(number)
+    raise KeyboardInterrupt
+
+
 def _work_pools(file: Path) -> list[str]:
     from keepbest.config import text
 
@@ -117,6 +127,8 @@ def _check_port(port: int, option: str, taken: int | None = None) -> None:
 
 def _wait(parts: dict[str, Child], until: Callable[[], bool]) -> None:
     while not until():
+        if _signals:
+            raise KeyboardInterrupt
         for name, child in parts.items():
             if child.process.poll() is not None:
                 raise KeepbestError(f"The {name} has ended. Its output is in {log_file()}.")
