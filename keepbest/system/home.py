@@ -40,9 +40,10 @@ def home_folder(name: str) -> Path:
 
 
 def home_path(name: str) -> Path:
-    """`home_folder`, for a caller that may only read, and creates the folder if it writes."""
+    """`home_folder`, for a store. That may only be read, so an absent home is left for its first write to make."""
     with contextlib.suppress(OSError):  # A write would fail too, and say why.
-        _close(name)
+        if home().exists():
+            _close(name)
     return home() / name
 
 

@@ -225,6 +225,8 @@ def alike(first: Any, second: Any) -> bool:
 def _redacted(text: str, values: Mapping[str, str], mark: Callable[[str, str], str]) -> str:
     """`mark` is given the name and the value of each secret that only its place in the text gives away."""
     text = without(values, text)
+    if not any(sign in text for sign in (":", "=", "--", "Bearer ", "Basic ")):  # Most text can skip the patterns.
+        return text
     places = [(*found.span(name), name) for found in _IN_TEXT.finditer(text) if (name := found.lastgroup)]
     places += [
         (*found.span("value"), found["name"])

@@ -1,5 +1,6 @@
 """The home folder is closed to other accounts, and nothing else is."""
 
+import itertools
 import os
 
 import pytest
@@ -34,13 +35,22 @@ def save(**options):
         run.save(1, model=torch.nn.Linear(1, 1))
 
 
-@pytest.mark.parametrize("exists", [False, True])
-@pytest.mark.parametrize("first", [save, lambda: cli("ls"), lambda: home_folder("mlflow/locks")])
+@pytest.mark.parametrize(
+    ("first", "exists"),
+    [*itertools.product([save, lambda: home_folder("mlflow/locks")], [False, True]), (lambda: cli("ls"), True)],
+)
 def test_the_home_is_closed_whoever_is_first(place, first, exists):
     if exists:
         (place / "logs").mkdir(parents=True)
     first()
     assert (mode(place), mode(place.parent)) == (0o700, 0o755)
+
+
+def test_looking_makes_no_home_and_a_store_that_is_named_inside_it_makes_a_closed_one(place):
+    cli("ls")
+    assert not place.exists()
+    save(storage=place / "store")
+    assert mode(place) == 0o700
 
 
 def test_the_default_home_is_closed_whatever_it_holds(tmp_path, monkeypatch):

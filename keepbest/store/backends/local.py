@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import fsspec
 
 from keepbest.store.backends.base import Backend, Chunks, Listed
+from keepbest.system.home import home
 
 
 class LocalBackend(Backend):
@@ -110,7 +111,7 @@ def _make_folder(folder: str) -> None:
     if not os.path.isdir(parent):
         _make_folder(parent)
     with contextlib.suppress(FileExistsError, FileNotFoundError):
-        os.mkdir(folder)
+        os.mkdir(folder, 0o700 if folder == os.path.abspath(home()) else 0o777)
         _sync_folder(parent)
 
 
