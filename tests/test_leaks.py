@@ -94,9 +94,11 @@ def test_an_error_is_stored_and_shown_without_its_secrets(project, tmp_path, sec
     assert not holding([secret], tmp_path)
 
 
-def test_a_loops_parameters_are_stored_without_their_secrets(tmp_path, monkeypatch, secret):
-    def train(lr, word):
-        monkeypatch.setenv("ANY_NAME", f"{word}-from-the-environment")
+def test_a_loops_parameters_are_stored_without_their_secrets(tmp_path, monkeypatch):
+    secret = "made-up-2Ws3Ed4Rf5Tg"
+
+    def train(lr, word, other=secret):
+        monkeypatch.setenv("ANY_NAME", f"{other}-from-the-environment")
         monkeypatch.setenv("RATE", lr)
         config = {"top": "${oc.env:ANY_NAME}", "inner": {"url": "https://x.invalid/${top}"}, "lr": "${oc.env:RATE}"}
         arguments = argparse.Namespace(wandb_api_key=word, argv=["--password", f"{word}2"], lr=lr)
@@ -106,11 +108,11 @@ def test_a_loops_parameters_are_stored_without_their_secrets(tmp_path, monkeypat
 
     train("0.1", secret)
     train("0.1", secret.upper())
-    assert keepbest.resolve("toy/config@step=2", tmp_path).params == {
-        "top": "${oc.env:ANY_NAME}",
-        "inner": {"url": "https://x.invalid/${oc.env:ANY_NAME}"},
-        "lr": "0.1",
-    }
+    recorded = keepbest.resolve("toy/config@step=2", tmp_path).params
+    assert recorded.pop("top").startswith("${oc.env:ANY_NAME ")
+    assert recorded == {"inner": {"url": "https://x.invalid/${oc.env:ANY_NAME}"}, "lr": "0.1"}
+    with pytest.raises(InputError, match=r"params\.top"):
+        train("0.1", secret, other="another")
     with pytest.raises(InputError, match=r"params\.lr"):
         train("0.2", secret)
     assert not holding([secret, secret.upper()], tmp_path)
@@ -248,6 +250,27 @@ def test_the_diff_covers_only_the_files_that_the_run_stores(project, private, se
     git(tmp_path, "checkout", ".")
     git(tmp_path, "apply", input=recorded["diff"].encode())
     assert toy.read_text() == edited
+
+
+def test_the_edit_that_takes_a_secret_out_is_not_recorded_nor_is_a_variables_url_in_a_state(
+    project, secret, monkeypatch
+):
+    recipe = project.add("""
+    def setup(self, run):
+        super().setup(run)
+        self.source = keepbest.State(url=os.environ["DATABASE_URL"])
+    def train_step(self, batch):
+        assert self.source.url == os.environ["DATABASE_URL"]
+        return super().train_step(batch)
+""")
+    clean = (file := project.folder / "variant0.py").read_text()
+    file.write_text(f'{clean}API_KEY = "{secret}"\n')
+    for step in (["init"], ["add", "."], ["commit", "-m", "all"]):
+        git(project.folder, *step)
+    file.write_text(clean)
+    monkeypatch.setenv("DATABASE_URL", f"mysql://me:{secret.upper()}@db.invalid")
+    assert project.train(recipe=recipe, epochs=1).start.git["left_out"] == ["variant0.py"]
+    assert project.train(recipe=recipe).state.step == 20 and not holding([secret, secret.upper()], project.storage)
 
 
 PEOPLE = """

@@ -1,6 +1,7 @@
 """What counts as a secret, in names and in text. Every secret here is made up."""
 
 import json
+import os
 import pickle
 
 import pydantic
@@ -9,7 +10,7 @@ import pytest
 import keepbest
 from keepbest.config.params import revealed, settle_params
 from keepbest.errors import InputError
-from keepbest.system.secrets import alike, hide, is_secret, redact, reveal
+from keepbest.system.secrets import alike, hide, holds_secret, is_secret, redact, reveal
 
 SECRET = "made-up-4Hd8Kq2Zp6Wn"
 
@@ -31,6 +32,10 @@ def test_these_names_hold_secrets(name):
         *((name, SECRET) for name in ("pad_token", "max_tokens", "tokenizer", "eos_token", "monkey", "model")),
         ("image_token", "<|reserved_special_token_0|>"),
         ("lang_token", "eng_Latn"),
+        ("placeholder_token", "sks_dog1"),
+        ("signature", "serving_default"),
+        ("credentials", {"region": "us-east-1"}),
+        ("labels", ["password", "billing"]),
         ("token_pooling", "attention_weighted"),
         ("metric_key", "val_top5_accuracy"),
         ("s3_key", "data/9f8e7d6c5b4a39281706/train.parquet"),
@@ -59,6 +64,10 @@ def test_these_do_not(name, value):
         "Namespace(lr=0.1, hub_token='{}')",
         "{{'Authorization': 'Bearer {}'}}",
         "Authorization: Bearer {}",
+        "Authorization: Token {}",
+        "X-Api-Key: {}",
+        'API_KEY = "{}"',
+        "postgresql://me@corp:{}@db.invalid/rows",
         "python fetch.py --api-key {} --lr 3",
         "Command '['fetch', '--token', '{}']' returned 1",
     ],
@@ -81,6 +90,8 @@ def test_a_secret_that_nobody_declared_is_given_away_by_its_place(text):
         "/store/digits/first@step=120 max_tokens=128000000000 pad_token='endoftext-marker'",
         'connect(password=os.environ["PASSWORD"], token=None, secret=read())',
         'f"postgresql://me:{password}@db.invalid"',
+        "KeyError: '9f8e7d6c5b4a39281706'",
+        "    api_key: pydantic.SecretStr\n    hf_token = self.params.hf_token",
         "Invalid password: must be longer. Basic authentication failed.",
     ],
 )
@@ -97,10 +108,10 @@ def test_the_value_of_a_variable_is_found_anywhere_unless_it_is_a_word(monkeypat
 
 
 def test_a_name_speaks_for_all_below_it_and_a_flag_for_the_next_word():
-    given = {"credentials": {"wandb": "abc"}, "argv": ["--password", "def", "--data", "rows"]}
+    given = {"credentials": {"wandb": "abc1def2ghi3"}, "argv": ["--password", "def", "api_key", "jkl4mno5pqr6"]}
     assert hide(given, "params") == {
         "credentials": {"wandb": "${secret:CREDENTIALS_WANDB}"},
-        "argv": ["--password", "${secret:ARGV_1}", "--data", "rows"],
+        "argv": ["--password", "${secret:ARGV_1}", "api_key", "${secret:ARGV_3}"],
     }
 
 
@@ -148,6 +159,37 @@ def test_a_later_job_takes_a_default_from_the_recipe_and_a_given_secret_from_the
     monkeypatch.setenv("PARAMS_USER", "made-up-renewed")
     again = settle_params(Params, stored, {})
     assert again == stored and revealed(Params, again) == Params(**given | {"user": "made-up-renewed"})
+
+
+def test_the_rest_of_a_default_that_holds_a_secret_is_recorded_and_holds_later(monkeypatch):
+    def with_default(length):
+        class Mine(keepbest.Params):
+            data: dict = {"length": length, "source": {"hf_token": os.environ.get("ANY_NAME")}}
+
+        return Mine
+
+    monkeypatch.setenv("ANY_NAME", "made-up-default-4")
+    stored = json.loads(json.dumps(settle_params(with_default(128), {}, {})))
+    assert stored == {"data": {"length": 128, "source": {"hf_token": "${secret^2}"}}}
+    again = settle_params(with_default(512), stored, {})
+    assert again == stored and revealed(with_default(512), again).data == with_default(128)().data
+    monkeypatch.delenv("ANY_NAME")
+    with pytest.raises(InputError, match=r"params\.data\.source\.hf_token.*now gives nothing"):
+        settle_params(with_default(128), stored, {})
+
+
+@pytest.mark.parametrize(
+    ("text", "holds"),
+    [
+        ('DB = "postgresql://me:made-up-8@db.invalid"', True),
+        ("db:\n  password: made-up-8\n", True),
+        ('{"api_key": "made-up-8"}', True),
+        ("login(password=args.password, token=self.params.hf_token)  # Or https://user:password@host.", False),
+        ("curl --api-key $API_KEY_2 --token <your-token-1>", False),
+    ],
+)
+def test_a_file_holds_a_secret_only_if_it_spells_one_out(text, holds):
+    assert holds_secret(text.encode()) == holds
 
 
 def test_a_refusal_does_not_repeat_a_secret():

@@ -1,8 +1,11 @@
 """A recipe's own parameters."""
 
+import copy
+import functools
 import json
+import operator
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,8 @@ from keepbest.store.location import expanded
 from keepbest.system import secrets
 
 _ABSENT = object()
+
+Place = tuple[Any, ...]
 
 
 class Params(BaseModel):
@@ -34,45 +39,85 @@ def settle_params(model: type[Params], given: Mapping[str, Any], origins: Origin
         if "Secret" in repr(field.annotation) and isinstance(text := given.get(key := field.alias or name), str):
             secrets.hide(text, f"params.{key}", is_declared=True)
     params = _absolute(checked := revealed(model, given, origins), "params", origins)
+    chosen = json.loads(_as_json(checked, exclude_unset=True))
+    return dict(_with_defaults_marked(_hidden(params, given), chosen, 0))
+
+
+def revealed(model: type[Params], recorded: Mapping[str, Any], origins: Origins | None = None) -> Params:
+    """With each secret from its environment variable, or from the default that gave it."""
+    values = secrets.reveal(recorded, "params")
+    if places := list(_from_defaults(values, ())):
+        bare = copy.deepcopy(values)
+        for *holder, key in {default for _, default in places}:
+            del _at(bare, holder)[key]
+        defaults = secrets.reveal(_hidden(validate(model, bare, origins or {}, "params"), {}), "params")
+        for path, _ in places:
+            if not (found := _at(defaults, path)) or not secrets.alike(_at(values, path), found):
+                name = ".".join(map(str, ("params", *path)))
+                raise InputError(
+                    f"{name} holds a secret that came from the recipe's default, which now gives "
+                    f"{'something else' if found else 'nothing'}. Set what that default reads, or give {name} itself."
+                )
+            _at(values, path[:-1])[path[-1]] = found
+    return validate(model, values, origins or {}, "params")
+
+
+def _as_json(params: Params, *, exclude_unset: bool = False) -> str:
     try:
-        live = params.model_dump(by_alias=True, round_trip=True)
-        chosen = checked.model_dump(by_alias=True, round_trip=True, exclude_unset=True)
-        plain = json.loads(params.model_dump_json(by_alias=True, round_trip=True))
-        return dict(_recorded(plain, live, chosen, given, "params"))
+        return params.model_dump_json(by_alias=True, round_trip=True, exclude_unset=exclude_unset)
     except ValueError as error:
         raise InputError(f"The recipe's parameters cannot be recorded as JSON ({error}). Use plain values.") from None
 
 
-def revealed(model: type[Params], recorded: Mapping[str, Any], origins: Origins | None = None) -> Params:
-    return validate(model, secrets.reveal(recorded, "params"), origins or {}, "params")
+def _hidden(params: Params, given: Mapping[str, Any]) -> Any:
+    def declared(plain: Any, live: Any, given: Any, path: str) -> Any:
+        """`plain` is JSON, where a SecretStr is asterisks, and `live` has the objects."""
+        is_declared = hasattr(live, "get_secret_value")
+        plain = to_jsonable_python(live.get_secret_value()) if is_declared else plain
+        if secrets.has_mark(given):
+            return secrets.Hidden(given, plain)
+        if is_declared:
+            return secrets.hide(plain, path, is_declared=True)
+        if not (isinstance(plain, dict | list) and isinstance(live, Collection) and len(live) == len(plain)):
+            return plain
+        pairs = zip(_entries(plain), live.values() if isinstance(live, dict) else live, strict=True)
+        parts = {key: declared(one, held, _at(given, [key]), f"{path}.{key}") for (key, one), held in pairs}
+        return parts if isinstance(plain, dict) else list(parts.values())
+
+    plain, live = json.loads(_as_json(params)), params.model_dump(by_alias=True, round_trip=True)
+    return secrets.hide(declared(plain, live, given, "params"), "params")
 
 
-def _recorded(plain: Any, live: Any, chosen: Any, given: Any, path: str) -> Any:
-    """`plain` is JSON, where a SecretStr is asterisks, and `live` has the objects. `chosen` lacks the defaults."""
-    is_declared = hasattr(live, "get_secret_value")
-    plain = to_jsonable_python(live.get_secret_value()) if is_declared else plain
-    if secrets.has_mark(given) and secrets.UNNAMED not in given:
-        return secrets.Hidden(given, plain)
-    if is_declared or not (isinstance(plain, dict | list) and isinstance(live, Collection) and len(live) == len(plain)):
-        hidden = secrets.hide(plain, path, is_declared=is_declared)
-    else:
-        keys = list(plain) if isinstance(plain, dict) else range(len(plain))
-        lives = live.items() if isinstance(live, dict) else enumerate(live)
-        parts = [
-            _recorded(plain[key], one, _part(chosen, name, chosen), _part(given, key, None), f"{path}.{key}")
-            for key, (name, one) in zip(keys, lives, strict=True)
-        ]
-        # The whole is hidden again, since a name such as `credentials` or a flag speaks for the values after it.
-        hidden = secrets.hide(dict(zip(keys, parts, strict=True)) if isinstance(plain, dict) else parts, path)
-    if chosen is _ABSENT and "${secret" in json.dumps(hidden):  # The recipe's own default will give it again.
-        return secrets.Hidden(secrets.UNNAMED, secrets.reveal(hidden, path))
-    return hidden
+def _with_defaults_marked(value: Any, chosen: Any, levels: int) -> Any:
+    """`chosen` lacks what was left to a default. `levels` is how deep the value lies in such a default."""
+    if isinstance(value, secrets.Hidden):
+        return secrets.from_default(value, levels - 1) if levels else value
+    if not isinstance(value, dict | list):
+        return value
+    parts = {
+        key: _with_defaults_marked(one, _at(chosen, [key]), levels + 1 if _at(chosen, [key], _ABSENT) is _ABSENT else 0)
+        for key, one in _entries(value)
+    }
+    return parts if isinstance(value, dict) else list(parts.values())
 
 
-def _part(holder: Any, key: Any, otherwise: Any) -> Any:
-    if isinstance(holder, Mapping):
-        return holder.get(key, _ABSENT)
-    return holder[key] if isinstance(holder, list | tuple) and isinstance(key, int) and key < len(holder) else otherwise
+def _from_defaults(value: Any, path: Place) -> Iterator[tuple[Place, Place]]:
+    """The place of each secret that a default gave, and that of the parameter with the default."""
+    if (levels := secrets.levels_to_default(value)) is not None:
+        yield path, path[: max(len(path) - levels, 1)]
+    for key, one in _entries(value):
+        yield from _from_defaults(one, (*path, key))
+
+
+def _entries(value: Any) -> Iterable[tuple[Any, Any]]:
+    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+
+
+def _at(value: Any, path: Iterable[Any], otherwise: Any = None) -> Any:
+    try:
+        return functools.reduce(operator.getitem, path, value)
+    except (LookupError, TypeError):
+        return otherwise
 
 
 def _absolute(value: Any, key: str, origins: Origins) -> Any:

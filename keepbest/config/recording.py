@@ -17,7 +17,8 @@ from pydantic import BaseModel
 
 from keepbest.config.limits import MAX_DEPTH
 from keepbest.errors import InputError
-from keepbest.store.documents import storable
+from keepbest.store.documents import checksum, storable
+from keepbest.system.secrets import is_secret
 
 _MAX_ELEMENTS = 10_000  # A larger array is data, and is recorded as its own abridged text.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -148,6 +149,7 @@ def _resolved(config: Any, outer: Mapping[str, str] | None = None) -> dict[Any, 
     """An OmegaConf container's entries. A missing one stays as written, and so does a nested one of the moment.
 
     Text from the environment may be a secret, so the variable's name stands for it. `outer` holds those variables.
+    At the top level four check digits go with it, which show a resume that it has changed, and little else.
     """
     omegaconf = sys.modules["omegaconf"]
     written = omegaconf.OmegaConf.to_container(config, resolve=False)
@@ -165,7 +167,11 @@ def _resolved(config: Any, outer: Mapping[str, str] | None = None) -> dict[Any, 
             elif isinstance(text, str) and "${" in text:
                 for name in sorted(variables, key=lambda name: -len(variables[name])):
                     if variables[name] in str(entries[key]):
-                        entries[key] = str(entries[key]).replace(variables[name], f"${{oc.env:{name}}}")
+                        is_compared = outer is None and not any(
+                            is_secret(str(one), variables[name]) for one in (key, name)
+                        )
+                        digits = f" {checksum([storable(variables[name]).encode()])[:4]}" if is_compared else ""
+                        entries[key] = str(entries[key]).replace(variables[name], f"${{oc.env:{name}{digits}}}")
     return entries
 
 

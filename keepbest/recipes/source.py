@@ -64,7 +64,7 @@ class Bundle(Record):
     @property
     def withheld(self) -> set[str]:
         """The files of which only a checksum goes to the store or to a cluster."""
-        revealing = (path for path, data in self.files.items() if holds_secret(data))
+        revealing = (path for path, data in self.files.items() if path not in self.included and holds_secret(data))
         return {*self.private, *revealing} - set(self.included)
 
     @property

@@ -11,6 +11,7 @@ from typing import Any
 
 from keepbest import __version__
 from keepbest.errors import listing
+from keepbest.system.secrets import holds_secret
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ def git_state(folder: str, stored: Collection[str]) -> dict[str, Any] | None:
         for name in filter(None, git(*diff, "--name-only", "-z", "--").split("\0")):
             is_stored = name.startswith(prefix) and (path := name.removeprefix(prefix)) in stored
             part = git(*diff, "--src-prefix=a/", "--dst-prefix=b/", "--", path) if is_stored else ""
-            if part and "\nBinary files " not in part and len(kept) + len(part) <= _LONGEST_DIFF:
+            fits = part and "\nBinary files " not in part and len(kept) + len(part) <= _LONGEST_DIFF
+            if fits and not holds_secret(re.sub(r"(?m)^[-+]", "", part).encode()):  # It may take a secret out.
                 kept += part
             else:
                 left_out.append(name)

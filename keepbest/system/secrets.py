@@ -16,28 +16,34 @@ from keepbest.errors import InputError
 
 UNNAMED = "${secret}"
 _REFERENCE = re.compile(r"\$\{secret:(\w+)\}")
-_MARK = re.compile(r"\$\{(?:secret(?::\w+)?|oc\.env:[^{}]*)\}")  # OmegaConf's is recorded as it was written.
+_OF_A_DEFAULT = re.compile(r"\$\{secret(?:\^(\d))?\}")
+_MARK = re.compile(r"\$\{(?:secret(?::\w+|\^\d)?|oc\.env:[^{}]*)\}")  # OmegaConf's is recorded as it was written.
+_CHECK_DIGITS = re.compile(r"\$\{oc\.env:\w+ (\w+)\}")
 
 # Names are matched in snake case. The more a name can mean, the more its value must look like a credential.
 _SURE_NAME = re.compile(
-    r"(passw(or)?ds?|passphrase|secrets?|credentials?|authorization|auth_string|(db|sql|smtp|user)_?pass|(^|_)pwd"
-    r"|(api|access|account|private|secret)_?keys?|(api|access|auth|bearer|hf|hub|refresh|session)_?token)$"
+    r"(passw(or)?ds?|passphrase|secrets?|credentials?|authorization|auth_string|(db|sql|smtp|user)_?pass|(^|_)pwd?"
+    r"|(api|access|account|private|secret)_?keys?|(api|access|auth|bearer|hf|hub|refresh|session)_?tokens?)$"
 )
 _LIKELY_NAME = re.compile(r"(token|(^|_)(auth|sig|signature))$")
 _POSSIBLE_NAME = re.compile(r"(^|_)(passw(or)?d|pass|secret|credentials?|creds|token|keys?|auth|pat|webhook)(_|$)")
-_SPECIAL_TOKEN = re.compile(r"(^|_)(pad|eos|bos|unk|sep|cls|mask)_token$")
+_OTHER_NAME = re.compile(r"(^|_)((pad|eos|bos|unk|sep|cls|mask)_token|error)$")
 _LONG_WORD = re.compile(r"[^\s<>\[\]|]{12,}")
+_SHORT_MIXTURE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.-]{6,}")
+_JOINED_WORDS = re.compile(r"[A-Za-z]{1,15}((_[A-Za-z]{1,15})+\d{0,2})?")
+_EXPRESSION = re.compile(r"[$%<{].*|[A-Za-z]{0,20}([_.][A-Za-z]{0,20})*")
 _RANDOM_RUN = re.compile(r"(?<![^\W_])(?=[^\W_]{12})[^\W_]*?\d[^\W\d_]")
 _FILE = re.compile(r"(~|\.{0,2})/\S*\.\w{1,8}|\S+\.(json|pem|txt|ya?ml)")
 
 _IN_TEXT = re.compile(
     r"https?://(?P<token>[^\s/:@{]{1,512})(?=(?::x-oauth-basic|:)?@)"
-    r"|://(?:\$\{secret:\w+\}|[^\s/:@{]){0,256}:(?!\d+[/?#,;'\")\]])(?P<password>\S{1,512}?)(?=@(?![^\s/@'\"]*@))"
-    r"|\b(?:Bearer|Basic) (?P<authorization>(?=\S*[\d=])[\w.~+/=-]{12,})"
+    r"|://(?:\$\{secret:\w+\}|[^\s/:{'\",]){0,256}:(?!\d+[/?#,;'\")\]])"
+    r"(?P<password>\S{1,512}?)(?=@(?![^\s/@'\"]*@))"
+    r"|\b(?:Bearer|Basic|Token) (?P<authorization>(?=\S*[\d=])[\w.~+/=-]{12,})"
 )
 _ASSIGNED = re.compile(
     r"""(?<![\w-])(?P<flag>--)?(?P<name>[A-Za-z_][\w-]{0,80}+)"""
-    r"""(?:=|['"]: ?(?=['"])|(?(flag)(?: |['"], (?=['"]))|(?!)))"""
+    r"""(?:=|(?:['"]?: ?| = )(?=['"])|(?P<loose>: | = )|(?(flag)(?: |['"], (?=['"]))|(?!)))"""
     r"""(?=(?P<quote>['"])?(?P<value>(?(quote)[^'"\n]{1,4096}|[^\s&;,'"()\[\]]{1,4096}+(?![^\s&;,'")\]]))))"""
 )
 
@@ -62,16 +68,15 @@ class Hidden(str):
 def is_secret(name: str, value: str) -> bool:
     """Whether a parameter, an argument or an environment variable of this name holds a secret in this value."""
     name = _snake_case(name)
-    if not value.strip() or _MARK.search(value) or _FILE.fullmatch(value) or _SPECIAL_TOKEN.search(name):
+    if not value.strip() or _MARK.search(value) or _FILE.fullmatch(value) or _OTHER_NAME.search(name):
         return False
     if _SURE_NAME.search(name):
         return not (name.endswith("pwd") and value.startswith("/"))
     if _LIKELY_NAME.search(name):
-        return bool(_LONG_WORD.fullmatch(value) or re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w.-]{6,}", value))
-    is_path = value.startswith("/") or re.search(r"\.[a-z]\w{0,7}$", value)
-    return bool(
-        _POSSIBLE_NAME.search(name) and _LONG_WORD.fullmatch(value) and _RANDOM_RUN.search(value) and not is_path
-    )
+        return bool(
+            (_LONG_WORD.fullmatch(value) or _SHORT_MIXTURE.fullmatch(value)) and not _JOINED_WORDS.fullmatch(value)
+        )
+    return bool(_POSSIBLE_NAME.search(name)) and _is_random(value)
 
 
 def known() -> dict[str, str]:
@@ -88,7 +93,9 @@ def without(values: Mapping[str, str], text: str) -> str:
 
 
 def holds_secret(data: bytes) -> bool:
-    return any(os.fsencode(value) in data for value in known())
+    """For a file. Code has many assignments that only pass a secret on, and those do not count."""
+    text = data.decode(errors="ignore")
+    return any(value in text for value in known()) or any(_is_spelt_out(text[a:b]) for a, b, _ in _places(text))
 
 
 def redact(text: str) -> str:
@@ -105,21 +112,23 @@ def hide(value: Any, path: str = "", *, is_declared: bool = False, by_name: bool
         return _secret(value, path)
     values = known()
 
-    def walk(inner: Any, path: str, name: str) -> Any:
-        def name_of(key: str) -> str:
-            return name if _SURE_NAME.search(_snake_case(name)) else key
-
+    def walk(inner: Any, path: str, name: str, near: tuple[str, ...] = ()) -> Any:
+        """`near` are names that may speak for the value too: those above it, and the word before it in a list."""
         if isinstance(inner, Mapping):
-            return {key: walk(one, f"{path}.{key}", name_of(str(key))) for key, one in inner.items()}
+            return {key: walk(one, f"{path}.{key}", str(key), (*near, name)) for key, one in inner.items()}
         if isinstance(inner, list | tuple):
-            # In a command line, a flag names the word that follows it.
-            flags = [one if isinstance(one, str) and one.startswith("--") else name for one in (None, *inner)]
-            return [walk(one, f"{path}.{number}", name_of(flags[number])) for number, one in enumerate(inner)]
+            before = [one[-100:] if isinstance(one, str) else "" for one in (None, *inner[:-1])]
+            return [
+                walk(one, f"{path}.{number}", word if word.startswith("--") else name, (*near, word))
+                for number, (one, word) in enumerate(zip(inner, before, strict=False))
+            ]
         if hasattr(inner, "get_secret_value"):
             return hide(inner.get_secret_value(), path, is_declared=True)
+        if by_name and type(inner) is int and inner >= 1000 and _snake_case(name).endswith("password"):
+            return _secret(inner, path)
         if not isinstance(inner, str) or isinstance(inner, Hidden):
             return inner
-        if by_name and is_secret(name, inner):
+        if by_name and (is_secret(name, inner) or (_is_random(inner) and any(is_secret(one, inner) for one in near))):
             return _secret(inner, path)
         text = _redacted(inner, values, lambda part, found: _secret(found, f"{path}.{part}"))
         if text != inner and (text.count(UNNAMED) > inner.count(UNNAMED) or inner in os.environ.values()):
@@ -177,20 +186,29 @@ def _variable_for(path: str) -> str:
     return _snake_case(path.strip(".").removeprefix("params.")).upper() or "SECRET"
 
 
+def from_default(hidden: Hidden, levels: int) -> Hidden:
+    """For a secret that a default gave, and will give again. The default is that of the parameter `levels` above it."""
+    return Hidden(_REFERENCE.sub(f"${{secret^{levels}}}" if levels else UNNAMED, hidden), hidden.value)
+
+
+def levels_to_default(value: object) -> int | None:
+    found = _OF_A_DEFAULT.search(value) if isinstance(value, str) else None
+    return int(found[1] or 0) if found else None
+
+
 def has_mark(value: object) -> bool:
     return isinstance(value, str) and "${secret" in value and bool(_MARK.search(value))
 
 
 def reveal(value: Any, path: str, *, derived: bool = False) -> Any:
-    """The reverse of `hide`. A key whose value is `${secret}` is left out, so that its default applies.
+    """The reverse of `hide`, as far as it is a matter of environment variables.
 
     A value that is `derived` from a job's parameters may also take the secrets that were given among those.
     """
     if isinstance(value, Hidden):
         return value.value
     if isinstance(value, Mapping):
-        kept = (key for key, one in value.items() if isinstance(one, Hidden) or not (has_mark(one) and UNNAMED in one))
-        return {key: reveal(value[key], f"{path}.{key}", derived=derived) for key in kept}
+        return {key: reveal(one, f"{path}.{key}", derived=derived) for key, one in value.items()}
     if isinstance(value, list):
         return [reveal(one, f"{path}.{number}", derived=derived) for number, one in enumerate(value)]
 
@@ -214,6 +232,9 @@ def alike(first: Any, second: Any) -> bool:
         return first.keys() == second.keys() and all(alike(first[key], second[key]) for key in first)
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(map(alike, first, second))
+    digits = [_CHECK_DIGITS.findall(one) for one in (first, second) if isinstance(one, str)]
+    if len(digits) == 2 and all(digits) and digits[0] != digits[1]:
+        return False
     for one, other in ((first, second), (second, first)):
         if isinstance(one, str) and len(parts := _MARK.split(one)) > 1 and other is not None:
             pattern = ".+".join(map(re.escape, parts))
@@ -225,28 +246,34 @@ def alike(first: Any, second: Any) -> bool:
 def _redacted(text: str, values: Mapping[str, str], mark: Callable[[str, str], str]) -> str:
     """`mark` is given the name and the value of each secret that only its place in the text gives away."""
     text = without(values, text)
-    if not any(sign in text for sign in (":", "=", "--", "Bearer ", "Basic ")):  # Most text can skip the patterns.
-        return text
-    places = [(*found.span(name), name) for found in _IN_TEXT.finditer(text) if (name := found.lastgroup)]
-    places += [
-        (*found.span("value"), found["name"])
-        for found in _ASSIGNED.finditer(text)
-        if is_secret(found["name"], found["value"]) and found["value"] not in ("None", "null", "True", "False")
-    ]
     parts, done = [], 0
-    for start, end, name in sorted(places):
-        if start >= done and not re.match(r"\$?\{", value := text[start:end]):  # Such a value is a template's.
-            parts += [text[done:start], mark(name, value)]
+    for start, end, name in sorted(_places(text)):
+        if start >= done:
+            parts += [text[done:start], mark(name, text[start:end])]
             done = end
     return "".join([*parts, text[done:]])
+
+
+def _places(text: str) -> list[tuple[int, int, str]]:
+    """The start, the end and the name of each secret that its place gives away."""
+    if not any(sign in text for sign in (":", "=", "--", "Bearer ", "Basic ", "Token ")):  # This spares most text.
+        return []
+    places = [(*found.span(name), name) for found in _IN_TEXT.finditer(text) if (name := found.lastgroup)]
+    for found in _ASSIGNED.finditer(text):
+        value = found["value"]  # After a colon or a spaced sign there is mostly prose or code.
+        is_value = _is_spelt_out(value) if found["loose"] else value not in ("None", "null", "True", "False")
+        if is_value and is_secret(found["name"], value):
+            places.append((*found.span("value"), found["name"]))
+    return [place for place in places if not text.startswith(("{", "${"), place[0])]  # Such a value is a template's.
 
 
 @functools.lru_cache(maxsize=1)
 def _searched(environment: tuple[tuple[str, str], ...], learnt: tuple[tuple[str, str], ...]) -> dict[str, str]:
     marks: dict[str, str] = {}
     for name, value in sorted(environment, reverse=True):
-        _redacted(value, {}, lambda _, found: marks.setdefault(found, UNNAMED))
-        if is_secret(name, value):
+        parts = [value[start:end] for start, end, _ in _places(value)]
+        marks = dict.fromkeys(filter(_is_spelt_out, parts), UNNAMED) | marks
+        if parts or is_secret(name, value):
             marks[value] = f"${{secret:{name}}}" if name.isidentifier() else UNNAMED
     marks |= dict(learnt)
     for value in list(marks):
@@ -256,9 +283,19 @@ def _searched(environment: tuple[tuple[str, str], ...], learnt: tuple[tuple[str,
     return {value: marks[value] for value in sorted(filter(_is_distinctive, marks), key=len, reverse=True)}
 
 
+def _is_random(value: str) -> bool:
+    is_word = _LONG_WORD.fullmatch(value) and not value.startswith("/")
+    return bool(is_word and _RANDOM_RUN.search(value) and not re.search(r"\.[a-z]\w{0,7}$", value))
+
+
+def _is_spelt_out(value: str) -> bool:
+    """Whether it is a secret itself, and no name or placeholder for one."""
+    return _is_distinctive(value) and not _EXPRESSION.fullmatch(value)
+
+
 def _is_distinctive(value: str) -> bool:
     """A password such as "postgres" or "123456" would be found in text that has nothing to do with it."""
-    return len(value) >= 16 or (len(value) >= 6 and not value.isalpha() and any(map(str.isalpha, value)))
+    return len(value) >= 12 or (len(value) >= 6 and not value.isalpha() and any(map(str.isalpha, value)))
 
 
 @functools.lru_cache(maxsize=4096)
