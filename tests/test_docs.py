@@ -321,6 +321,17 @@ def test_the_page_on_the_format_has_a_place_for_every_file(page):
 @on_page("data")
 def test_the_page_on_data(page, project):
     lines, budget = (re.sub(r"(?m)^", "    ", page.take(f"def {name}")) for name in ("dataset", "sample_order"))
+    failing = project.add("""
+    def dataset(self, split): return Files() if split == "train" else super().dataset(split)
+class Files:
+    def __len__(self): return 6000
+    def __getitem__(self, index):
+        if index == 4711: raise OSError("image file is truncated")
+        return {"x": torch.ones(8), "y": 0, "index": index, "name": ""}
+""")
+    with pytest.raises(keepbest.KeepbestError) as failure:
+        project.train(run="failing", recipe=failing, batch_size=600)
+    assert str(failure.value).splitlines()[-2:] == page.take('  File "recipe.py"').splitlines()[-2:]
     page.follow()
     for split in ("train", "val"):
         rows = ({"x": [index / 9] * 8, "y": index % 3, "index": index, "name": ""} for index in range(20))
