@@ -72,10 +72,8 @@ def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> 
     scores = score(split, counting(split), SliceCheck(task.slices, are_needed=task.needs_slices))
     intervals, resamples = estimate(scores, task.split, peers)
     opened = {path: stamp for some in peers.gather(code.opened.stamps(code.root)) for path, stamp in some.items()}
-    slices, inputs = (
-        score_slices(scores, task.slices, task.split, peers),
-        _inputs(split, scores, checkpoint, task.show_examples),
-    )
+    slices = score_slices(scores, task.slices, task.split, peers)
+    inputs = _inputs(split, scores, checkpoint, task.show_examples)
     if peers.rank:
         return Scored()
     record = Evaluation(

@@ -202,10 +202,8 @@ def _job_fields(
         batch, workers = checkpoint.start.config.get("batch_size"), checkpoint.start.config.get("workers", 1)
         each = batch // (workers if isinstance(workers, int) else checkpoint.manifest.workers) if batch else 32
         resources = resources.model_copy(update={"batch_size": each * resources.sizes[0]})
-    bundle, own = (
-        _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe"), needs_data),
-        checkpoint.start.recipe,
-    )
+    bundle = _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe"), needs_data)
+    own = checkpoint.start.recipe
     overridden = {key.split(".")[1] for key in origins if key.startswith("params.")}
     inherited = set() if own and own.name == bundle.code.name else set(request.params) - overridden
     return {

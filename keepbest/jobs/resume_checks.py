@@ -134,9 +134,9 @@ def _code_differences(checkpoint: StoredCheckpoint, bundle: Bundle) -> list[str]
         f"recipe: the code of {bundle.code} has changed" if same_name else f"recipe: {code} then, {bundle.code} now"
     )
     old = {path: (folder / stored_path(code, path)).read_if_present() for path in code.files}
-    new, diff = bundle.files, list[str]()
+    new, withheld, diff = bundle.files, bundle.withheld, list[str]()
     for path in sorted({*old, *new}):
-        if path in bundle.withheld or old.get(path, b"") is None:  # This message is logged, and stored.
+        if path in withheld or old.get(path, b"") is None:  # This message is logged, and stored.
             diff += [f"{path} differs, and is private"] * (code.files.get(path) != bundle.code.files.get(path))
             continue
         texts = ((files.get(path) or b"").decode(errors="replace").splitlines() for files in (old, new))

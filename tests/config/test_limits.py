@@ -16,6 +16,7 @@ from keepbest.config.sweep import Sweep
 from keepbest.errors import InputError
 from keepbest.sweeps.sampling import foresee, propose
 from tests.support.commands import cli
+from tests.support.oversized import circular, doubled
 from tests.support.projects import CONFIG
 
 LONG = "x" * 100_000
@@ -87,19 +88,6 @@ def test_fitting_tags_merges_and_the_emoji_of_json_are_read():
     document = 'a: [!!float 1, !!str 2, !!int "3", !!bool TRUE, !!null ]\nb: {<<: [{p: 1}, {p: 2, q: 2}], r: 3}\nc: '
     found, _ = text.parse(document + json.dumps("\U0001f600"), "c.yaml")
     assert found == {"a": [1.0, "2", 3, True, None], "b": {"p": 1, "q": 2, "r": 3}, "c": "\U0001f600"}
-
-
-def doubled(times):
-    value = [1]
-    for _ in range(times):
-        value = [value, value]
-    return value
-
-
-def circular():
-    value = {}
-    value["again"] = value
-    return value
 
 
 @pytest.mark.parametrize(

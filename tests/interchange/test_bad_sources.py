@@ -11,6 +11,7 @@ import torch
 
 import keepbest
 from tests.support.commands import cli
+from tests.support.oversized import circular, doubled
 
 WEIGHTS = {"weight": torch.ones(50, 50)}
 INDEX = "model.safetensors.index.json"
@@ -64,19 +65,6 @@ def test_a_file_that_was_saved_without_checksums_is_taken(source):
     finally:
         torch.serialization.set_crc32_options(True)
     assert cli("import", source, "toy/old").status == 0
-
-
-def doubled(times):
-    value = [1]
-    for _ in range(times):
-        value = [value, value]
-    return value
-
-
-def circular():
-    value = {}
-    value["again"] = value
-    return value
 
 
 class Unfilled:
