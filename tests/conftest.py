@@ -6,12 +6,16 @@ import shutil
 import sys
 import uuid
 
+import absl.logging
 import pytest
 
 from tests.support.isolation import isolate
 from tests.support.ports import Ports
 
 isolate()
+# Keras logs through absl, whose handler keeps the standard error that it was imported under. Importing Prefect closes
+# every handler, and absl then closes a stream that is no longer `sys.stderr`, which here would be pytest's capture.
+absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 S3_SERVERS = ["moto", *(["minio"] if shutil.which("minio") else [])]
 AZURE_SERVERS = ["azurite"] if shutil.which("azurite-blob") else []
