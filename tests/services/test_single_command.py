@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
@@ -30,6 +31,13 @@ def ask_ray(address, method, token=None):
         except grpc.RpcError as error:
             return error.code().name
     return "OK"
+
+
+def answers_of(processes, ask, *arguments):
+    """All ports are asked at once, since gRPC waits 20 seconds on each one that speaks another protocol."""
+    addresses = listening(processes)
+    with ThreadPoolExecutor(len(addresses)) as pool:
+        return set(pool.map(lambda address: ask(address, *arguments), addresses))
 
 
 def ask_agent(address):
@@ -63,12 +71,12 @@ def test_its_servers_are_on_loopback_and_want_their_passwords(project, home, tmp
             "raylet/raylet": "NodeManagerService/GetSystemConfig",
             "ray::RayTrainWorker": "CoreWorkerService/GetCoreWorkerStats",
         }.items():
-            ports = listening(named(members, name))
-            assert "UNAUTHENTICATED" in (answers := {ask_ray(port, method) for port in ports}) and "OK" not in answers
+            answers = answers_of(named(members, name), ask_ray, method)
+            assert "UNAUTHENTICATED" in answers and "OK" not in answers
         assert ask_ray(*listening([head]), "NodeInfoGcsService/GetAllNodeInfo", token) == "OK"
         assert not named(members, token)
         for name in "ray::DashboardAgent", "ray::RuntimeEnvAgent":  # These can start jobs, and install packages.
-            statuses = {ask_agent(port) for port in listening(named(members, name))}
+            statuses = answers_of(named(members, name), ask_agent)
             assert 401 in statuses and statuses <= {401, None}, (name, statuses)
 
         for address in listening(members):
