@@ -42,7 +42,7 @@ def whole_commands(folder: Path) -> None:
 
 
 def glued(folder: Path) -> None:
-    """Both use the same running Prefect and MLflow servers, and each command starts a Ray of its own."""
+    """Both use the same Prefect server and MLflow database, and each command starts a Ray of its own."""
     config = REPOSITORY / "configs/digits.yaml"
     ours = [("train", config, "epochs=10", "checkpoint.every_epochs=1"), ("evaluate", "digits@latest", "--force")]
     with Ports() as ports, _servers(folder, ports.take(), ports.take()) as addresses:
