@@ -41,15 +41,13 @@ def label(run: StoredRun, tags: Mapping[str, str], note: str | None) -> StoredRu
 
     if run.status != "running":
         refuse_half_copied(run.folder, run.state)
+    tags, note = hide(tags, by_name=False), note and redact(note)
 
     def change(state: RunState | None) -> RunState:
         if state is None or state.status == "removed" or state.id != run.state.id:
             raise InputError(f"{run} has just been removed.")
-        if (
-            len(merged := {key: value for key, value in {**state.tags, **hide(tags, by_name=False)}.items() if value})
-            > _MOST_TAGS
-        ):
+        if len(merged := {key: value for key, value in {**state.tags, **tags}.items() if value}) > _MOST_TAGS:
             raise InputError(f"A run may have {_MOST_TAGS} tags. Take some off with KEY=.")
-        return state.but(tags=merged, note=state.note if note is None else redact(note))
+        return state.but(tags=merged, note=state.note if note is None else note)
 
     return StoredRun(run.folder, RunJournal(run.folder).append("tag", change))
