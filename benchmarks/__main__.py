@@ -22,6 +22,7 @@ BENCHMARKS = {
     "fetch": ("fetching.fetch", []),
     "steps": ("loop.steps_per_second", ["folder"]),
     "steps-saving": ("saving_loop.steps_per_second", ["folder"]),
+    "state": ("state.save_costs", ["folder"]),
     "long-run": ("loop.long_run", ["folder"]),
     "resolve-folder": ("resolving.resolve_many", ["folder", "store"]),
     "resolve-s3": ("resolving.resolve_many", ["folder", "bucket"]),

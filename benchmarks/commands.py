@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import take_turns, timed
-from keepbest.executors.ray.embedded import loopback_environment
-from keepbest.jobs.planning import find_checkpoint, plan_evaluation
-from keepbest.launch.running import keeping_workers, run_job
+from keepbest.executors.launch.running import keeping_workers, run_job
+from keepbest.executors.ray.cluster import loopback_environment
+from keepbest.planning.jobs import find_checkpoint, plan_evaluation
 from keepbest.store.evaluations import read_evaluation
 from keepbest.store.location import Location
 from tests.support.commands import REPOSITORY, command, finish, start

@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 
 import keepbest
 from benchmarks.measuring import Rounds, take_turns
-from keepbest.data.fetching import Fetcher, Request
-from keepbest.data.shortcuts import quickest_ways
-from keepbest.recipes.randomness import OwnGenerators
+from keepbest.data.fetching import BatchRequest, Fetcher
+from keepbest.data.map_style import quickest_ways
+from keepbest.state.rng import OwnGenerators
 
 EXAMPLES, BATCH = 6400, 64
 COINS: dict[str, Callable[[], Any]] = {
@@ -65,7 +65,7 @@ def _beside_a_loader(dataset: Any) -> Rounds:
 
     return take_turns(
         {
-            "keepbest": lambda: cpu(fetcher[Request(indices, "0/1")] for indices in batches),
+            "keepbest": lambda: cpu(fetcher[BatchRequest(indices, "0/1")] for indices in batches),
             "DataLoader": lambda: cpu(DataLoader(dataset, batch_sampler=batches)),
         },
         9,

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from benchmarks.measuring import extra_memory, report, take_turns, timed
-from keepbest.executors.ray.embedded import loopback_environment
+from keepbest.executors.ray.cluster import loopback_environment
 from tests.support.commands import REPOSITORY, command, finish, start
 from tests.support.projects import Project
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.measuring import extra_memory, take_turns, timed
-from keepbest import calls
+from keepbest.executors import calls
 from keepbest.store.location import Location
 from tests.support.projects import Project
 from tests.support.ranks import on_ranks

@@ -13,9 +13,9 @@ import keepbest
 from benchmarks.measuring import extra_memory, report, take_turns, timed
 from keepbest.results.charts import learning_curve
 from keepbest.store.finding import find_runs
+from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
-from keepbest.store.run_journal import RunJournal
-from keepbest.upkeep.collecting import Policy, plan_collection
+from keepbest.store.upkeep.gc import Policy, plan_collection
 from tests.support.commands import command
 from tests.support.projects import Project
 from tests.support.stores import bytes_in, own_run, promote, write_run

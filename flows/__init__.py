@@ -1,6 +1,6 @@
 """The Prefect flows. Import them from here: `from keepbest.flows import train, evaluate`."""
 
-from keepbest.services.addresses import keep_libraries_quiet
+from keepbest.tracking.servers.addresses import keep_libraries_quiet
 
 keep_libraries_quiet()  # Before Prefect is imported.
 

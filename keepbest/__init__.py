@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from keepbest.api import Checkpoint, RunInfo, load_checkpoint, resolve, runs
-    from keepbest.calls import evaluate, train
     from keepbest.checkpoint.items import State
     from keepbest.config.params import Params
     from keepbest.errors import DamagedCheckpointError, InputError, KeepbestError, StoreError
-    from keepbest.own_loop.run_writer import RunWriter, open_run
-    from keepbest.recipes.recipe import Recipe, Run
+    from keepbest.executors.calls import evaluate, train
+    from keepbest.integrations.own_loop.run_writer import RunWriter, open_run
+    from keepbest.recipe.base import Recipe, Run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,12 +36,12 @@ __all__ = [
 # Names are imported on first use, so that resolving a reference never pays for torch.
 _MODULES = {
     "api": ("Checkpoint", "RunInfo", "load_checkpoint", "resolve", "runs"),
-    "calls": ("evaluate", "train"),
+    "executors.calls": ("evaluate", "train"),
     "config.params": ("Params",),
     "errors": ("DamagedCheckpointError", "InputError", "KeepbestError", "StoreError"),
-    "recipes.recipe": ("Recipe", "Run"),
+    "recipe.base": ("Recipe", "Run"),
     "checkpoint.items": ("State",),
-    "own_loop.run_writer": ("RunWriter", "open_run"),
+    "integrations.own_loop.run_writer": ("RunWriter", "open_run"),
 }
 
 

@@ -31,6 +31,10 @@ class NewerFormatError(InputError):
     """A later release of keepbest wrote it."""
 
 
+class OtherResultsError(InputError):
+    """The loaded model is not the one that was saved. No other way to a score may hide that."""
+
+
 class AccessDeniedError(StoreError):
     """The store answered that this user may not do that. An outage or a full disk is never this."""
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from keepbest.errors import InputError
-from keepbest.evaluation.restoring import restoring
-from keepbest.evaluation.serving import answer, as_examples, is_frame
+from keepbest.evaluation.restore import restoring
+from keepbest.evaluation.serve import answer, as_examples, is_frame
 from keepbest.executors.isolation import left_as_it_was
 from keepbest.internals.mlflow import leave_input_as_it_is
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.inspection import load_recipe
-from keepbest.recipes.source import Bundle, stored_copy
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.inspection import load_recipe
+from keepbest.recipe.source import Bundle, stored_copy
 from keepbest.store import resolution
 from keepbest.store.evaluations import Serving
 from keepbest.store.records import Link

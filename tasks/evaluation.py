@@ -8,12 +8,12 @@ from prefect.runtime import deployment
 
 from keepbest.config.loading import load_config
 from keepbest.errors import listing
-from keepbest.jobs import outcomes
-from keepbest.jobs.comparing import Showings, plan_comparison, score_side_by_side
-from keepbest.jobs.planning import find_checkpoint, find_checkpoints
-from keepbest.jobs.spec import Job
-from keepbest.jobs.suites import Suite, plan_suite
-from keepbest.launch.running import run_job
+from keepbest.executors.launch.running import run_job
+from keepbest.planning import outcomes
+from keepbest.planning.compare import Showings, plan_comparison, score_side_by_side
+from keepbest.planning.jobs import find_checkpoint, find_checkpoints
+from keepbest.planning.spec import Job
+from keepbest.planning.suites import Suite, plan_suite
 from keepbest.results.charts import scores_by_step
 from keepbest.results.wording import score_rows, slice_table, suite_table
 from keepbest.store.evaluations import StoredEvaluation

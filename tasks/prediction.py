@@ -4,8 +4,8 @@ from typing import Any
 
 from prefect.artifacts import create_table_artifact
 
-from keepbest.jobs import outcomes
-from keepbest.jobs.planning import plan_prediction
+from keepbest.planning import outcomes
+from keepbest.planning.jobs import plan_prediction
 from keepbest.store.runs import StoredCheckpoint
 from keepbest.tasks.evaluation import run_on_ray
 from keepbest.tracking.prefect import artifacts

@@ -4,8 +4,7 @@ from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
 
-from keepbest.jobs import promoting
-from keepbest.services import addresses
+from keepbest.planning import promote
 from keepbest.store.aliases import Alias, Decision
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.runs import StoredCheckpoint
@@ -15,6 +14,7 @@ from keepbest.tracking import markdown
 from keepbest.tracking.mlflow.publisher import Publisher
 from keepbest.tracking.prefect import artifacts
 from keepbest.tracking.prefect.runtime import announce_decision, current_flow_run, name_flow_run, task
+from keepbest.tracking.servers import addresses
 
 
 @task
@@ -27,20 +27,20 @@ def challenge(
     def record(evaluation: StoredEvaluation) -> None:
         record_evaluation(evaluation, mlflow, with_artifact=evaluation.record.checkpoint.id == challenger.saved.id)
 
-    return alias, promoting.challenge(challenger, alias, config, overrides, run_on_ray, record, current_flow_run())
+    return alias, promote.challenge(challenger, alias, config, overrides, run_on_ray, record, current_flow_run())
 
 
 @task
 def force_alias(checkpoint: StoredCheckpoint, name: str) -> tuple[Alias, Decision]:
     """Move the alias with no comparison."""
     alias = Alias.beside(checkpoint, name)
-    return alias, promoting.force(checkpoint, alias, current_flow_run())
+    return alias, promote.force(checkpoint, alias, current_flow_run())
 
 
 @task
 def roll_back(ref: str, storage: str | None, config: str | None, name: str, force: bool) -> tuple[Alias, Decision]:
     """Move the alias back to its previous holder."""
-    alias = promoting.alias_to_roll_back(ref, storage, config, name, force)
+    alias = promote.alias_to_roll_back(ref, storage, config, name, force)
     name_flow_run(f"{alias} back")
     return alias, alias.roll_back(user=user_name(), flow_run=current_flow_run())
 
@@ -55,6 +55,6 @@ def record_decision(alias: Alias, decision: Decision, mlflow: Publisher) -> dict
     with artifacts.best_effort():
         text = "\n\n".join(paragraphs + ([markdown.link("The alias in MLflow's registry", version)] if version else []))
         create_markdown_artifact(text, key=artifacts.artifact_key("promotion", alias.experiment))
-    result = promoting.decision_json(alias, decision)
+    result = promote.decision_json(alias, decision)
     announce_decision(alias, result, f"{headline} {verdict.reason}")
     return result | {"links": {"mlflow": version}, "serve": addresses.serving_lines(alias.experiment, alias.name)}

@@ -7,15 +7,16 @@ from typing import Any
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
 from keepbest.errors import KeepbestError
-from keepbest.jobs.blending import averaged, plan_average
-from keepbest.jobs.spec import SweepJob
-from keepbest.jobs.trials import plan_sweep, read_study
-from keepbest.launch.running import run_job
+from keepbest.executors.launch.running import run_job
+from keepbest.planning.average import averaged, plan_average
+from keepbest.planning.jobs import handed_over
+from keepbest.planning.spec import SweepJob
+from keepbest.planning.sweeps.standings import summary
+from keepbest.planning.sweeps.study import Study
+from keepbest.planning.sweeps.trials import plan_sweep, read_study
 from keepbest.results import charts
 from keepbest.results.wording import interval
 from keepbest.store.location import Location
-from keepbest.sweeps.standings import summary
-from keepbest.sweeps.study import Study
 from keepbest.system import logs
 from keepbest.tasks.evaluation import run_on_ray
 from keepbest.tracking import markdown
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 @task
 def check_sweep(config: str, overrides: dict[str, Any] | None) -> SweepJob:
     """Read the config, check its space, and find the trials that the store has already."""
-    job = plan_sweep(config, overrides)
+    job = handed_over(SweepJob) or plan_sweep(config, overrides)
     name_flow_run(f"{job.config.experiment}/{job.design.name}", job.runs / job.design.name)
     return job.but(flow_run=current_flow_run())
 

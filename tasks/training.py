@@ -5,10 +5,10 @@ import logging
 from typing import Any
 
 from keepbest.errors import KeepbestError
-from keepbest.jobs import outcomes
-from keepbest.jobs.planning import plan_training
-from keepbest.jobs.spec import TrainJob
-from keepbest.launch.running import run_job
+from keepbest.executors.launch.running import run_job
+from keepbest.planning import outcomes
+from keepbest.planning.jobs import handed_over, plan_training
+from keepbest.planning.spec import TrainJob
 from keepbest.store.runs import StoredRun, read_run
 from keepbest.system import logs
 from keepbest.tracking.mlflow.publisher import Publisher, patience_after
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 @task
 def check_config(config: str, overrides: dict[str, Any] | None) -> TrainJob:
-    """Read the config, find the recipe's code, and try the store."""
-    job = plan_training(config, overrides, default_run_name())
+    """Read the config, find the recipe's code, and try the store. `keepbest train` has done so already."""
+    job = (handed_over(TrainJob) or plan_training(config, overrides)).named(default_run_name())
     name_flow_run(f"{job.config.experiment}/{job.config.run}", job.folder)
     return job.but(flow_run=current_flow_run())
 

@@ -8,11 +8,11 @@ from prefect.artifacts import create_markdown_artifact
 from keepbest.config.loading import load_config
 from keepbest.results.wording import size
 from keepbest.store.location import open_storage
+from keepbest.store.upkeep.gc import Policy, plan_collection
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow.publisher import publish_changes
 from keepbest.tracking.prefect import artifacts
 from keepbest.tracking.prefect.runtime import name_flow_run, task
-from keepbest.upkeep.collecting import Policy, plan_collection
 
 log = logging.getLogger(__name__)
 

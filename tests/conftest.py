@@ -78,9 +78,23 @@ def servers(tmp_path_factory):
         yield servers
 
 
+def _end_heartbeats_with(test, monkeypatch):
+    """A claim that a test leaves open would go on beating, through the proxy of a later test that counts requests."""
+    from keepbest.system.heartbeat import Heartbeat
+
+    start = Heartbeat.__init__
+
+    def start_for_now(heartbeat, *arguments):
+        start(heartbeat, *arguments)
+        test.addfinalizer(heartbeat.stop)
+
+    monkeypatch.setattr(Heartbeat, "__init__", start_for_now)
+
+
 def _bucket(kind, request, monkeypatch):
     from tests.support.s3 import point_at
 
+    _end_heartbeats_with(request.node, monkeypatch)
     scheme = "az" if kind == "azurite" else "s3"
     point_at(request.getfixturevalue("servers").url(kind), scheme, monkeypatch)
     return f"{scheme}://keepbest/{uuid.uuid4().hex[:8]}"

@@ -23,11 +23,11 @@ from pydantic import BaseModel
 
 import keepbest
 from keepbest.cli.main import app
-from keepbest.config import text
+from keepbest.config import parsing
 from keepbest.config.loading import load_config, parse_overrides
 from keepbest.config.schema import Config, Evaluating
-from keepbest.services.addresses import serving_lines
 from keepbest.store.references import parse_reference
+from keepbest.tracking.servers.addresses import serving_lines
 from tests.support import frameworks
 from tests.support.commands import BIN, REPOSITORY, blocks, cli, command
 from tests.support.language import write_corpus
@@ -49,7 +49,7 @@ NOT_RUN = {
     "keepbest train configs/cluster.yaml": None,
     "python -m pdb": "cli/test_inline.py",
     "python -m cProfile": "cli/test_inline.py",
-    "git apply": "training/test_going_on.py",
+    "git apply": "training/test_accept_and_fork.py",
     "prefect deployment run": "flows/test_service.py",
     "from prefect.automations": "flows/test_service.py",
     "mlflow models serve": "flows/test_serving.py",
@@ -111,7 +111,7 @@ class Reader:
             exec(block, self.names)
 
     def _yaml(self, block):
-        values = text.parse(block, "the block")[0]
+        values = parsing.parse(block, "the block")[0]
         load_config(values) if "experiment" in values else load_config("config.yaml", values)
 
     def _sh(self, block):
@@ -191,7 +191,7 @@ def check_command(program, words):
 
 
 def deployments():
-    listed = text.parse((REPOSITORY / "prefect.yaml").read_text(), "prefect.yaml")[0]["deployments"]
+    listed = parsing.parse((REPOSITORY / "prefect.yaml").read_text(), "prefect.yaml")[0]["deployments"]
     return {f"{one['entrypoint'].rpartition(':')[2]}/{one['name']}" for one in listed}
 
 

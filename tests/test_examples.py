@@ -9,9 +9,9 @@ import torch
 import keepbest
 from keepbest.config.loading import load_config
 from keepbest.config.params import settle_params
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.inspection import load_recipe
-from keepbest.recipes.source import find_code
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.inspection import load_recipe
+from keepbest.recipe.source import find_code
 from tests.support.commands import REPOSITORY, cli
 from tests.support.language import write_corpus
 

@@ -10,12 +10,12 @@ from omegaconf import OmegaConf
 from torch import nn
 
 import keepbest
-from keepbest import calls
 from keepbest.errors import InputError
-from keepbest.jobs.planning import find_checkpoint, plan_evaluation
-from keepbest.jobs.spec import Request
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.private_files import private_among
+from keepbest.executors import calls
+from keepbest.planning.jobs import find_checkpoint, plan_evaluation
+from keepbest.planning.spec import DriverOrder
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.private_files import private_among
 from keepbest.store.records import Link
 from tests.support.commands import cli
 from tests.support.leaks import git, holding
@@ -200,15 +200,15 @@ def test_a_champion_needs_its_private_code_but_not_yesterdays_data(project, priv
 
 
 def test_a_cluster_is_sent_no_secret_and_no_private_file(project, private, secret, tmp_path, monkeypatch):
-    from keepbest.launch.remote import _to_share
+    from keepbest.executors.launch.submit import _to_share
 
     project.train(recipe=private, epochs=1)
     checkpoint, password = find_checkpoint("toy", project.storage), {"params.password": f"{secret}2"}
     jobs = [project.plan(recipe=private, **password), plan_evaluation(checkpoint, None, password)]
     project.folder.rename(tmp_path / "elsewhere")
     for job in jobs:
-        sent = Request(do="run", job=_to_share(job)).to_bytes()
-        bundle = Request.model_validate_json(sent).job.bundle
+        sent = DriverOrder(do="run", job=_to_share(job)).to_bytes()
+        bundle = DriverOrder.model_validate_json(sent).job.bundle
         assert set(bundle.files) == {"toy.py", "variant0.py"}
         assert secret.encode() not in sent and b"${secret:PASSWORD}" in sent
         with pytest.raises(InputError, match=r"local\.py was not sent.*include"):

@@ -11,7 +11,7 @@ from keepbest.store.finding import survey
 from keepbest.store.names import is_temporary
 from keepbest.store.pins import pin
 from keepbest.store.runs import StoredRun, read_run
-from keepbest.upkeep.labels import label
+from keepbest.store.upkeep.labels import label
 from tests.support.stores import adapted, own_run, promote
 
 _OLD = "old"

@@ -82,7 +82,7 @@ def _next_victim(round_: Round) -> str:
 def _processes(flow: Command, victim: str) -> list[psutil.Process]:
     family = living(flow.family())
     if victim == "driver":
-        return list(named(family, "keepbest.launch.driver"))[:1]
+        return list(named(family, "keepbest.executors.driver"))[:1]
     pids = {flow.pid} if victim == "flow" else {*flow.steps(0)[-1:], *flow.steps(1)[-1:]}
     return [process for process in family if process.pid in pids]
 

@@ -2,11 +2,10 @@
 
 from benchmarks.chaos.verdicts import require
 from benchmarks.chaos.workloads import KEEP_BEST, KEEP_LAST, METRIC
-from keepbest.store.journal import Entry
+from keepbest.store.journal import Entry, RunJournal
 from keepbest.store.location import Location
 from keepbest.store.names import attempt_of, is_manifest, step_folder
 from keepbest.store.records import RunState, Saved
-from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import StoredCheckpoint, StoredRun
 
 

@@ -15,8 +15,9 @@ import torch
 
 from keepbest.checkpoint.layout import DTYPE_NAMES
 from keepbest.checkpoint.stateful import get_state, is_stateful
+from keepbest.distributed.shards import is_sharded
 from keepbest.errors import DamagedCheckpointError, InputError
-from keepbest.internals.torch import sparse_parts
+from keepbest.internals.torch import inner_tensors, sparse_parts
 from keepbest.system import secrets
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,8 @@ class Encoder:
     def __init__(self, item: str, others: Mapping[str, Any] | None = None, *, functions: bool = False) -> None:
         """Given the checkpoint's `others`, the state may hold stateful objects, which a restore fills where they are.
 
-        With `functions`, it may hold those too. They are code, so nothing of them is saved.
+        With `functions`, the state may hold those too. They are code, so nothing of them is saved.
+        A module or an optimizer is given no `others`. Its tensors follow its parameters, so their device is not noted.
         """
         self.tensors: dict[str, torch.Tensor] = {}
         self.inner_objects: list[str] = []  # Their places.
@@ -51,7 +53,8 @@ class Encoder:
             facts = {TAG: "sparse", "shape": [*value.shape], "coalesced": value.is_coalesced()}
             return facts | {name: self._collect(part, (*path, name)) for name, part in parts.items()}
         if isinstance(value, torch.Tensor):
-            return {TAG: "tensor", "key": self._collect(value, path)}
+            device = {} if value.is_cpu or self._others is None else {"device": value.device.type}
+            return {TAG: "tensor", "key": self._collect(value, path), **device}
         if isinstance(value, np.ndarray | np.generic):
             return self._numpy(value, path)
         if type(value) is str and len(value) >= _SHORTEST_SECRET:
@@ -141,6 +144,8 @@ class Encoder:
     def _collect(self, tensor: torch.Tensor, path: tuple[object, ...]) -> str:
         if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided:
             raise self._refusal(path, f"is a {tensor.layout} tensor of {tensor.dtype}, which safetensors cannot hold")
+        if inner_tensors(tensor) and not is_sharded(tensor):
+            raise self._refusal(path, f"is a {type(tensor).__name__}, which has no plain elements to store")
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise self._refusal(path, "has no values yet")
         identity = memory_of(tensor)
@@ -169,6 +174,14 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
 def tensor_key(node: Any) -> str | None:
     """The key of the tensor that an encoded value stands for, if it is one."""
     return node["key"] if isinstance(node, dict) and node.get(TAG) == "tensor" else None
+
+
+def devices_in(node: Any) -> dict[str, str]:
+    """The kind of device that each tensor of an encoded value was on, by the tensor's key. The CPU is left out."""
+    if (key := tensor_key(node)) is not None:
+        return {key: node["device"]} if "device" in node else {}
+    inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return {key: device for entry in inner for key, device in devices_in(entry).items()}
 
 
 def decode(node: Any, tensors: Mapping[str, torch.Tensor], inner: Callable[[Any], Any] = lambda state: state) -> Any:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import torch
 
 from keepbest.checkpoint import layout
-from keepbest.checkpoint.borrowing import Borrow, borrowed
+from keepbest.checkpoint.dedup import Borrow, borrowed
 from keepbest.checkpoint.items import Captured
 from keepbest.checkpoint.layout import DTYPE_NAMES, safetensors_header
 from keepbest.checkpoint.pieces import RANK_0_KINDS, Piece
@@ -160,7 +160,7 @@ class CheckpointFiles:
         file = File(size=sum(map(len, chunks)), checksum=checksum(chunks), pooled=pooled)
         if pooled:
             where = {str(digest): offset for (_, digest), offset in zip(batch, offsets, strict=True)}
-            Pool.of_run(self._run).add(path, Offer(format=2, file=file, offsets=where), chunks, self._run)
+            Pool.of_run(self._run).add(path, Offer(file=file, offsets=where), chunks, self._run)
         else:
             (self._run / path).write(chunks)
         return file, offsets

@@ -1,7 +1,7 @@
 """Items: the named objects of a checkpoint, and their state at one moment."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,18 +10,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from keepbest.checkpoint.digest import outline
 from keepbest.checkpoint.encoding import Encoder
-from keepbest.checkpoint.merging import identities, rebound_places
+from keepbest.checkpoint.merging import Anchors, anchors_of, place_of, rebound_places
 from keepbest.checkpoint.stateful import get_state, is_stateful
 from keepbest.distributed.wrappers import parameter_names, replicated_parameters, without_wrappers
 from keepbest.errors import InputError
-from keepbest.store.manifest import Kind
+from keepbest.store.manifest import Index, Kind, Part
 
 
 class State(SimpleNamespace):
     """Plain values that are saved with each checkpoint: `State(labels=[...], tokens_seen=0)`."""
 
-    __slots__ = ("_keepbest_anchors",)  # By name: the objects that each value began with. See `merging`.
+    __slots__ = ("_keepbest_notes",)
 
     def __init__(self, /, **values: Any) -> None:
         super().__init__(**values)
@@ -29,8 +30,8 @@ class State(SimpleNamespace):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name not in (anchors := _anchors(self)):
-            anchors[name] = identities(value, f"/{name}", 1)
+        if name not in (anchors := _notes(self).anchors):
+            anchors[name] = anchors_of(name, value)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -40,17 +41,24 @@ class State(SimpleNamespace):
         vars(self).update(state)
 
 
+@dataclass
+class _Notes:
+    """What is known of each value of a `State`, by its name."""
+
+    anchors: dict[str, Anchors] = field(default_factory=dict)  # The objects that the value began with.
+    encoded: dict[str, tuple[str, Any]] = field(default_factory=dict)  # A plain value's hash and JSON at the last save.
+
+
 def anchor(item: object) -> None:
     """Take the objects that a `State` holds now for those that a resume will find in it."""
-    if isinstance(item, State):
-        _anchors(item).clear()
-        _anchors(item).update({name: identities(value, f"/{name}", 1) for name, value in vars(item).items()})
+    if isinstance(item, State) and not isinstance(item, LoopState | Files):
+        _notes(item).anchors = {name: anchors_of(name, value) for name, value in vars(item).items()}
 
 
-def _anchors(state: State) -> dict[str, dict[str, int]]:
-    if not hasattr(state, "_keepbest_anchors"):
-        object.__setattr__(state, "_keepbest_anchors", {})
-    return state._keepbest_anchors  # type: ignore[no-any-return]
+def _notes(state: State) -> _Notes:
+    if not hasattr(state, "_keepbest_notes"):  # A copy of a `State` is made without calling the class.
+        object.__setattr__(state, "_keepbest_notes", _Notes())
+    return state._keepbest_notes  # type: ignore[no-any-return]
 
 
 class LoopState(State):
@@ -104,6 +112,7 @@ class Captured:
     tensors: dict[str, torch.Tensor]
     replicated: frozenset[str] = frozenset()  # Keys of tensors that are known to be equal on all ranks.
     rebound: tuple[str, ...] | None = None  # Of a `State`: the places that a restore must not fill in place.
+    checked: frozenset[str] = frozenset()  # Of a `State`: the values that are known to be readable.
 
 
 def capture(items: Mapping[str, Any]) -> dict[str, Captured]:
@@ -115,6 +124,9 @@ def capture(items: Mapping[str, Any]) -> dict[str, Captured]:
     captured = {}
     for name in sorted(items, key=lambda name: (kinds[name] != "module", name)):
         item, same, encoder = items[name], replicated, Encoder(name)
+        if isinstance(item, State) and kinds[name] == "state":
+            captured[name] = _capture_state(name, item, items)
+            continue
         if isinstance(item, Detached):
             state = item.state
         elif kinds[name] == "module":
@@ -129,19 +141,43 @@ def capture(items: Mapping[str, Any]) -> dict[str, Captured]:
             encoder = Encoder(name, items, functions=not isinstance(item, State))
         encoded = encoder.encode(state)
         shared = frozenset(key for key, tensor in encoder.tensors.items() if id(tensor) in same)
-        rebound = _rebound(name, item, state, encoder) if isinstance(item, State) and kinds[name] == "state" else None
-        captured[name] = Captured(kinds[name], encoded, encoder.tensors, shared, rebound)
+        captured[name] = Captured(kinds[name], encoded, encoder.tensors, shared)
     return captured
 
 
-def _rebound(name: str, item: State, state: Any, encoder: Encoder) -> tuple[str, ...]:
-    first = {place: found for places in _anchors(item).values() for place, found in places.items()}
-    if late := [place for place in encoder.inner_objects if place not in first]:
+def refuse_unreadable(captured: Mapping[str, Captured]) -> None:
+    """The check comes before `save` returns, since by then the caller counts on the checkpoint."""
+    for name, item in captured.items():
+        state = {key: item.state[key] for key in item.state.keys() - item.checked} if item.checked else item.state
+        _read_back(name, state)
+
+
+def _read_back(name: str, state: Any) -> None:
+    Index(parts=(Part(state={name: state}, tensors={}),)).readable_bytes(f"the item {name!r}")
+
+
+def _capture_state(name: str, item: State, items: Mapping[str, Any]) -> Captured:
+    """A plain value that has not changed since the last save is not encoded again."""
+    encoder, notes, state = Encoder(name, items), _notes(item), item.state_dict()
+    encoded, checked = {}, set()
+    for key, value in state.items():
+        now = outline(value)
+        if now.objects:
+            encoded[key] = encoder.encode(value, (key,))
+            continue
+        if key not in notes.encoded or notes.encoded[key][0] != now.digest:
+            _read_back(name, {key: (fresh := encoder.encode(value, (key,)))})
+            notes.encoded[key] = (now.digest, fresh)
+        encoded[key] = notes.encoded[key][1]
+        checked.add(key)
+    anchors = {keys: identity for found in notes.anchors.values() for keys, identity in found.items()}
+    if late := sorted(set(encoder.inner_objects) - set(map(place_of, anchors))):
         raise InputError(
             f"{name}{late[0].replace('/', '.')} was created too late to be restored on a resume. "
             "Create it along with its State."
         )
-    return rebound_places(first, state)
+    rebound = rebound_places(anchors, state)
+    return Captured("state", encoded, encoder.tensors, rebound=rebound, checked=frozenset(checked))
 
 
 def _keyed_by_name(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from keepbest.checkpoint.encoding import decode, tensor_key
-from keepbest.checkpoint.fitting import Plan, module_plan, optimizer_plan
+from keepbest.checkpoint.compatibility import ItemLoad, module_plan, optimizer_plan
+from keepbest.checkpoint.encoding import decode, devices_in, tensor_key
+from keepbest.checkpoint.estimators import is_estimator
 from keepbest.checkpoint.items import kind_of
 from keepbest.checkpoint.layout import DTYPES
 from keepbest.checkpoint.merging import EVERYWHERE, Inner, merge
@@ -25,25 +26,43 @@ def read_state(checkpoint: StoredCheckpoint, name: str, rank: int = 0) -> Any:
     return decode(part.state, _read(checkpoint, name, part, {}, Peers()))
 
 
-def read_own_item(checkpoint: StoredCheckpoint, name: str, rank: int) -> dict[str, Any]:
-    """One of keepbest's own, which a checkpoint has only if there was anything to put in it."""
-    return dict(read_state(checkpoint, name, rank)) if name in checkpoint.manifest.items else {}
+def read_own_item(
+    checkpoint: StoredCheckpoint, name: str, rank: int, device: torch.device | None = None
+) -> dict[str, Any]:
+    """An item of keepbest's own, which a checkpoint has only if there was anything to put in it."""
+    if name not in checkpoint.manifest.items:
+        return {}
+    part = _part(checkpoint, name, rank)
+    return dict(decode(part.state, _on_device(part, _read(checkpoint, name, part, {}, Peers()), device)))
 
 
 def restore(
-    checkpoint: StoredCheckpoint, items: Mapping[str, Any], peers: Peers | None = None, *, grown: bool = False
+    checkpoint: StoredCheckpoint,
+    items: Mapping[str, Any],
+    peers: Peers | None = None,
+    *,
+    grown: bool = False,
+    device: torch.device | None = None,
 ) -> None:
     """Load the named items into live objects. A mismatch is found before any of them is changed.
 
     `grown` says that training began with these very objects. So their buffers take whatever shape they had reached,
-    and their optimizers the parameters that were added.
+    and their optimizers the parameters that were added. Plain state that was on an accelerator goes to `device`.
     """
     peers = peers or Peers()
+    # A release before format 3 did not take estimators for items.
+    items = {name: item for name, item in items.items() if name in checkpoint.manifest.items or not is_estimator(item)}
     order = {"module": 0, "optimizer": 1}
     names = sorted(items, key=lambda name: (order.get(kind_of(name, items[name]), 2), name))
     plans = peers.each(lambda: {name: _plan(checkpoint, name, items, peers.rank, grown) for name in names})
     for name, plan in plans.items():
-        plan.apply(decode(plan.part.state, _read(checkpoint, name, plan.part, plan.targets, peers), Inner))
+        tensors = _on_device(plan.part, _read(checkpoint, name, plan.part, plan.targets, peers), device)
+        plan.apply(decode(plan.part.state, tensors, Inner))
+
+
+def _on_device(part: Part, tensors: dict[str, torch.Tensor], device: torch.device | None) -> dict[str, torch.Tensor]:
+    moved = devices_in(part.state) if device is not None and device.type != "cpu" else ()
+    return tensors | {key: tensors[key].to(device) for key in moved}
 
 
 def _part(checkpoint: StoredCheckpoint, name: str, rank: int) -> Part:
@@ -61,7 +80,7 @@ def _read(
     return tensors
 
 
-def _plan(checkpoint: StoredCheckpoint, name: str, items: Mapping[str, Any], rank: int, grown: bool) -> Plan:
+def _plan(checkpoint: StoredCheckpoint, name: str, items: Mapping[str, Any], rank: int, grown: bool) -> ItemLoad:
     item, stored_kind = items[name], checkpoint.item(name).kind
     live_kind = kind_of(name, item)
     if live_kind != stored_kind and {live_kind, stored_kind} & {"module", "optimizer"}:
@@ -73,7 +92,7 @@ def _plan(checkpoint: StoredCheckpoint, name: str, items: Mapping[str, Any], ran
     if live_kind == "optimizer":
         return optimizer_plan(item, part, items, _stored_dtypes(checkpoint), what, grown)
     rebound = EVERYWHERE if part.rebound is None else part.rebound
-    return Plan(part, {}, lambda state: set_state(item, merge(get_state(item), state, rebound)))
+    return ItemLoad(part, {}, lambda state: set_state(item, merge(get_state(item), state, rebound)))
 
 
 def _stored_dtypes(checkpoint: StoredCheckpoint) -> Callable[[str], torch.dtype | None]:

@@ -1,31 +1,34 @@
 """Putting saved values into the objects that hold them now, so that whatever else refers to those sees them too.
 
-A place is the path to a part of a value, such as "/shadow/weight". It is *rebound* once it holds another
+A place is the path to a part of a value, such as "/shadow/weight". A place is *rebound* once it holds another
 object than it began with. A rebound place gets a new object, since the old one may be in use elsewhere.
 """
 
-import itertools
+import copy
+import sys
 from collections import deque
-from collections.abc import Container, Iterable, Mapping, MutableMapping
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from keepbest.checkpoint.digest import MUTABLE, PLAIN, address_of, inner_containers, is_container, outline
 from keepbest.checkpoint.stateful import get_state, is_stateful, set_state
-from keepbest.distributed.shards import local_part
 from keepbest.errors import InputError
 
-_MOST_ENTRIES = 1000  # Those after it, in one container, are simply replaced.
-_MAX_DEPTH = 6
+Keys = tuple[Any, ...]
+Anchors = dict[Keys, int]  # By the keys that lead to it, each object that something else may refer to.
+
+_SOLE_HOLDER = 3  # The references to a container with one holder: that holder's, a list's and getrefcount's own.
 
 
 @dataclass(frozen=True)
 class Inner:
     """Stands in saved state for an object that stays, such as a scheduler inside a scheduler."""
 
-    state: Any  # None where it has none, or is an item in its own right.
+    state: Any  # None where the object has no state, or is an item in its own right.
 
 
 class _Everywhere:
@@ -36,55 +39,108 @@ class _Everywhere:
 EVERYWHERE: Container[str] = _Everywhere()
 
 
-def identities(value: Any, place: str = "", depth: int = 0) -> dict[str, int]:
-    """Which object is at each place that could be shared. No reference to them is kept."""
-    if isinstance(value, torch.Tensor):
-        return {place: local_part(value)[0].data_ptr() if value.layout == torch.strided else id(value)}
-    if isinstance(value, np.ndarray):
-        return {place: value.ctypes.data}
-    if not isinstance(value, Mapping | list | tuple | set | deque):
-        return {} if value is None or isinstance(value, str | int | float) else {place: id(value)}
-    found = {} if isinstance(value, tuple) else {place: id(value)}
-    for key, inner in _entries(value) if depth < _MAX_DEPTH else ():
-        found |= identities(inner, f"{place}/{key}", depth + 1)
-    return found
+def entries_of(container: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(container, Mapping):
+        return container.items()
+    return enumerate(container) if isinstance(container, list | tuple | deque) else ()
 
 
-def rebound_places(first: Mapping[str, int], value: Any) -> tuple[str, ...]:
-    return tuple(place for place, now in identities(value).items() if first.get(place, now) != now)
+def places_of(wanted: Container[int], container: Any, keys: Keys = (), above: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Where the objects with these ids are in a container, at any depth."""
+    for key, inner in entries_of(container):
+        if type(inner) not in PLAIN:
+            if id(inner) in wanted:
+                yield (*keys, key), inner
+            if is_container(type(inner)) and id(inner) not in above:
+                yield from places_of(wanted, inner, (*keys, key), (*above, id(inner)))
 
 
-def merge(live: Any, saved: Any, rebound: Container[str] = (), place: str = "", depth: int = 0) -> Any:
-    """What belongs where `live` is: itself, with the saved content, wherever that is possible."""
+def shared_containers(value: Any) -> list[Any]:
+    """The mutable containers inside a value that have more than one holder."""
+    inner = inner_containers(value) if is_container(type(value)) else []
+    shared = [position for position, count in enumerate(map(sys.getrefcount, inner)) if count > _SOLE_HOLDER]
+    return [inner[position] for position in shared if type(inner[position]) in MUTABLE]
+
+
+def anchors_of(name: str, value: Any) -> Anchors:
+    """No reference is kept, since the recipe may want the memory back."""
+    wanted = set(map(id, [*shared_containers(value), *outline(value).objects]))
+    found = dict(places_of(wanted, value, (name,))) if wanted and is_container(type(value)) else {}
+    whole = {(name,): value} if type(value) in MUTABLE or id(value) in wanted else {}
+    return {keys: _identity(part) for keys, part in (whole | found).items()}
+
+
+def place_of(keys: Keys) -> str:
+    return "".join(f"/{key}" for key in keys)
+
+
+def rebound_places(anchors: Anchors, value: Any) -> tuple[str, ...]:
+    def is_rebound(keys: Keys, identity: int) -> bool:
+        part = value
+        for key in keys:
+            in_sequence = isinstance(part, list | tuple | deque) and type(key) is int and key < len(part)
+            if not (in_sequence or (isinstance(part, Mapping) and key in part)):
+                return False
+            part = part[key]
+        return _identity(part) != identity
+
+    return tuple(place_of(keys) for keys, identity in anchors.items() if is_rebound(keys, identity))
+
+
+def merge(live: Any, saved: Any, rebound: Container[str] = (), place: str = "", *, is_left: bool = False) -> Any:
+    """What belongs where `live` is: `live` itself, with the saved content, wherever that is possible.
+
+    `is_left` says that a container above has been rebound. The containers in the old one then stay as they are.
+    """
     if isinstance(saved, Inner):
         return _merge_inner(live, saved, place)
-    in_place = place not in rebound and depth <= _MAX_DEPTH
     if isinstance(saved, torch.Tensor | np.ndarray):
-        return _merge_array(live, saved, in_place)
+        return _merge_array(live, saved, place not in rebound)
     if not isinstance(saved, dict | list | tuple | set | deque) or isinstance(saved, torch.Size):
         return saved
-    olds = dict(_entries(live)) if isinstance(live, Mapping | list | tuple | deque) else {}
-    news = {key: merge(olds.get(key), inner, rebound, f"{place}/{key}", depth + 1) for key, inner in _entries(saved)}
+    olds, is_left = dict(entries_of(live)), is_left or place in rebound
+    parts = ((key, inner) for key, inner in entries_of(saved) if type(inner) not in PLAIN)
+    news = {key: merge(olds.get(key), inner, rebound, f"{place}/{key}", is_left=is_left) for key, inner in parts}
     if isinstance(saved, tuple):
-        parts = [news.get(position, inner) for position, inner in enumerate(saved)]
-        return type(live)(*parts) if hasattr(live, "_fields") and len(live) == len(parts) else tuple(parts)
+        entries = [news.get(position, inner) for position, inner in enumerate(saved)]
+        return type(live)(*entries) if hasattr(live, "_fields") and len(live) == len(entries) else tuple(entries)
     for key, inner in news.items():
         saved[key] = inner  # type: ignore[index]
     same_kind = isinstance(live, MutableMapping) if isinstance(saved, dict) else isinstance(live, type(saved))
-    if not (in_place and same_kind) or live is saved:
+    if is_left or not same_kind or live is saved:
         return saved
-    live.clear()
-    if isinstance(saved, dict):
-        for key, inner in saved.items():
-            live[key] = inner
-    else:
-        live.update(saved) if isinstance(saved, set) else live.extend(saved)
+    refill(live, saved)
     return live
 
 
-def _entries(value: Any) -> Iterable[tuple[Any, Any]]:
-    pairs = value.items() if isinstance(value, Mapping) else () if isinstance(value, set) else enumerate(value)
-    return list(itertools.islice(pairs, _MOST_ENTRIES))
+def copied(value: Any) -> Any:
+    """A copy of the containers and arrays of a value. Any other object in it is kept as it is."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray | np.void):
+        return value.copy()
+    if not is_container(type(value)):
+        return value
+    parts = {key: copied(inner) for key, inner in entries_of(value) if type(inner) not in PLAIN}
+    if isinstance(value, tuple) and parts:
+        return tuple(parts.get(position, inner) for position, inner in enumerate(value))
+    result = copy.copy(value)
+    for key, inner in parts.items():
+        result[key] = inner
+    return result
+
+
+def refill(container: Any, content: Any) -> None:
+    container.clear()
+    if isinstance(container, MutableMapping):
+        for key, inner in content.items():  # A Counter's `update` would add.
+            container[key] = inner
+    else:
+        container.update(content) if isinstance(container, set) else container.extend(content)
+
+
+def _identity(value: Any) -> int:
+    return address_of(value) or id(value) if isinstance(value, torch.Tensor | np.ndarray) else id(value)
 
 
 def _merge_inner(live: Any, saved: Inner, place: str) -> Any:
@@ -115,5 +171,5 @@ def _merge_array(live: Any, saved: Any, in_place: bool) -> Any:
         with torch.inference_mode():
             live.data.copy_(saved)
         return live
-    moved = saved.to(live.device)
+    moved = saved.to(live.device) if saved.is_cpu else saved
     return moved.requires_grad_() if live.requires_grad and live.is_leaf and moved.is_floating_point() else moved

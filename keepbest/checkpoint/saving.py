@@ -1,22 +1,25 @@
 """Saving: copy the state aside and return, while a thread writes and commits it."""
 
+import sys
+import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from queue import SimpleQueue
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 
-from keepbest.checkpoint.background import Background
-from keepbest.checkpoint.borrowing import Borrow
+from keepbest.checkpoint.dedup import Borrow
 from keepbest.checkpoint.files import CheckpointFiles, Outline, Unchanged, Written, shareable_digest
-from keepbest.checkpoint.items import Captured, capture, kind_of
+from keepbest.checkpoint.items import Captured, capture, kind_of, refuse_unreadable
 from keepbest.checkpoint.pieces import Stage, cut, my_pieces
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
 from keepbest.store.location import Location
-from keepbest.store.manifest import Index, Manifest, Part
+from keepbest.store.manifest import Manifest
 from keepbest.store.names import attempt_tag, step_folder
 from keepbest.store.records import Saved
 from keepbest.store.runs import StoredCheckpoint, read_run
@@ -74,7 +77,7 @@ class Saver:
         self.wait()
         captured = capture(items)
         refuse_empty(captured)
-        _refuse_unreadable(captured)
+        refuse_unreadable(captured)
         draft = self._draft(step, facts)
         # Now, and not in the thread: a tensor may be resized as soon as this returns.
         outlines = {name: Outline.of(item) for name, item in captured.items()}
@@ -138,7 +141,6 @@ class Saver:
             # A commit that fails may have arrived, and pruned shared files that only the save before it used.
             self._known = Unchanged(known.seen, {d: at for d, at in self._known.shared.items() if d in known.shared})
             manifest = draft.but(time=time.time(), items=items | draft.items)
-            manifest = manifest.but(format=2 if any(file.pooled for file in manifest.files.values()) else 1)
             self._peers.each(lambda: self._commit and self._commit(manifest, path))
             self._known = known
         except BaseException as error:
@@ -146,7 +148,7 @@ class Saver:
 
 
 def frozen_digests(items: Iterable[object]) -> set[str]:
-    """Of this rank's part of the parameters that take no gradient."""
+    """The digests of this rank's part of the parameters that take no gradient."""
     parameters = (one for item in items if isinstance(item, torch.nn.Module) for one in item.parameters())
     frozen = (one for one in parameters if not (one.requires_grad or one.is_meta or torch.nn.parameter.is_lazy(one)))
     pieces = (piece for one in frozen if one.layout == torch.strided for piece in cut("", "", one))
@@ -159,12 +161,6 @@ def _tag_of(run: Location, attempt: int) -> str:
     return attempt_tag(attempt, marks.get(attempt))
 
 
-def _refuse_unreadable(captured: Mapping[str, Captured]) -> None:
-    """Before `save` returns, since by then its caller counts on the checkpoint."""
-    for name, item in captured.items():
-        Index(parts=(Part(state={name: item.state}, tensors={}),)).readable_bytes(f"the item {name!r}")
-
-
 def refuse_empty(captured: Mapping[str, Captured]) -> None:
     names = [name for name, item in captured.items() if item.kind not in ("loop", "files")]
     if not any(captured[name].tensors for name in names):
@@ -173,3 +169,43 @@ def refuse_empty(captured: Mapping[str, Captured]) -> None:
             f"Refusing to save an empty checkpoint: {found}. "
             "In a recipe, make the model an attribute in setup: self.model = run.prepare(...)."
         )
+
+
+Work = Callable[[], object]
+
+
+class Background:
+    """A thread that does one piece of work after another, for a caller who may be interrupted anywhere.
+
+    A future that Ctrl-C makes its caller lose is never waited for, and an interrupt inside `threading`'s conditions can
+    leave them locked. Here the caller keeps no record and holds no lock: each step is one call of a `SimpleQueue`.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._queue: SimpleQueue[Work | None] = SimpleQueue()
+        weakref.finalize(self, self._queue.put, None).atexit = False
+        self._thread = threading.Thread(target=_serve, args=(self._queue,), name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, *steps: Work) -> None:
+        """An interrupt leaves all of the steps queued, or none. A step must not raise."""
+        self._queue.put(lambda: [step() for step in steps])
+
+    def drain(self) -> None:
+        """Wait for all that has been submitted."""
+        if self._thread.is_alive() and not sys.is_finalizing():  # By then the thread no longer runs.
+            done: SimpleQueue[None] = SimpleQueue()
+            self._queue.put(lambda: done.put(None))
+            done.get()
+
+    def close(self) -> None:
+        """Wait for all that has been submitted, and end the thread."""
+        self._queue.put(None)
+        if not sys.is_finalizing():
+            self._thread.join()
+
+
+def _serve(queue: SimpleQueue[Work | None]) -> None:
+    while (work := queue.get()) is not None:
+        work()
+        del work  # The work may hold the last reference to the saver, and to much memory.

@@ -1,4 +1,4 @@
-"""Objects that can give their state and take it back: anything with a `state_dict`, and random generators."""
+"""Objects that can give their state and take it back: anything with a `state_dict`, generators and estimators."""
 
 import logging
 import random
@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from keepbest.checkpoint.estimators import estimator_state, is_estimator, load_estimator
+
 log = logging.getLogger(__name__)
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -20,10 +22,26 @@ def is_stateful(value: object) -> bool:
         return False
     if isinstance(value, GENERATORS):
         return not isinstance(value, random.SystemRandom)
+    if is_estimator(value):
+        return True
     try:
         return all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
     except KeyError:  # A dict that serves its keys as attributes.
         return False
+
+
+def has_state(value: object) -> bool:
+    """`is_stateful` for any object at all. The class is asked first, since asking the object can run any code."""
+    kind = type(value)
+    return (hasattr(kind, "state_dict") or issubclass(kind, GENERATORS) or is_estimator(value)) and is_stateful(value)
+
+
+def state_if_ready(item: Any) -> Any:
+    """None for an object that cannot tell its state before the first step."""
+    try:
+        return get_state(item)
+    except (AttributeError, TypeError, KeyError, NotImplementedError):
+        return None
 
 
 def get_state(item: Any) -> Any:
@@ -36,7 +54,7 @@ def get_state(item: Any) -> Any:
             return item.get_state()
         case random.Random():
             return item.getstate()
-    return item.state_dict()
+    return estimator_state(item) if is_estimator(item) else item.state_dict()
 
 
 def set_state(item: Any, state: Any) -> None:
@@ -54,6 +72,8 @@ def set_state(item: Any, state: Any) -> None:
             item.setstate(state)
         case Optimizer():
             load_optimizer(item, state)
+        case _ if is_estimator(item):
+            load_estimator(item, state)
         case _:
             item.load_state_dict(state)
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from keepbest.checkpoint.copying import copy_item
+from keepbest.checkpoint.average import copy_item
 from keepbest.checkpoint.curves import CurveWriter, Watcher
 from keepbest.checkpoint.files import file_name
 from keepbest.checkpoint.saving import Saver, frozen_digests
@@ -17,10 +17,10 @@ from keepbest.errors import DamagedCheckpointError, KeepbestError, listing
 from keepbest.store.curves import Curves
 from keepbest.store.location import Location
 from keepbest.store.manifest import Item
-from keepbest.store.mending import in_saved_order, is_mended
 from keepbest.store.names import step_folder
 from keepbest.store.ranking import Retention
 from keepbest.store.records import Saved
+from keepbest.store.recovery import in_saved_order, is_mended
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
 from keepbest.store.writer import AttemptWriter
 

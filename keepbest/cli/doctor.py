@@ -12,11 +12,11 @@ from cyclopts import Parameter
 from keepbest.cli import terminal
 from keepbest.cli.options import Json, Storage
 from keepbest.errors import KeepbestError, listing
-from keepbest.services import addresses
 from keepbest.store.finding import experiments
 from keepbest.store.location import Location, open_storage
 from keepbest.store.ownership import check_writable
 from keepbest.system.logs import log_file
+from keepbest.tracking.servers import addresses
 
 
 def doctor(
@@ -64,13 +64,13 @@ def doctor(
 
 def _check_ray(config: str | None, store: Location | None, nodes: list[dict[str, Any]]) -> str:
     """On a cluster, it adds to `nodes` what it finds on each."""
-    from keepbest.jobs.planning import plan_training
-    from keepbest.jobs.spec import Request
-    from keepbest.launch.running import ask
+    from keepbest.executors.launch.running import ask
+    from keepbest.planning.jobs import plan_training
+    from keepbest.planning.spec import DriverOrder
     from keepbest.system.home import home_folder
 
     overrides = {"storage": str(home_folder("."))} | ({} if config else {"workers": 1, "device": "auto"})
-    job = plan_training(config or str(resources.files("keepbest") / "configs/digits.yaml"), overrides, "doctor")
+    job = plan_training(config or str(resources.files("keepbest") / "configs/digits.yaml"), overrides).named("doctor")
     marker = store / f".jobs/doctor-{uuid.uuid4().hex}" if store and job.ray_address else None
     with contextlib.ExitStack() as stack:
         if marker:
@@ -81,7 +81,7 @@ def _check_ray(config: str | None, store: Location | None, nodes: list[dict[str,
             terminal.send_rays_chatter_to_file()
         if job.ray_address:
             stack.enter_context(terminal.messages())
-        found = ask(Request(do="describe", job=job, marker=marker.uri if marker else None))
+        found = ask(DriverOrder(do="describe", job=job, marker=marker.uri if marker else None))
     nodes += found.get("nodes", ())
     room = f"{job.ray_address or 'the embedded Ray'} has room for {found['description']}"
     return room + ("; the recipe imports" if config else "")

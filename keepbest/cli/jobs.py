@@ -51,7 +51,7 @@ def predict(
 ) -> None:
     """Run the recipe's predict_step on Ray workers, and write Parquet with every row once."""
     from keepbest.config.loading import parse_overrides
-    from keepbest.jobs.planning import find_checkpoint, plan_prediction
+    from keepbest.planning.jobs import find_checkpoint, plan_prediction
 
     changes = parse_overrides(overrides)
     if inline:
@@ -84,7 +84,7 @@ def check(
 
 def demo(*, storage: Storage = None, json: Json = False) -> None:
     """Train on handwritten digits with two workers, then evaluate the best checkpoint in a second flow."""
-    from keepbest.launch.running import keeping_workers
+    from keepbest.executors.launch.running import keeping_workers
 
     with keeping_workers():
         run = _train(str(resources.files("keepbest") / "configs/digits.yaml"), (), storage, False, json)
@@ -115,13 +115,13 @@ def training_overrides(words: tuple[str, ...], storage: str | None) -> dict[str,
 
 
 def _train(config: str, words: tuple[str, ...], storage: str | None, inline: bool, json: bool) -> dict[str, Any]:
-    from keepbest.jobs.planning import plan_training, unique_run_name
+    from keepbest.planning.jobs import plan_training
 
     overrides = training_overrides(words, storage)
     if inline:
         with running.here(json) as calls:
             return dict(calls.train_here(config, overrides))
-    with running.as_flows(lambda: plan_training(config, overrides, unique_run_name())) as flows:
+    with running.as_training_flows(lambda: plan_training(config, overrides)) as flows:
         return dict(flows.train(config, overrides))
 
 
@@ -129,8 +129,8 @@ def _evaluate(
     ref: str, words: tuple[str, ...], config: str | None, storage: str | None, force: bool, inline: bool, json: bool
 ) -> dict[str, Any]:
     from keepbest.config.loading import parse_overrides
-    from keepbest.jobs.planning import find_checkpoints
-    from keepbest.jobs.suites import plan_suite
+    from keepbest.planning.jobs import find_checkpoints
+    from keepbest.planning.suites import plan_suite
 
     overrides = parse_overrides(words)
     if inline:

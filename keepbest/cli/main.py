@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from keepbest import __version__
-from keepbest.cli import deciding, doctor, jobs, listing, moving, reading, searching, setting_up, terminal, up, upkeep
+from keepbest.cli import doctor, import_export, jobs, ls, promotion, setup, show, sweep, terminal, up, upkeep
 from keepbest.errors import InputError, KeepbestError
 from keepbest.system.secrets import redact
 from keepbest.system.startup import SAME_HASHES, collect_rarely
@@ -24,12 +24,12 @@ app = App(
 )
 _GROUPS = {
     "Run": (jobs.demo, jobs.check, jobs.train, jobs.evaluate, jobs.predict),
-    "Search": (searching.sweep, searching.average),
-    "Decide": (deciding.compare, deciding.promote),
-    "Look": (listing.ls, reading.resolve, reading.show, reading.diff, reading.verify),
-    "Move": (moving.import_, moving.export, moving.copy),
+    "Search": (sweep.sweep, sweep.average),
+    "Decide": (promotion.compare, promotion.promote),
+    "Look": (ls.ls, show.resolve, show.show, show.diff, show.verify),
+    "Move": (import_export.import_, import_export.export, import_export.copy),
     "Look after": (upkeep.du, upkeep.rm, upkeep.gc, upkeep.repair, upkeep.tag),
-    "Operate": (setting_up.init, up.up, up.env, doctor.doctor, setting_up.sync),
+    "Operate": (setup.init, up.up, up.env, doctor.doctor, setup.sync),
 }
 for _title, _commands in _GROUPS.items():
     _group = Group.create_ordered(_title)

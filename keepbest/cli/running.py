@@ -13,7 +13,7 @@ from keepbest.system.logs import log_file
 from keepbest.system.stopping import as_a_command
 
 if TYPE_CHECKING:
-    from keepbest.jobs.spec import Job
+    from keepbest.planning.spec import Job, SweepJob, TrainJob
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def here(json: bool) -> Iterator[Any]:
     """Progress comes as plain lines, which a debugger's prompt can come between."""
-    from keepbest import calls
+    from keepbest.executors import calls
 
     terminal.stop_on_signals()
     with as_a_command(), terminal.messages(), _output_to_stderr() if json else contextlib.nullcontext():
@@ -29,22 +29,42 @@ def here(json: bool) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def as_flows(plan: "Callable[[], Job | None]") -> Iterator[Any]:
-    """Bad input is refused before any server starts. The driver that checks it then starts the flow's workers."""
-    from keepbest.jobs.spec import Request
-    from keepbest.launch.running import ask, keeping_workers
+def as_training_flows(plan: "Callable[[], TrainJob | SweepJob]") -> Iterator[Any]:
+    """The flow runs the very job that is planned here."""
+    from keepbest.planning.jobs import handing_over, unique_run_name
 
+    terminal.stop_on_signals()
+    with terminal.messages():
+        job = plan()
+    # The flow names an unnamed run, which is new under any name.
+    with handing_over(job), _checked(job.named(unique_run_name()) if job.kind == "train" else job) as flows:
+        yield flows
+
+
+@contextlib.contextmanager
+def as_flows(plan: "Callable[[], Job | None]") -> Iterator[Any]:
+    """For a job that uses checkpoints. The flow resolves their references itself, and so plans the job anew."""
     terminal.stop_on_signals()
     logging.disable(logging.WARNING)  # The flow will give the warnings.
     try:
         job = plan()
     finally:
         logging.disable(logging.NOTSET)
+    with _checked(job) as flows:
+        yield flows
+
+
+@contextlib.contextmanager
+def _checked(job: "Job | None") -> Iterator[Any]:
+    """Bad input is refused before any server starts. The driver that checks the job then starts the flow's workers."""
+    from keepbest.executors.launch.running import ask, keeping_workers
+    from keepbest.planning.spec import DriverOrder
+
     with terminal.messages(with_bar=True), keeping_workers():
         if "keepbest.flows" not in sys.modules:
             log.info("Log: %s", log_file())
         if job is not None and not job.is_submitted:  # What a cluster's job imports may not be installed here.
-            ask(Request(do="check", job=job), meanwhile=_import_flows)
+            ask(DriverOrder(do="check", job=job), meanwhile=_import_flows)
         flows = _import_flows()
         if job is not None and job.is_submitted:
             terminal.send_rays_chatter_to_file()

@@ -18,11 +18,11 @@ from filelock import Timeout
 from keepbest.cli import terminal
 from keepbest.cli.options import Json
 from keepbest.errors import InputError, KeepbestError
-from keepbest.services import addresses, passwords, servers
 from keepbest.system.home import home
 from keepbest.system.logs import log_file
 from keepbest.system.processes import Child
 from keepbest.tracking.mlflow import database
+from keepbest.tracking.servers import addresses, passwords, start
 
 _SECONDS_BETWEEN_LOOKS = 20  # For flows that were lost together with their guard.
 _signals: list[int] = []
@@ -57,9 +57,9 @@ def up(
         credentials, started = passwords.renew_credentials(), []
         if not own_mlflow:
             database.create_if_absent()
-            started.append(servers.start_mlflow(mlflow_port, credentials, f"http://127.0.0.1:{prefect_port}/"))
+            started.append(start.start_mlflow(mlflow_port, credentials, f"http://127.0.0.1:{prefect_port}/"))
             stack.callback(started[0].child.stop)
-        started.append(prefect := servers.start_prefect(prefect_port, credentials, started[0].url if started else None))
+        started.append(prefect := start.start_prefect(prefect_port, credentials, started[0].url if started else None))
         stack.callback(prefect.child.stop)
         for server in started:
             server.wait_until_ready()
@@ -69,7 +69,7 @@ def up(
         environment = addresses.prefect_client_environment(prefect.url, credentials)
         for pool in pools:
             arguments = ["prefect", "worker", "start", "--pool", pool, "--type", "process", "--install-policy", "never"]
-            parts[f'worker of "{pool}"'] = worker = servers.start_module(arguments, environment)
+            parts[f'worker of "{pool}"'] = worker = start.start_module(arguments, environment)
             stack.callback(_stop_worker, worker)
         if pools:
             _wait(parts, lambda: all(prefect.answers(f"/api/work_pools/{pool}") for pool in pools))
@@ -108,11 +108,11 @@ def _interrupt(number: int, _frame: object) -> None:
 
 
 def _work_pools(file: Path) -> list[str]:
-    from keepbest.config import text
+    from keepbest.config import parsing
 
     if not file.exists():
         return []
-    document, _ = text.parse(text.read(file), str(file))
+    document, _ = parsing.parse(parsing.read(file), str(file))
     try:
         return sorted({str(deployment["work_pool"]["name"]) for deployment in document["deployments"]})
     except (TypeError, KeyError):
@@ -122,7 +122,7 @@ def _work_pools(file: Path) -> list[str]:
 def _check_port(port: int, option: str, taken: int | None = None) -> None:
     if port == taken or not 0 < port < 65536:
         raise InputError(f"Port {port} is not free (it is no port, or is given twice). Choose another with {option}.")
-    servers.listen(port, f"Stop what uses it, or choose another with {option}.").close()
+    start.listen(port, f"Stop what uses it, or choose another with {option}.").close()
 
 
 def _wait(parts: dict[str, Child], until: Callable[[], bool]) -> None:
@@ -135,7 +135,7 @@ def _wait(parts: dict[str, Child], until: Callable[[], bool]) -> None:
         time.sleep(0.25)
 
 
-def _watch(parts: dict[str, Child], prefect: servers.Server) -> None:
+def _watch(parts: dict[str, Child], prefect: start.Server) -> None:
     from keepbest.tracking.prefect.lost import report_lost_flows
     from keepbest.tracking.prefect.runtime import pointed_at
 
@@ -151,7 +151,7 @@ def _has_come(moment: float) -> bool:
 
 
 def _deploy(environment: dict[str, str]) -> None:
-    child = servers.start_module(["prefect", "--no-prompt", "deploy", "--all"], environment)
+    child = start.start_module(["prefect", "--no-prompt", "deploy", "--all"], environment)
     try:
         if child.process.wait():
             raise InputError(

@@ -14,12 +14,12 @@ from keepbest.results.wording import size
 from keepbest.store.finding import find_runs, is_pattern
 from keepbest.store.location import Location, open_storage
 from keepbest.store.runs import StoredRun
-from keepbest.upkeep.collecting import Policy, plan_collection
-from keepbest.upkeep.labels import label, parse_tags
-from keepbest.upkeep.plan import Plan
-from keepbest.upkeep.removing import plan_removal
-from keepbest.upkeep.repairing import Repair
-from keepbest.upkeep.usage import KINDS, usage
+from keepbest.store.upkeep.du import KINDS, usage
+from keepbest.store.upkeep.gc import Policy, plan_collection
+from keepbest.store.upkeep.labels import label, parse_tags
+from keepbest.store.upkeep.plan import RemovalPlan
+from keepbest.store.upkeep.repair import Repair
+from keepbest.store.upkeep.rm import plan_removal
 
 _MOST_ROWS = 30
 
@@ -140,7 +140,7 @@ def one_run(name: str, storage: str | None) -> StoredRun:
     return find_runs(open_storage(storage), experiment, run)[0]
 
 
-def _remove(make_plan: Callable[[], Plan], dry_run: bool, yes: bool, json: bool, *, must: bool) -> None:
+def _remove(make_plan: Callable[[], RemovalPlan], dry_run: bool, yes: bool, json: bool, *, must: bool) -> None:
     with terminal.messages():
         plan = make_plan()
         if plan.removals and not (dry_run or yes):
@@ -156,7 +156,7 @@ def _remove(make_plan: Callable[[], Plan], dry_run: bool, yes: bool, json: bool,
     terminal.show_json(plan.to_json(dry_run=dry_run)) if json else _show(plan, "Would remove" if dry_run else "Removed")
 
 
-def _ask(plan: Plan) -> None:
+def _ask(plan: RemovalPlan) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         _show(plan, "Would remove")
         if not sys.stdin.isatty():
@@ -166,7 +166,7 @@ def _ask(plan: Plan) -> None:
             raise StoppedError("Nothing was removed.")
 
 
-def _show(plan: Plan, verb: str) -> None:
+def _show(plan: RemovalPlan, verb: str) -> None:
     print(
         f"{verb} {size(sum(found.size for found in plan.removals))}" if plan.removals else "There is nothing to remove."
     )

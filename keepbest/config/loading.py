@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from keepbest.config import text
+from keepbest.config import parsing
 from keepbest.config.limits import MAX_DEPTH, Allowance, UnfitError
 from keepbest.config.origins import Origin, Origins, origin_of, validate
 from keepbest.config.schema import TEXT_KEYS, Config
@@ -71,7 +71,7 @@ _BLOCKS = ("params", "checkpoint", "timeouts", "resources_per_worker")
 
 
 def _of_file(file: Path) -> tuple[dict[str, Any], dict[str, Origin]]:
-    values, lines = text.parse(text.read(file), str(file))
+    values, lines = parsing.parse(parsing.read(file), str(file))
     if not isinstance(values, dict):
         raise InputError(f'{file} is not a config: it should hold keys such as "experiment: digits", one per line.')
     folder = str(file.absolute().parent)
@@ -185,6 +185,6 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         plain = given in ("null", "~") or (
             key not in TEXT_KEYS and given.strip("+-.")[:1].isalnum() and " " not in given
         )
-        value = text.parse(given, f"override {key}", key)[0] if structured or plain else given
+        value = parsing.parse(given, f"override {key}", key)[0] if structured or plain else given
         overrides[key] = given if isinstance(value, dict) and not structured else value
     return overrides

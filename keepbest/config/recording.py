@@ -41,32 +41,6 @@ def as_recorded(params: object) -> dict[str, Any]:
     return {_key(name): _plain(value, (id(params),)) for name, value in fields.items()}
 
 
-def was_recorded_as_text(recorded: Mapping[str, Any] | None, params: Any) -> bool:
-    """Whether these are the same parameters, in a run that recorded whatever JSON lacks as its `str`."""
-    try:
-        now = json.loads(json.dumps(dict(params), default=_as_comparable_text), parse_constant=str)
-    except Exception:  # Whatever it is, no run could have been started with these in that way.
-        return False
-    return _matches(recorded, now)
-
-
-def _as_comparable_text(value: object) -> object:
-    return {"$set": str(value)} if isinstance(value, Set) else str(value)
-
-
-def _matches(then: Any, now: Any) -> bool:
-    """Addresses and the order of a set differ from one process to the next."""
-    if isinstance(then, str) and isinstance(now, dict) and list(now) == ["$set"]:
-        return sorted(re.split(r", |[{}]", then)) == sorted(re.split(r", |[{}]", now["$set"]))
-    if isinstance(then, dict) and isinstance(now, dict):
-        return then.keys() == now.keys() and all(_matches(then[name], now[name]) for name in then)
-    if isinstance(then, list) and isinstance(now, list):
-        return len(then) == len(now) and all(map(_matches, then, now))
-    if isinstance(then, str) and isinstance(now, str):
-        return _ADDRESS.sub("", then) == _ADDRESS.sub("", now)
-    return bool(then == now)
-
-
 def _plain(value: Any, holders: tuple[int, ...]) -> Any:
     if isinstance(value, str):
         return storable(str.__str__(value))

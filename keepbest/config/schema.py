@@ -99,7 +99,7 @@ def _acceptable(key: str) -> str:
     return key
 
 
-_ACCEPTABLE = ("code", "data", "batch_size", "seed", "params")
+_ACCEPTABLE = ("code", "data", "batch_size", "seed", "params", "state")
 
 
 class Timeouts(Block):
@@ -198,6 +198,7 @@ class Scoring(Resources):
     split: Split = "test"
     recipe: Text | None = None
     batch_size: Count | None = None
+    accept: Annotated[tuple[Literal["state"], ...], BeforeValidator(_keys)] = ()
 
 
 def _one_or_several(value: Any, _: Any) -> str | tuple[str, ...]:

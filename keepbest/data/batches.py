@@ -49,6 +49,12 @@ def pinnable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
 
 
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """NumPy lacks bfloat16 and the 8-bit floats, all of which float32 holds exactly."""
+    lacking = tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64)
+    return (tensor.float() if lacking else tensor).numpy(force=True)
+
+
 def leaves(batch: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
     """The tensors, arrays and lists of plain values in a batch, by where they are."""
     if isinstance(batch, torch.nn.utils.rnn.PackedSequence):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keepbest.recipes import randomness
+from keepbest.state import rng
 
 EVERY_GENERATOR = frozenset({"python", "numpy", "torch"})
 
@@ -45,7 +45,7 @@ class Watch:
         if torch.get_rng_state().numpy().tobytes() != before["torch"].numpy().tobytes():
             moved.add("torch")
             torch.set_rng_state(before["torch"])
-        if not self._numpy_is_surely_the_same() and (_twister() != self._twister or randomness.moved_since(before)):
+        if not self._numpy_is_surely_the_same() and (_twister() != self._twister or rng.moved_since(before)):
             moved.add("numpy")
             np.random.set_state(before["numpy"])
         return moved

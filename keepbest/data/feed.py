@@ -5,10 +5,10 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from keepbest.data.batches import Layout
-from keepbest.data.hashing import example_hash
+from keepbest.data.fingerprint import example_hash
 from keepbest.errors import InputError
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.recipe import Recipe
+from keepbest.recipe.base import Recipe
+from keepbest.recipe.context import WorkerContext
 from keepbest.store.records import DataSample
 
 
@@ -29,8 +29,8 @@ class Feed(abc.ABC):
         self.size = batch_size // context.peers.size  # This worker's examples.
         self.fewest = self.size  # Any worker's.
 
-    def fetch_quickly(self) -> None:  # noqa: B027
-        """As `Start.fetches_quickly` says. It may fetch examples, so it is called before any state is restored."""
+    def choose_ways(self) -> None:  # noqa: B027
+        """Finds the quickest way to fetch. That may fetch examples, so call it before any state is restored."""
 
     @abc.abstractmethod
     def batches(self) -> Generator[Any, None, None]:

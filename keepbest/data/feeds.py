@@ -2,11 +2,11 @@
 
 from keepbest.data.feed import Feed
 from keepbest.data.fetching import is_stream, open_dataset
-from keepbest.data.indexed_feed import IndexedFeed
-from keepbest.data.row_feed import RowFeed
-from keepbest.data.streams.feed import IterableFeed
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.recipe import Recipe
+from keepbest.data.iterable.feed import IterableFeed
+from keepbest.data.map_style import IndexedFeed
+from keepbest.data.ray_data import RowFeed
+from keepbest.recipe.base import Recipe
+from keepbest.recipe.context import WorkerContext
 
 
 def open_feed(recipe: Recipe, context: WorkerContext, batch_size: int, seed: int) -> Feed:

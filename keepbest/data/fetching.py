@@ -1,6 +1,7 @@
 """A split's examples: opening it, and fetching batches whose randomness is fixed per example."""
 
 import contextlib
+import itertools
 import multiprocessing
 import traceback
 from collections import deque
@@ -13,23 +14,26 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from keepbest.checkpoint.stateful import GENERATORS
 from keepbest.data import draws
 from keepbest.data.blame import blame, examples_of
-from keepbest.data.hashing import example_hash
-from keepbest.data.ordering import is_default
+from keepbest.data.collate import is_default
+from keepbest.data.fingerprint import example_hash
 from keepbest.errors import InputError, RecipeError
-from keepbest.recipes import opened, randomness
-from keepbest.recipes.datasets import note_dataset, note_stream
-from keepbest.recipes.inspection import items_so_far, search_in
-from keepbest.recipes.randomness import OwnGenerators
-from keepbest.recipes.reach import names_used_by
-from keepbest.recipes.recipe import Recipe
+from keepbest.recipe import opened
+from keepbest.recipe.base import Recipe
+from keepbest.recipe.inspection import find_items
+from keepbest.state import rng
+from keepbest.state.attributes import set_attribute
+from keepbest.state.authors import OwnCode
+from keepbest.state.datasets import note_dataset, note_stream
+from keepbest.state.rng import OwnGenerators
+from keepbest.state.snapshot import Snapshot, scope_of
 from keepbest.system.descriptors import drop_connections
 
 
 def open_dataset(recipe: Recipe, split: str) -> Any:
     # One fixed seed for all splits, ranks and runs: `random_split` then cuts the same way everywhere.
-    recipe.run._first_state.ready(items_so_far(recipe))
-    with randomness.preserved(), opened.reading("data"):
-        randomness.seed_all(0)
+    recipe.run._first_state.ready(find_items(recipe), OwnCode(type(recipe)))
+    with rng.preserved(), opened.reading("data"):
+        rng.seed_all(0)
         try:
             dataset = recipe.dataset(split)
         except KeyError as error:
@@ -50,6 +54,8 @@ def open_dataset(recipe: Recipe, split: str) -> Any:
     elif len(dataset) == 0:
         raise InputError(f"{what} is empty.")
     note_dataset(dataset)
+    if recipe.run._trains and not is_stream(dataset) and type(dataset) is not TensorDataset:
+        _note_caches(recipe, dataset, split)
     return dataset
 
 
@@ -63,18 +69,33 @@ def opens_validation_first(items: Mapping[str, Any]) -> bool:
     return any(isinstance(item, GENERATORS) for item in items.values())
 
 
-def generators_of(recipe: Recipe, dataset: Any, split: str, *, saved_too: bool = True) -> OwnGenerators:
-    """Those that fetching could draw from. Without `saved_too`, those that the recipe saves or seeds run on."""
-    in_collate = names_used_by(type(recipe).collate) if saved_too else set()
-    roots = {"dataset": dataset} | {f"self.{name}": value for name, value in vars(recipe).items() if name in in_collate}
-    saved = () if saved_too else items_so_far(recipe).values()
-    spots = (search := search_in(recipe, saved=saved)).of(roots).items()
-    found = {p: s.value for p, s in spots if s.kind == "stateful" and isinstance(s.value, GENERATORS)}
-    search.is_own(type(recipe).__module__)  # Its habits count, wherever the data set is defined.
-    return OwnGenerators({p: g for p, g in found.items() if saved_too or not search.habits.reseeds(p)}, split)
+def generators_of(recipe: Recipe, dataset: Any, split: str) -> OwnGenerators:
+    """The generators that fetching could draw from: the data set's, and with a `collate` of its own the recipe's."""
+    roots = {"dataset": dataset} | ({} if is_default(recipe.collate) else {"self": recipe})
+    snapshot = Snapshot(roots, scope_of(recipe, hashes=lambda value: False))
+    found = [node for node in snapshot.nodes.values() if node.role == "stateful" and isinstance(node.value, GENERATORS)]
+    return OwnGenerators({snapshot.paths[node.id]: node.value for node in found if node.id in snapshot.paths}, split)
 
 
-class Request(NamedTuple):
+def _note_caches(recipe: Recipe, dataset: Any, split: str) -> None:
+    """A cache is whatever fetching changes, if fetching an example again changes neither the cache nor the example."""
+    generators, scope = generators_of(recipe, dataset, split), scope_of(recipe)
+    fetcher = Fetcher(dataset, lambda examples: None, split, hashed="if possible", generators=generators)
+    snapshots, results = [Snapshot({"dataset": dataset}, scope)], []
+    for indices in ([0], [len(dataset) - 1], [len(dataset) - 1]):
+        with contextlib.suppress(Exception):  # Training may never ask for these examples, and reports it if it does.
+            results.append(fetcher[BatchRequest(indices, "")].hashes)
+        snapshots.append(Snapshot({"dataset": dataset}, scope))
+    first, second, again = (after.changes_since(before) for before, after in itertools.pairwise(snapshots))
+    for key, name in dict.fromkeys([*first, *second]):
+        node = snapshots[0].nodes.get(key) or snapshots[1].nodes[key]
+        if len(results) == 3 and results[1] == results[2] and (key, name) not in again:
+            recipe.run._caches[key, name] = node.value
+        elif name and type(count := node.attributes.get(name, getattr(type(node.value), name, None))) in (int, float):
+            set_attribute(node.value, name, count)  # These fetches must not count.
+
+
+class BatchRequest(NamedTuple):
     indices: Sequence[int]
     salt: str  # With the index, it decides an example's random numbers.
 
@@ -115,7 +136,7 @@ class Fetcher:
         # Data in memory is where steps are short enough for the cost of fetching to show.
         self._in_memory = type(dataset) is TensorDataset and is_default(collate)
 
-    def __getitem__(self, request: Request) -> Fetched:
+    def __getitem__(self, request: BatchRequest) -> Fetched:
         if self._in_memory and not self._hashed:  # It can draw no random number, and gives a batch in one go.
             indices = torch.tensor(request.indices, device="cpu")
             batch = [tensor.index_select(0, indices.to(tensor.device)) for tensor in self._dataset.tensors]
@@ -143,11 +164,11 @@ class Fetcher:
                 self._own.set_states(own)
 
     def _seed(self, *parts: object) -> None:
-        draws.seed(self.seeded, seed := randomness.derive_seed(*parts))
+        draws.seed(self.seeded, seed := rng.derive_seed(*parts))
         if self._own:
             self._own.seed(seed)
 
-    def _assemble(self, request: Request) -> Fetched:
+    def _assemble(self, request: BatchRequest) -> Fetched:
         with opened.reading("examples"):
             examples = self._in_one_go(request) if self._ways.in_one_go and not self.seeded else self._singly(request)
         try:
@@ -156,7 +177,7 @@ class Fetcher:
             blame(error, f"while collating {examples_of(self.split, request.indices)}")
             raise
 
-    def _singly(self, request: Request) -> list[Any]:
+    def _singly(self, request: BatchRequest) -> list[Any]:
         examples, dataset, is_seeded = [], self._dataset, bool(self.seeded)
         try:
             for index in request.indices:
@@ -168,7 +189,7 @@ class Fetcher:
             raise
         return examples
 
-    def _in_one_go(self, request: Request) -> list[Any]:
+    def _in_one_go(self, request: BatchRequest) -> list[Any]:
         try:
             examples: list[Any] = self._dataset.__getitems__(list(request.indices))
             if len(examples) == len(request.indices):
@@ -180,15 +201,15 @@ class Fetcher:
         blame(failure, f"while fetching {examples_of(self.split, request.indices)}")
         raise failure
 
-    def _batch_of(self, request: Request, examples: list[Any]) -> Fetched:
+    def _batch_of(self, request: BatchRequest, examples: list[Any]) -> Fetched:
         hashes = self._hashes(examples) if self._hashed else None
         if self.seeded:
             self._seed(request.salt, "collate", request.indices[0])
         if self._ways.sparing or not self.seeded:
             return Fetched(request.indices, self._collate(examples), hashes, False)
-        before, own = randomness.get_states(), self._own.get_states()
+        before, own = rng.get_states(), self._own.get_states()
         batch = self._collate(examples)
-        return Fetched(request.indices, batch, hashes, randomness.moved_since(before) or self._own.moved_since(own))
+        return Fetched(request.indices, batch, hashes, rng.moved_since(before) or self._own.moved_since(own))
 
     def _hashes(self, examples: list[Any]) -> list[int] | None:
         with contextlib.suppress(InputError) if self._hashed == "if possible" else contextlib.nullcontext():
@@ -196,14 +217,16 @@ class Fetcher:
         return None
 
 
-def fetch_all(fetcher: Fetcher, requests: Iterable[Request], processes: int, device: torch.device) -> Iterator[Fetched]:
+def fetch_all(
+    fetcher: Fetcher, requests: Iterable[BatchRequest], processes: int, device: torch.device
+) -> Iterator[Fetched]:
     """A batch for every request, or an error."""
     if not processes:
         yield from (fetcher[request] for request in requests)
         return
-    due = deque[Request]()
+    due = deque[BatchRequest]()
 
-    def noted() -> Iterator[Request]:
+    def noted() -> Iterator[BatchRequest]:
         for request in requests:
             due.append(request)
             yield request

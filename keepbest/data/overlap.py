@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from keepbest.data.batches import leaves
-from keepbest.data.fetching import Fetcher, Request
-from keepbest.data.hashing import example_hash
-from keepbest.data.shuffling import shuffled
+from keepbest.data.fetching import BatchRequest, Fetcher
+from keepbest.data.fingerprint import example_hash
+from keepbest.data.sampler import shuffled
 from keepbest.errors import InputError
 
 _SECONDS_EACH = 5.0
@@ -36,7 +36,7 @@ def _hashes(dataset: Any) -> Iterator[tuple[int, int]]:
     deadline = time.monotonic() + _SECONDS_EACH
     for start in range(0, len(order), 32):
         indices = order[start : start + 32].tolist()
-        for index, example in zip(indices, fetcher[Request(indices, "")].batch, strict=True):
+        for index, example in zip(indices, fetcher[BatchRequest(indices, "")].batch, strict=True):
             yield index, example_hash(_inputs(example))
         if time.monotonic() > deadline:
             return

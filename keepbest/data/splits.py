@@ -3,30 +3,27 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from torch import nn
 
-from keepbest.data.batches import to_device
+from keepbest.data.batches import copies_of, to_device
 from keepbest.data.blame import blame, examples_of
-from keepbest.data.fetching import Fetched, Fetcher, Request, fetch_all, generators_of, is_stream, open_dataset
-from keepbest.data.hashing import example_hash, fingerprint_of
-from keepbest.data.ordering import collate_in_order, is_default
-from keepbest.data.streams.scored import ScoredStream, for_scoring
+from keepbest.data.collate import FEWEST_TO_TELL, Uncollated, collate_and_keep, is_default, keeps_order
+from keepbest.data.fetching import BatchRequest, Fetched, Fetcher, fetch_all, generators_of, is_stream, open_dataset
+from keepbest.data.fingerprint import example_hash, fingerprint_of
+from keepbest.data.iterable.scored import ScoredStream, for_scoring
 from keepbest.distributed.parallel import scoring_mode, sharded_modules
+from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
-from keepbest.recipes import randomness
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.inspection import find_items, modules_of
-from keepbest.recipes.recipe import Recipe
-
-log = logging.getLogger(__name__)
-
+from keepbest.recipe.base import Recipe
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.inspection import find_items, modules_of
+from keepbest.state import rng
+from keepbest.system.logs import Warnings
 
 _TRIED_TWICE = 32
 
@@ -39,6 +36,28 @@ class Block:
     ids: Sequence[Any]  # What people call them: their own ids, or their positions in the split.
     keys: np.ndarray  # What pairs them across evaluations: hashes of their ids, or of their content.
     contents: np.ndarray | None = None  # The hashes of their content, where those are known.
+    examples: Uncollated | None = None  # Where the order of the batch has to be checked.
+
+
+class _LockStep:
+    """Sharded weights are gathered in every forward pass, so all workers take the same number of steps.
+
+    A worker that has run out of examples repeats another's batch, which does not count.
+    """
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._filler: Block | None = None
+
+    def meet(self, block: Block | None) -> Block | None:
+        """The block to take a step on, or None once no worker has one. A collective."""
+        peers = self._peers
+        has_one = peers.gather(block is not None)
+        if not any(has_one):
+            return None
+        if self._filler is None and not all(has_one):
+            self._filler = peers.gather(block if peers.rank == has_one.index(True) else None)[has_one.index(True)]
+        return block or self._filler
 
 
 class Split:
@@ -54,19 +73,26 @@ class Split:
         purpose: Literal["validation", "evaluation", "prediction"] = "evaluation",
         limit: int | None = None,
         slices: Sequence[str] = (),
+        dataset: Any = None,
+        warns: bool = True,
     ) -> None:
-        """With `limit`, only that many examples from the start of a data set are used. Ray Data has no start."""
+        """With `limit`, only that many examples from the start of a data set are used. Ray Data has no start.
+
+        `dataset` is the split's, where the caller has opened it already.
+        """
         self.slices = slices  # The keys of `eval_step` that are groups, and no scores.
         stream, self._limit = context.streams.get(name), limit
         self.recipe, self.name, self.context = recipe, name, context
         self.batch_size, self._stream, self._purpose = batch_size, stream, purpose
         self._keyed = purpose != "prediction"
         self._fingerprint = recipe.fingerprint(name) if self._keyed else None
-        self._warned: set[str] = set()
+        self._warnings = Warnings(speaks=warns and context.peers.rank == 0)
+        self._takes_singly = False
         self._ids: Sequence[Any] | None = None
         self._repeatable = True
         self.total = stream.total if stream else None
-        self.dataset: Any = () if stream else for_scoring(open_dataset(recipe, name))
+        self._generators = rng.OwnGenerators()
+        self.dataset: Any = () if stream else for_scoring(open_dataset(recipe, name) if dataset is None else dataset)
         self._iterable: ScoredStream | None = None
         if is_stream(self.dataset):
             self._open_iterable()
@@ -103,26 +129,57 @@ class Split:
         A step that must not count is taken within `uncounted`.
         """
         modules, device = modules_of(find_items(self.recipe)), self.context.device
-        done = 0
-        with randomness.preserved(device), scoring_mode(modules, self.context.peers):
-            for block, counts in self._in_step(self._blocks(first), modules):
-                randomness.seed_all(randomness.derive_seed("score", block.ids[0]), device)
-                before = None if done or "random" in self._warned else randomness.get_states(device)
-                with contextlib.nullcontext() if counts else uncounted():
-                    try:
-                        result = step(to_device(block.batch, device))
-                    except Exception as error:
-                        blame(error, f"in the step on {examples_of(self.name, block.ids)}")
-                        raise
-                if before is not None and randomness.moved_since(before, device):
-                    self._warn_of_randomness(getattr(step, "__name__", "the step"))
-                if counts:
-                    yield block, result
-                    done += len(block.ids)
+        lock_step, done = _LockStep(self.context.peers if sharded_modules(modules) else Peers()), 0
+
+        def take(block: Block, counts: bool, *, has_met: bool = False) -> Any:
+            if not has_met:
+                lock_step.meet(block)
+            rng.seed_all(rng.derive_seed("score", block.ids[0]), device)
+            before = None if done or "random" in self._warnings.given else rng.get_states(device)
+            with contextlib.nullcontext() if counts else uncounted():
+                try:
+                    result = step(to_device(block.batch, device))
+                except Exception as error:
+                    blame(error, f"in the step on {examples_of(self.name, block.ids)}")
+                    raise
+            if before is not None and rng.moved_since(before, device):
+                self._warn_of_randomness(getattr(step, "__name__", "the step"))
+            return result
+
+        with rng.preserved(device), scoring_mode(modules, self.context.peers):
+            for block in self._blocks(first):
+                yield from self._in_order(block, take)
+                done += len(block.ids)
                 if progress:
                     progress(done)
+            while filler := lock_step.meet(None):
+                take(filler, False, has_met=True)
         if not (first or self._limit):
             self._check_pass(done)
+
+    def _in_order(self, block: Block, take: Callable[[Block, bool], Any]) -> Iterator[tuple[Block, Any]]:
+        """The block with its result where `collate` is shown to keep the order, and else each example with its own."""
+        examples, block, size = block.examples, dataclasses.replace(block, examples=None), len(block.ids)
+        if examples is None or size == 1:
+            yield block, take(block, True)
+            return
+        collate = functools.partial(examples.collate, self.recipe.collate, self._generators)
+        counts = self._takes_singly  # Metrics that the step updates itself count a batch rightly in any order.
+        if not self._takes_singly:
+            result = copies_of(take(block, True))  # The next step may reuse its buffers.
+            if keeps_order(result, size, lambda some: take(dataclasses.replace(block, batch=collate(some)), False)):
+                yield block, result
+                return
+            if size >= FEWEST_TO_TELL:
+                self._takes_singly = True
+                self._warnings.once(
+                    "collate seems to reorder its examples, so they are taken one at a time, to keep each result with "
+                    "its id. That is slow: sort inside the step, or pack with enforce_sorted=False."
+                )
+        for at, name in enumerate(block.ids):
+            contents = None if block.contents is None else block.contents[at : at + 1]
+            alone = Block(collate([at], rng.derive_seed("collate", name)), [name], block.keys[at : at + 1], contents)
+            yield alone, take(alone, counts)
 
     def _check_pass(self, done: int) -> None:
         """After a whole one. A collective. The examples of a map-style data set were counted as they were fetched."""
@@ -140,6 +197,10 @@ class Split:
         """Whether its examples arrive from elsewhere, in no fixed order."""
         return self._stream is not None
 
+    @property
+    def declared_fingerprint(self) -> str | None:
+        return self._fingerprint
+
     def fingerprint(self, keys: np.ndarray) -> str:
         """Of the whole split, given the keys of all its examples."""
         return (
@@ -155,14 +216,14 @@ class Split:
 
     def read_content(self) -> tuple[str, str | None]:
         """The fingerprint and the content, with a pass over the data alone."""
-        with randomness.preserved():
+        with rng.preserved():
             mine = [(block.keys, content_of(block)) for block in self._blocks(None, collated=False)]
         keys = _joined(self.context.peers.gather(_joined([keys for keys, _ in mine])))
         return self.fingerprint(keys), self.content(content for _, content in mine)
 
     def examples(self, ids: Collection[Any]) -> dict[Any, Any]:
         """This worker's share of these, as the data set gives them. A stream is read once more for that."""
-        with randomness.preserved():
+        with rng.preserved():
             if self._stream is not None:
                 blocks = self._of_rows(list, None)
             elif self._iterable is not None:
@@ -171,47 +232,38 @@ class Split:
                 names = range(self.total or 0) if self._ids is None else list(map(_plain, self._ids))
                 mine = {name: names.index(name) for name in ids if self.context.peers.rank == 0}
                 fetcher = Fetcher(self.dataset, list, self.name, hashed=False, generators=self._generators)
-                return {name: fetcher[Request([index], "")].batch[0] for name, index in mine.items()}
+                return {name: fetcher[BatchRequest([index], "")].batch[0] for name, index in mine.items()}
             return {
                 name: one for block in blocks for name, one in zip(block.ids, block.batch, strict=True) if name in ids
             }
 
     def _check_repeatable(self, total: int) -> None:
         fetcher = Fetcher(self.dataset, _nothing, self.name, hashed=True, generators=self._generators)
-        request = Request(range(0, total, total // _TRIED_TWICE + 1), "")
+        request = BatchRequest(range(0, total, total // _TRIED_TWICE + 1), "")
         self._repeatable = all(self.context.peers.gather(fetcher[request].hashes == fetcher[request].hashes))
         if not self._repeatable:
-            self._warn(
-                "noise",
+            self._warnings.once(
                 f'The examples of "{self.name}" differ each time that they are fetched, by a generator or a counter '
                 "that keepbest cannot seed. They are known by their positions, so other data of the same length would "
                 "pass for the same. Draw from the generators of Python, NumPy or torch, or define fingerprint(split).",
             )
 
     def _blocks(self, first: int | None, *, collated: bool = True) -> Iterator[Block]:
-        # Validation takes means, to which the order within a batch makes no difference.
-        in_order = collated and self._purpose != "validation" and not is_default(self.recipe.collate)
+        # Validation takes means, to which the order within a batch makes no difference. Nor does it to `first`.
+        is_checked = collated and not first and self._purpose != "validation" and not is_default(self.recipe.collate)
         collate = self.recipe.collate if collated else _nothing
-        collate = functools.partial(collate_in_order, collate) if in_order else collate
+        if is_checked:
+            travels = self.context.loader_workers > 0 and self._stream is None
+            collate = functools.partial(collate_and_keep, collate, self._generators, travels=travels)
         for block in self._of_rows(collate, first) if self._stream else self._of_dataset(collate, first):
-            if not in_order or len(block.batch) == 1:
-                yield dataclasses.replace(block, batch=block.batch[0]) if in_order else block
-                continue
-            self._warn(
-                "order",
-                "collate seems to reorder its examples, so they are taken one at a time, to keep each result with its "
-                "id. That is slow: sort inside the step, or pack with enforce_sorted=False.",
-            )
-            for at, batch in enumerate(block.batch):
-                contents = None if block.contents is None else block.contents[at : at + 1]
-                yield Block(batch, block.ids[at : at + 1], block.keys[at : at + 1], contents)
+            yield dataclasses.replace(block, batch=block.batch[0], examples=block.batch[1]) if is_checked else block
 
     def _of_dataset(self, collate: Callable[[list[Any]], Any], first: int | None) -> Iterator[Block]:
         # Positions in a stream that divides itself depend on the number of workers.
         named = (self._ids is not None or self._fingerprint is not None) and not self._is_divided
         by_content = self._keyed and not named and self._repeatable
         hashed: Any = (by_content and self._fingerprint is None) or (
-            (by_content or self._purpose == "evaluation") and "if possible"
+            (by_content or bool(first) or self._purpose == "evaluation") and "if possible"
         )
         fetcher = functools.partial(
             Fetcher, collate=collate, split=self.name, hashed=hashed, generators=self._generators
@@ -241,7 +293,7 @@ class Split:
             return
         total = min(len(self.dataset), self._limit or len(self.dataset))
         start, stop = (0, min(total, first)) if first else share_of(total, peers.rank, peers.size)
-        requests = (Request(range(at, min(at + size, stop)), "") for at in range(start, stop, size))
+        requests = (BatchRequest(range(at, min(at + size, stop)), "") for at in range(start, stop, size))
         yield from fetch_all(
             fetcher(self.dataset), requests, 0 if first else self.context.loader_workers, self.context.device
         )
@@ -261,48 +313,25 @@ class Split:
             if by_content or self._purpose == "evaluation":
                 with contextlib.nullcontext() if by_content else contextlib.suppress(InputError):
                     contents = np.array([example_hash(row) for row in rows], np.uint64)
-            before = randomness.get_states()
+            before = rng.get_states()
             try:
                 batch = collate(rows)
             except Exception as error:
                 blame(error, f"while collating {examples_of(self.name, ids)}")
                 raise
-            if randomness.moved_since(before):
+            if rng.moved_since(before):
                 self._warn_of_randomness("collate")
             yield Block(batch, ids, contents if by_content and contents is not None else self._keys(ids), contents)
 
     def _keys(self, ids: Sequence[Any]) -> np.ndarray:
         return np.array([example_hash(str(name)) for name in ids] if self._keyed else [], np.uint64)
 
-    def _in_step(self, blocks: Iterator[Block], modules: list[nn.Module]) -> Iterator[tuple[Block, bool]]:
-        """Sharded weights are gathered in every forward pass, so a worker that has run out of examples
-        must go on taking part. It repeats another's batch, which does not count."""
-        if not sharded_modules(modules):
-            yield from ((block, True) for block in blocks)
-            return
-        peers, filler = self.context.peers, None
-        while True:
-            block = next(blocks, None)
-            has_one = peers.gather(block is not None)
-            if not any(has_one):
-                return
-            if filler is None and not all(has_one):
-                filler = peers.gather(block if peers.rank == has_one.index(True) else None)[has_one.index(True)]
-            chosen = block or filler
-            assert chosen is not None
-            yield chosen, block is not None
-
     def _warn_of_randomness(self, where: str) -> None:
-        self._warn(
-            "random",
+        self._warnings.once(
             f'{where} draws random numbers, so results on "{self.name}" depend on the batch size and the number of '
             "workers. Draw them in the data set, where each example has its own seed.",
+            "random",
         )
-
-    def _warn(self, subject: str, message: str) -> None:
-        if subject not in self._warned and self.context.peers.rank == 0:
-            log.warning("%s", message)
-        self._warned.add(subject)
 
 
 def content_of(block: Block) -> int | None:

@@ -1,4 +1,4 @@
-"""Modules on several workers: DDP and FSDP, and scoring with them."""
+"""Modules on several workers: DDP and FSDP, scoring with them, and noticing weights that drift apart."""
 
 import contextlib
 import copy
@@ -7,20 +7,24 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from keepbest.distributed.peers import Peers
+from keepbest.distributed.shards import is_sharded
+from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
 from keepbest.internals.torch import accumulation_hooks, never_compiled, rebuild_reducer
+
+_SAMPLE = 64
 
 
 class Replicated(DistributedDataParallel):
     """DDP that shows the module's own attributes, so that a recipe is the same at any number of workers."""
 
     local = False  # While scoring: workers take different numbers of batches, so none may wait for another.
-
     _is_built = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -77,7 +81,7 @@ def prepare(
     module.to(device)
     if workers == 1 or not trains:
         return module
-    if not any(parameter.requires_grad for parameter in module.parameters()):  # DDP would refuse it.
+    if not any(parameter.requires_grad for parameter in module.parameters()):  # DDP refuses a frozen module.
         module.register_forward_pre_hook(_average_if_thawed)
         return module
     # DDP regroups its gradient buckets after the first step, which changes the order of a sum over three or
@@ -130,7 +134,7 @@ def sharded_modules(modules: Iterable[nn.Module]) -> list[Any]:
 
 @contextlib.contextmanager
 def no_gradient_sync(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """For DDP. FSDP goes on reducing each micro-batch, since not doing so would keep whole gradients."""
+    """Only DDP waits. FSDP goes on reducing each micro-batch, since waiting would keep whole gradients."""
     with contextlib.ExitStack() as stack:
         for module in modules:
             if isinstance(module, DistributedDataParallel):
@@ -168,3 +172,54 @@ def scoring_mode(modules: Iterable[nn.Module], peers: Peers) -> Iterator[None]:
                 if buffer.shape != value.shape:  # An observer takes its shape from the first batch.
                     buffer.resize_(value.shape)
                 buffer.copy_(value)
+
+
+class Weighing:
+    """Scales a worker's gradients by `weight` before they are averaged, since shares of a batch may be uneven."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self.weight = 1.0
+        self._hooked: dict[int, nn.Parameter] = {}
+        for module in modules:
+            # Hooks are added before each use: FSDP makes whole parameters only then, and a frozen one takes no hook.
+            for part in sharded_modules([module]) or [module]:
+                part.register_forward_pre_hook(torch.compiler.disable(self._hook_parameters))
+
+    def _hook_parameters(self, module: nn.Module, arguments: Any) -> None:
+        for parameter in module.parameters():
+            if parameter.requires_grad and id(parameter) not in self._hooked and not is_sharded(parameter):
+                self._hooked[id(parameter)] = parameter
+                parameter.register_hook(self._weigh)
+
+    def _weigh(self, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient if self.weight == 1 else gradient * self.weight
+
+
+def refuse_drift(items: Mapping[str, Any], peers: Peers) -> None:
+    """A checkpoint of workers that differ would be of no model at all. A few values of each parameter are compared."""
+    groups = (
+        group for item in items.values() if isinstance(item, torch.optim.Optimizer) for group in item.param_groups
+    )
+    trained = [parameter for group in groups for parameter in group["params"] if not is_sharded(parameter)]
+    if peers.size == 1 or not trained:
+        return
+    samples = [_sample(parameter.detach()) for parameter in trained]
+    first, *others = map(
+        torch.from_numpy, peers.gather(torch.cat([s.to(samples[0].device) for s in samples]).numpy(force=True))
+    )
+    for other in others:
+        apart = ((first - other).abs() > 1e-6 + 1e-4 * first.abs()).split([len(sample) for sample in samples])
+        for parameter, differs in zip(trained, apart, strict=True) if any(map(torch.any, apart)) else ():
+            if differs.any():
+                raise InputError(
+                    f"{parameter_names(items)[id(parameter)]} differs between the workers, so its gradients are not "
+                    "being averaged. Pass its module through run.prepare, and in train_step call that module itself, "
+                    "not one of its parts or other methods."
+                )
+
+
+def _sample(weight: torch.Tensor) -> torch.Tensor:
+    """A slice of `reshape` would keep a whole copy of a channels-last weight alive. Indexing copies only the sample."""
+    weight = torch.atleast_1d(weight)
+    places = np.unravel_index(np.arange(0, weight.numel(), 1 + weight.numel() // _SAMPLE), weight.shape)
+    return weight[tuple(map(torch.from_numpy, places))].real.float()

@@ -1,7 +1,6 @@
 """The workers of one job, talking over a CPU process group of their own."""
 
 import os
-import pickle
 import socket
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,11 +10,9 @@ import torch
 import torch.distributed as dist
 
 from keepbest.errors import KeepbestError
-from keepbest.system.priority import patient_threads
+from keepbest.system.cores import patient_threads
 
 T = TypeVar("T")
-
-_HEAD_BYTES, _SHORT_BYTES = 8, 8192
 
 
 class Peers:
@@ -54,21 +51,11 @@ class Peers:
         return self._node
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. Short ones take one exchange, where `all_gather_object` takes two."""
-        if self.size == 1:
-            return [value]
-        data = pickle.dumps(value)
-        found = self._exchange(len(data).to_bytes(_HEAD_BYTES) + data[:_SHORT_BYTES], _HEAD_BYTES + _SHORT_BYTES)
-        if (longest := max(int.from_bytes(one[:_HEAD_BYTES]) for one in found)) > _SHORT_BYTES:
-            return [pickle.loads(one) for one in self._exchange(data, longest)]
-        return [pickle.loads(one[_HEAD_BYTES:]) for one in found]
-
-    def _exchange(self, data: bytes, length: int) -> list[memoryview]:
-        """Every rank's bytes, with zeros up to that length."""
-        (padded := bytearray(length))[: len(data)] = data
-        found = [torch.empty(length, dtype=torch.uint8, device="cpu") for _ in range(self.size)]
-        dist.all_gather(found, torch.frombuffer(padded, dtype=torch.uint8), group=self._group)
-        return [one.numpy().data for one in found]
+        """Every rank's value, on every rank."""
+        found = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(found, value, group=self._group)
+        return found
 
     def flags(self, flag: bool) -> list[bool]:
         """`gather`, cheap enough for every step."""

@@ -11,11 +11,11 @@ from keepbest.data.batches import to_device
 from keepbest.data.feeds import open_feed
 from keepbest.distributed.parallel import scoring_mode
 from keepbest.internals.torch import is_batch_norm
-from keepbest.recipes import randomness
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.inspection import find_items, modules_of
-from keepbest.recipes.recipe import Recipe
-from keepbest.recipes.traces import Traces
+from keepbest.recipe.base import Recipe
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.inspection import find_items, modules_of
+from keepbest.state import rng
+from keepbest.state.traces import Traces
 
 BATCHES = 100
 
@@ -31,8 +31,8 @@ def recompute(layers: Sequence[Any], recipe: Recipe, context: WorkerContext, bat
     found: list[Sequence[torch.Tensor]] = [kept[1:] for kept in before]
     hooks = [layer.register_forward_pre_hook(_gather) for layer in layers]  # The step may call `eval` itself.
     try:
-        with Traces(recipe).none_left(), randomness.preserved(context.device):
-            randomness.seed_all(0, context.device)
+        with Traces(recipe).none_left(), rng.preserved(context.device):
+            rng.seed_all(0, context.device)
             feed = open_feed(recipe, context, batch_size, 0)
             with (
                 scoring_mode(modules_of(find_items(recipe)), context.peers),

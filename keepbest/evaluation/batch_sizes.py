@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from keepbest.data.splits import Split
-from keepbest.evaluation.restoring import restoring
-from keepbest.evaluation.scoring import Scores, score
-from keepbest.evaluation.task import Task
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.traces import Traces
+from keepbest.evaluation.evaluate import Task
+from keepbest.evaluation.restore import restoring
+from keepbest.evaluation.score import Scores, score
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.importing import UsersCode
+from keepbest.state.traces import Traces
 from keepbest.store import resolution
 
 

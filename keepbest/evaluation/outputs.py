@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from keepbest.data.batches import as_array
 from keepbest.errors import InputError
-from keepbest.results.columns import Columns
-from keepbest.results.slices import label_of
+from keepbest.results.columns import Columns, label_of
 from keepbest.store.names import check_metric_name
 
 NOTES = ("label", "prediction")  # Kept for the report, like text, and never averaged.
@@ -41,16 +41,12 @@ def to_columns(output: Any, size: int, whole_split: Container[str], slices: Cont
     return columns
 
 
-def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """NumPy lacks bfloat16 and the 8-bit floats, all of which float32 holds exactly."""
-    lacking = tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64)
-    return (tensor.float() if lacking else tensor).numpy(force=True)
-
-
 def per_example(method: str, key: str, value: Any, size: int) -> np.ndarray:
     """A copy on the CPU, whose first dimension is the examples."""
     if isinstance(value, torch.Tensor):
         value = as_array(value)
+    elif isinstance(value, list | tuple):  # NumPy takes a list of tensors only from the CPU.
+        value = [as_array(entry) if isinstance(entry, torch.Tensor) else entry for entry in value]
     try:
         is_text = isinstance(value, list | tuple) and bool(value) and isinstance(value[0], str)
         array = np.array(value, dtype=object if is_text else None)

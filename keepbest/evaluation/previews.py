@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from keepbest.evaluation.outputs import as_array
+from keepbest.data.batches import as_array
 from keepbest.store.documents import storable
 from keepbest.store.evaluations import Preview
 

@@ -1,6 +1,7 @@
 """Leaving a process as it was: the caller of an inline job, and a worker that will be given another."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from keepbest.internals.torch import has_compiled_anything
-from keepbest.recipes import randomness
+from keepbest.state import rng
 from keepbest.system import descriptors
 
 
@@ -71,7 +72,10 @@ class _Forks:
         self._go_on()
 
 
-_forks = _Forks()
+@functools.cache
+def _forks() -> _Forks:
+    """Python cannot remove a fork hook, so the first job installs the hooks, which do nothing between jobs."""
+    return _Forks()
 
 
 @contextlib.contextmanager
@@ -80,9 +84,9 @@ def left_as_it_was() -> Iterator[None]:
     settings, environment = [(get, put, get()) for get, put in _SETTINGS], dict(os.environ)
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     on_gpu = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-    _forks.jobs += 1
+    _forks().jobs += 1
     try:
-        with randomness.preserved(), warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+        with rng.preserved(), warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
             torch.set_default_dtype(torch.float32)
             torch.set_default_device(None)
             with contextlib.ExitStack() as stack:
@@ -91,7 +95,7 @@ def left_as_it_was() -> Iterator[None]:
                     stack.enter_context(torch.autocast(device, enabled=False, cache_enabled=False))
                 yield
     finally:
-        _forks.jobs -= 1
+        _forks().jobs -= 1
         for get, put, value in settings:
             if get is os.getcwd or get() != value:
                 put(value)

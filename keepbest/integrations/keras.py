@@ -9,13 +9,12 @@ import torch
 
 from keepbest.checkpoint.items import State
 from keepbest.errors import InputError
-from keepbest.integrations.keras_resuming import Resumer
-from keepbest.integrations.keras_variables import Weights, averages_of, other_variables
-from keepbest.integrations.patching import replaced
+from keepbest.integrations.keras_resume import Resumer, Weights, averages_of, other_variables
+from keepbest.integrations.own_loop.run_writer import RunWriter
+from keepbest.integrations.patches import replaced
 from keepbest.integrations.scores import Scorekeeper, Validation, single_numbers
 from keepbest.integrations.stages import Stages
 from keepbest.integrations.weights import Tensors, copy_of, differing, standing_in, weights_of
-from keepbest.own_loop.run_writer import RunWriter
 
 __all__ = ["KeepbestCallback", "Weights"]
 

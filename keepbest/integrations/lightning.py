@@ -15,13 +15,12 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from keepbest.checkpoint.items import State
 from keepbest.distributed.wrappers import wrapped_keys
 from keepbest.errors import InputError
-from keepbest.integrations.optimizers import mend, names_in
-from keepbest.integrations.patching import replaced
+from keepbest.integrations.own_loop.run_writer import RunWriter
+from keepbest.integrations.patches import mend, names_in, replaced
 from keepbest.integrations.scores import Scorekeeper, Validation, Witness, single_numbers
-from keepbest.integrations.stages import Plan, Stages
+from keepbest.integrations.stages import Stages, StageSettings
 from keepbest.integrations.weights import Tensors, copy_of, differing, has_shards, standing_in, weights_of
 from keepbest.internals.lightning import saves_in_shards
-from keepbest.own_loop.run_writer import RunWriter
 
 _OURS = "keepbest"  # An entry of our own in Lightning's checkpoint.
 _MODULE_STATES = ("state_dict", "current_model_state")  # The second is WeightAveraging's.
@@ -40,7 +39,7 @@ class KeepbestCallback(Checkpoint):
         self._run, self._every_steps, self._every_epochs = run, every_steps, every_epochs or int(not every_steps)
         self._stages = Stages.of(run)
         self._keeper, self._witness = Scorekeeper(self._stages), Witness()
-        self._plan: Plan = {}
+        self._plan: StageSettings = {}
         self._seen = self._saved = 0  # Steps.
         self._logged: dict[str, Any] = {}  # Lightning keeps every log for good, so only a change shows a new one.
         self._scores: dict[str, float] = {}  # Since the last training batch.

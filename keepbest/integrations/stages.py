@@ -7,10 +7,10 @@ from typing import Any
 
 from keepbest.api import Checkpoint
 from keepbest.errors import InputError
-from keepbest.own_loop.run_writer import RunWriter
+from keepbest.integrations.own_loop.run_writer import RunWriter
 from keepbest.store.runs import read_run
 
-Plan = dict[str, Any]  # The settings by which a program that is run again shows which stage it has come to.
+StageSettings = dict[str, Any]  # The settings by which a program that is run again shows which stage it has come to.
 
 _of_runs: "weakref.WeakKeyDictionary[RunWriter, Stages]" = weakref.WeakKeyDictionary()
 
@@ -22,7 +22,7 @@ class Stages:
         self._run: RunWriter = weakref.proxy(run)
         self.metric = run._writer.settings.metric
         self.offset = 0  # From the trainer's step to the run's.
-        self.plans: list[Plan] = []  # Of each stage so far.
+        self.plans: list[StageSettings] = []  # Of each stage so far.
         self.ends: list[int] = []  # The epoch at which each earlier stage ended, where a trainer needs that.
         self._offered: Checkpoint | None = None  # To resume from, and not yet taken.
         self._resumed_stage: int | None = None
@@ -47,7 +47,7 @@ class Stages:
         finally:
             self._offered = None
 
-    def resume(self, state: Mapping[str, Any] | None, plan: Plan) -> None:
+    def resume(self, state: Mapping[str, Any] | None, plan: StageSettings) -> None:
         """A trainer is loading the checkpoint that was offered."""
         self.load(state)
         if plan in self.plans[:-1] and plan != self.plans[-1]:
@@ -58,7 +58,7 @@ class Stages:
         self.plans[-1:] = [plan]
         self._offered, self._resumed_stage = None, len(self.plans)
 
-    def begin(self, step: int, plan: Plan) -> None:
+    def begin(self, step: int, plan: StageSettings) -> None:
         """A trainer starts training at this step of its own."""
         if step + self.offset >= self._last_step():
             self.plans = self.plans or [plan]
@@ -75,7 +75,7 @@ class Stages:
             )
         self.add(step, plan)
 
-    def add(self, step: int, plan: Plan) -> None:
+    def add(self, step: int, plan: StageSettings) -> None:
         self.offset = max(self._last_step() - step, 0)
         self.plans.append(plan)
 

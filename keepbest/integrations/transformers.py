@@ -17,16 +17,15 @@ from transformers import Trainer, TrainerCallback
 from keepbest.checkpoint.items import State
 from keepbest.distributed.wrappers import without_wrappers
 from keepbest.errors import InputError, listing
-from keepbest.integrations.optimizers import mend
-from keepbest.integrations.patching import replaced
+from keepbest.integrations.exporter.export import write_weights
+from keepbest.integrations.importer.files import load_safely
+from keepbest.integrations.importer.sources import trainer_scores
+from keepbest.integrations.own_loop.run_writer import RunWriter
+from keepbest.integrations.patches import mend, replaced
 from keepbest.integrations.scores import Scorekeeper, Validation, Witness, single_numbers
-from keepbest.integrations.stages import Plan, Stages
+from keepbest.integrations.stages import Stages, StageSettings
 from keepbest.integrations.weights import Tensors, standing_in, weights_of
-from keepbest.interchange.exporting import write_weights
-from keepbest.interchange.pickles import load_safely
-from keepbest.interchange.sources import trainer_scores
 from keepbest.internals.transformers import LOADS_WEIGHTS
-from keepbest.own_loop.run_writer import RunWriter
 
 _TRAINER_STATE = "trainer_state.json"
 
@@ -162,7 +161,7 @@ def _refuse_own_layout(args: Any) -> None:
             )
 
 
-def _plan(args: Any) -> Plan:
+def _plan(args: Any) -> StageSettings:
     return {"epochs": args.num_train_epochs, "steps": args.max_steps, "lr": args.learning_rate}
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from keepbest.checkpoint.encoding import memory_of
 from keepbest.distributed.shards import is_sharded
 from keepbest.distributed.wrappers import unwrap, without_wrappers, wrapped_keys
-from keepbest.own_loop import ranks as own_ranks
+from keepbest.integrations.own_loop import ranks as own_ranks
 
 Tensors = dict[str, torch.Tensor]
 

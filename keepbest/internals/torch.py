@@ -36,6 +36,12 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that a subclass such as torchao's is made of. Only the compiler's protocol lists them."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(type(tensor), "__tensor_flatten__") else ()  # type: ignore[attr-defined]
+    return [getattr(tensor, name) for name in names]
+
+
 # Modules
 
 
@@ -57,6 +63,14 @@ def buffer_table(module: nn.Module) -> dict[str, torch.Tensor | None]:
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """`state_dict` would tell, but not of a buffer that is still None."""
     return buffer not in module._non_persistent_buffers_set
+
+
+def persistent_buffers(module: nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """With their paths. A buffer that two layers share is given for each."""
+    for path, inner in module.named_modules(prefix=prefix):
+        for name, buffer in inner.named_buffers(recurse=False):
+            if is_persistent(inner, name):
+                yield f"{path}.{name}", buffer
 
 
 def copy_module_versions(source: Mapping[str, Any], target: Any) -> None:

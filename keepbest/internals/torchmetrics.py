@@ -17,7 +17,8 @@ def set_update_count(metric: Any, count: int) -> None:
 
 def gathered_names(metric: Any) -> tuple[str, ...]:
     """The attributes that `update` and `compute` change. `metric_state` leaves out the count and the cached result."""
-    return (*getattr(metric, "_defaults", ()), "_update_count", "_computed")
+    of_collection = ("_groups", "_groups_checked", "_state_is_copy")  # These say which metrics share their tensors.
+    return (*getattr(metric, "_defaults", ()), "_update_count", "_computed", *of_collection)
 
 
 @contextlib.contextmanager

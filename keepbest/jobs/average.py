@@ -5,19 +5,19 @@ import functools
 import time
 from typing import Any
 
-from keepbest.jobs.blending import refuse_taken
+from keepbest.jobs.claim import record_failure
 from keepbest.jobs.evaluate import task_of
 from keepbest.jobs.executor import Executor, RayData
-from keepbest.jobs.spec import AverageJob
-from keepbest.jobs.train import record_failure
-from keepbest.recipes.inspection import load_recipe, uses_ray_data
-from keepbest.recipes.packages import imported_by
+from keepbest.planning.average import refuse_taken
+from keepbest.planning.spec import AverageJob
+from keepbest.recipe.inspection import load_recipe, uses_ray_data
+from keepbest.recipe.packages import imported_by
 from keepbest.store import resolution
 from keepbest.store.location import Location
 from keepbest.store.ownership import Claim, wait_until_free
 from keepbest.store.records import Start
 from keepbest.system.provenance import package_versions
-from keepbest.training.averaging import Averaging, average_checkpoints
+from keepbest.training.average import Averaging, average_checkpoints
 
 _NOT_INHERITED = ("init_from", "fork_from", "sweep")
 

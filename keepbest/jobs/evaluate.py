@@ -9,16 +9,18 @@ from typing import Any
 
 from keepbest.config.params import settle_params
 from keepbest.config.schema import Resources
-from keepbest.errors import InputError, KeepbestError, RecipeError
-from keepbest.evaluation.task import Scored, Task, evaluate_checkpoint, recognize
+from keepbest.errors import InputError, KeepbestError, OtherResultsError, RecipeError
+from keepbest.evaluation.evaluate import Scored, Task, evaluate_checkpoint, recognize
 from keepbest.jobs.executor import Executor, RayData
-from keepbest.jobs.spec import CheckpointJob, CompareJob, EvaluateJob, Side, SuiteJob
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.inspection import load_recipe, take_snapshot, uses_ray_data
-from keepbest.recipes.recipe import Recipe
+from keepbest.planning.jobs import is_own_code
+from keepbest.planning.spec import CheckpointJob, CompareJob, EvaluateJob, Side, SuiteJob
+from keepbest.recipe.base import Recipe
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.inspection import load_recipe, take_snapshot, uses_ray_data
 from keepbest.store import resolution
 from keepbest.store.evaluations import StoredEvaluation, find_evaluations, keep_evaluation
 from keepbest.system.provenance import warn_of_other_versions
+from keepbest.system.secrets import alike
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,8 @@ def settled_params(job: CheckpointJob, recipe: type[Recipe]) -> dict[str, Any]:
 def task_of(job: CheckpointJob, recipe: type[Recipe]) -> Task:
     params = settled_params(job, recipe)
     snapshot = take_snapshot(recipe, params) if job.snapshot is None else job.snapshot
-    return Task(job.checkpoint, params, snapshot, job.resources.split, job.resources.batch_size or 1)
+    asked = job.resources
+    return Task(job.checkpoint, params, snapshot, asked.split, asked.batch_size or 1, accepts_state=bool(asked.accept))
 
 
 def earlier_results(job: EvaluateJob, params: Mapping[str, Any]) -> list[StoredEvaluation]:
@@ -43,7 +46,8 @@ def earlier_results(job: EvaluateJob, params: Mapping[str, Any]) -> list[StoredE
     if job.force:
         return []
     found = find_evaluations(resolution.follow(job.checkpoint), job.resources.split, params, job.bundle.code.digest)
-    return [stored for stored in found if stored.record.shows_examples == job.show_examples]
+    asked = (job.show_examples, bool(job.resources.accept))
+    return [stored for stored in found if (stored.record.shows_examples, bool(stored.record.accepted)) == asked]
 
 
 def evaluate(job: EvaluateJob, executor: Executor) -> Result:
@@ -57,7 +61,12 @@ def evaluate(job: EvaluateJob, executor: Executor) -> Result:
         if job.needs_slices:
             known = tuple(record for record in known if record.slices.keys() >= set(job.slices))
         task = dataclasses.replace(
-            task, known=known, slices=job.slices, needs_slices=job.needs_slices, show_examples=job.show_examples
+            task,
+            known=known,
+            slices=job.slices,
+            needs_slices=job.needs_slices,
+            show_examples=job.show_examples,
+            is_as_trained=alike(task.params, checkpoint.params) and is_own_code(checkpoint, job.bundle),
         )
         executor.check(job.resources)
         rows = RayData(task.params, [task.split], task.batch_size) if uses_ray_data(recipe) else None
@@ -109,6 +118,8 @@ def _under_each_code(side: Side, shared: dict[str, Any], executor: Executor) -> 
         try:
             found["current"] = evaluate(side.current.but(**shared), executor)
             shared = shared | {"snapshot": found["current"]["snapshot"]}
+        except OtherResultsError:
+            raise
         except (InputError, RecipeError) as error:
             failures.append(error)
     if side.stored and (result := next(_with_own_copy(side.stored.but(**shared), executor, failures), None)):
@@ -126,10 +137,14 @@ def _with_own_copy(job: EvaluateJob, executor: Executor, failures: list[Keepbest
     for snapshot in [None] if job.snapshot is None else [job.snapshot, None]:
         try:
             yield evaluate(job.but(snapshot=snapshot), executor)
+        except OtherResultsError:
+            raise
         except (InputError, RecipeError) as error:
             failures.append(error)
     checkpoint = resolution.follow(job.checkpoint)
     for known in find_evaluations(checkpoint, job.resources.split, checkpoint.params, job.bundle.code.digest):
+        if known.record.accepted and not job.resources.accept:
+            continue
         if all(known.record.opened.get(path, was) == was for path, was in job.bundle.opened.items()):
             log.warning("The copy of its recipe cannot score %s now, so its earlier score counts.", checkpoint)
             yield {"folder": known.folder.uri, "reused": True, "snapshot": known.record.snapshot}

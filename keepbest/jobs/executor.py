@@ -8,9 +8,9 @@ from typing import Any, Self, TypeVar
 
 from keepbest.config.schema import Resources
 from keepbest.errors import StoppedError, WorkerLostError
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.source import Bundle
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.source import Bundle
 from keepbest.system.stopping import Stops
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from typing import Any
 
 from keepbest.data.parquet import list_parquet
 from keepbest.errors import InputError, KeepbestError
-from keepbest.evaluation.prediction import predict_checkpoint
+from keepbest.evaluation.predict import predict_checkpoint
 from keepbest.jobs.evaluate import task_of
 from keepbest.jobs.executor import Executor, RayData
-from keepbest.jobs.spec import PredictJob
-from keepbest.recipes.inspection import load_recipe, uses_ray_data
+from keepbest.planning.spec import PredictJob
+from keepbest.recipe.inspection import load_recipe, uses_ray_data
 from keepbest.store import resolution
 from keepbest.store.location import Location
 from keepbest.system.provenance import warn_of_other_versions

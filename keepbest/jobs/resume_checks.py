@@ -2,33 +2,34 @@
 
 import difflib
 import logging
-import re
+from pathlib import Path
 
 from keepbest.config.schema import Config
 from keepbest.data.feeds import open_feed
 from keepbest.data.fetching import open_dataset, opens_validation_first
 from keepbest.errors import DamagedCheckpointError, InputError
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.first_state import FirstState
-from keepbest.recipes.inspection import build, items_so_far, uses_ray_data
-from keepbest.recipes.meaning import essence
-from keepbest.recipes.randomness import seed_all
-from keepbest.recipes.recipe import Recipe, Run
-from keepbest.recipes.source import Bundle, as_they_are_now, means_the_same
+from keepbest.planning.spec import TrainJob
+from keepbest.recipe.base import Recipe, Run
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.inspection import build, find_items, uses_ray_data
+from keepbest.recipe.source import as_they_are_now, essence, means_the_same
+from keepbest.state.authors import OwnCode
+from keepbest.state.initial import FirstState
+from keepbest.state.rng import seed_all
 from keepbest.store.differences import accepting, differences, in_lines, refuse_differences
 from keepbest.store.records import DataSample, Difference, opened_path, stored_path
 from keepbest.store.runs import StoredCheckpoint, StoredRun
 from keepbest.system.secrets import hide
-from keepbest.training.going_on import data_change
+from keepbest.training.resume import data_change
 
 log = logging.getLogger(__name__)
 
 _DIFF_LINES = 24
 
 
-def changes_since(checkpoint: StoredCheckpoint, config: Config, bundle: Bundle) -> dict[str, Difference]:
-    """By the keys that `accept` has for them. `config` has its parameters settled. The workers compare the data."""
-    start = checkpoint.start
+def changes_since(checkpoint: StoredCheckpoint, job: TrainJob) -> dict[str, Difference]:
+    """The keys are those of `accept`. The job's parameters must be settled. The workers compare the data."""
+    start, config, bundle = checkpoint.start, job.config, job.bundle
     if start.code is None:
         raise InputError(f"{checkpoint.run} was not trained from a config. Choose another run name.")
     then = {
@@ -38,14 +39,14 @@ def changes_since(checkpoint: StoredCheckpoint, config: Config, bundle: Bundle) 
     }
     now = config.model_dump(mode="json", include=set(then)) | ({"seed": start.seed} if config.seed is None else {})
     found = differences(then, now)
-    if not means_the_same(checkpoint.run.folder, start.code, bundle) or _edited_files(checkpoint, bundle):
+    if not means_the_same(checkpoint.run.folder, start.code, bundle) or _edited_files(checkpoint, job):
         found["code"] = Difference(then=start.code.digest[:16], now=bundle.code.digest[:16])
     return found
 
 
-def accepted_changes(last: StoredCheckpoint, config: Config, bundle: Bundle) -> dict[str, Difference]:
+def accepted_changes(last: StoredCheckpoint, job: TrainJob) -> dict[str, Difference]:
     """Since a run's last checkpoint. Any other change is refused, since the run would no longer be what it says."""
-    run, found = last.run, changes_since(last, config, bundle)
+    run, config, found = last.run, job.config, changes_since(last, job)
     then = {key: last.start.config.get(key) for key in ("init_from", "fork_from")}
     then["checkpoint"] = {"metric": run.state.metric, "mode": run.state.mode}
     now = config.model_dump(mode="json", include={"init_from": True, "checkpoint": {"metric", "mode"}})
@@ -53,23 +54,28 @@ def accepted_changes(last: StoredCheckpoint, config: Config, bundle: Bundle) -> 
     fixed = differences(then, now)
     refused = {key: found[key] for key in found if not config.accepts(key)}
     lines = in_lines({key: value for key, value in (refused | fixed).items() if key != "code"})
-    lines += _code_differences(last, bundle) if "code" in refused else []
+    lines += _code_differences(last, job) if "code" in refused else []
     advice = f"\nAdd {accepting([*config.accept, *refused])} to go on with the change, which is then recorded."
     fork = f"\nUnder another name, fork_from={run}@latest goes on with all its state." if config.recipe else ""
     refuse_differences(run, lines, fork if fixed else advice)
     return found
 
 
-def _edited_files(checkpoint: StoredCheckpoint, bundle: Bundle) -> list[str]:
-    """One that is gone may be a cache. One with "experiment:" in it is the config, which is compared key by key."""
+def _edited_files(checkpoint: StoredCheckpoint, job: TrainJob) -> list[str]:
+    """A file that is gone may be a cache. The job's own config file is left out, since it is compared key by key."""
     try:
         opened = checkpoint.manifest.opened
     except DamagedCheckpointError:  # The workers will say so.
         return []
-    now = as_they_are_now(bundle, [path for path, file in opened.items() if not file.is_data])
+    now = as_they_are_now(job.bundle, [path for path, file in opened.items() if not file.is_data])
     edited = [path for path, checksum in now.opened.items() if checksum != opened[path].checksum]
-    edited = [path for path in edited if not re.search(rb"(?m)^\W*experiment\W*:", now.files[path])]
+    edited = [path for path in edited if not _is_the_config(job, path)]
     return [path for path in edited if not _was_only_tidied(checkpoint, path, now.files[path])]
+
+
+def _is_the_config(job: TrainJob, path: str) -> bool:
+    file = Path(str(job.bundle.code.root), path)
+    return job.config_file is not None and file.resolve() == Path(job.config_file).resolve()
 
 
 def _was_only_tidied(checkpoint: StoredCheckpoint, path: str, data: bytes) -> bool:
@@ -116,17 +122,17 @@ def _sample(run: StoredRun, recipe_type: type[Recipe], config: Config, like: Dat
         seed_all(run.start.seed or 0)
         for method in (recipe.setup, recipe.setup_training):
             method(view)
-            view._first_state.ready(items_so_far(recipe))
-        if config.validates and opens_validation_first(items_so_far(recipe)):
+            view._first_state.ready(find_items(recipe), OwnCode(recipe_type))
+        if config.validates and opens_validation_first(find_items(recipe)):
             open_dataset(recipe, "val")
     view.world_size = run.latest.manifest.workers if run.latest else 1
     return open_feed(recipe, context, 1, 0).sample(like, {})
 
 
-def _code_differences(checkpoint: StoredCheckpoint, bundle: Bundle) -> list[str]:
-    folder, code = checkpoint.run.folder, checkpoint.start.code
+def _code_differences(checkpoint: StoredCheckpoint, job: TrainJob) -> list[str]:
+    folder, code, bundle = checkpoint.run.folder, checkpoint.start.code, job.bundle
     assert code is not None
-    lines = [f"{path}, which the recipe reads, has changed" for path in _edited_files(checkpoint, bundle)]
+    lines = [f"{path}, which the recipe reads, has changed" for path in _edited_files(checkpoint, job)]
     if means_the_same(folder, code, bundle):
         return lines
     same_name = (code.module, code.name) == (bundle.code.module, bundle.code.name)

@@ -9,19 +9,24 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from keepbest.errors import DivergedError, InputError, KeepbestError, StoppedError
+from keepbest.errors import DivergedError, InputError, KeepbestError, RecipeError, StoppedError, WorkerLostError
+from keepbest.jobs.claim import checked_recipe
 from keepbest.jobs.executor import Executor
-from keepbest.jobs.preparing import checked_recipe
 from keepbest.jobs.resume_checks import accepted_changes, has_nothing_to_do
-from keepbest.jobs.spec import SweepJob, TrainJob
-from keepbest.jobs.trial import train_trial
-from keepbest.jobs.trials import extreme_trials, known_settings, read_study, trial_job
-from keepbest.recipes.importing import UsersCode
+from keepbest.jobs.train import train
+from keepbest.planning.spec import SweepJob, TrainJob
+from keepbest.planning.sweeps.sampling import Values, propose
+from keepbest.planning.sweeps.standings import values_line
+from keepbest.planning.sweeps.study import Piece, Study, best_score, trial_of
+from keepbest.planning.sweeps.trials import extreme_trials, known_settings, read_study, trial_job
+from keepbest.recipe.importing import UsersCode
 from keepbest.results.wording import number as worded
+from keepbest.store.journal import RunJournal
+from keepbest.store.ownership import Claim, wait_until_free
+from keepbest.store.ranking import ranked
+from keepbest.store.records import Rung, RunState, Start, Trial
+from keepbest.store.recovery import Sparing
 from keepbest.store.runs import StoredRun, read_run
-from keepbest.sweeps.sampling import Values, propose
-from keepbest.sweeps.standings import values_line
-from keepbest.sweeps.study import Piece, Study, best_score, trial_of
 from keepbest.system import logs
 
 log = logging.getLogger(__name__)
@@ -41,7 +46,7 @@ def checked_study(job: SweepJob, code: UsersCode) -> Study:
         if run.last_saved and not has_compared:  # Or the new trials would be ranked with those of other code.
             has_compared = True
             try:
-                accepted_changes(run.last_saved, checked_recipe(trial, code)[1], job.bundle)
+                accepted_changes(run.last_saved, trial.but(config=checked_recipe(trial, code)[1]))
             except InputError as error:
                 raise InputError(f"{error}\nFor a new sweep, give sweep.name=NAME.") from None
         if run.state.status == "failed":
@@ -134,7 +139,7 @@ class _Sweeper:
         trial = None
         try:
             while (trial := self._take()) is not None:
-                self._note(trial, train_trial(trial, lane))
+                self._note(trial, _train_trial(trial, lane))
         except BaseException as error:
             with self._changed:
                 self._ending = self._ending or error
@@ -255,3 +260,81 @@ def _stop(lanes: list[Executor]) -> None:
 
 def _gist(error: KeepbestError) -> str:
     return str(error).strip().splitlines()[-1][:300]
+
+
+def _train_trial(job: TrainJob, lane: Executor) -> KeepbestError | None:
+    """Returns a failure that is the trial's own, once that is recorded."""
+    try:
+        if not _has_reached_its_rung(job):
+            train(job, lane)
+            _has_reached_its_rung(job)
+    except (RecipeError, DivergedError, WorkerLostError, InputError) as error:
+        run = read_run(job.folder)
+        if isinstance(error, InputError):
+            if run and (run.status == "running" or (run.state.kept and run.state.status != "failed")):
+                raise  # It is another process's, or cannot be resumed as it is asked to be.
+            _record_refusal(job, error)
+        if not isinstance(error, WorkerLostError):
+            _change_trial(job, is_hopeless=True)
+        return error
+    return None
+
+
+def _has_reached_its_rung(job: TrainJob) -> bool:
+    """Notes the rung if so. A kill may have come between the checkpoint and that note."""
+    run = read_run(job.folder) if job.pause_at else None
+    if run is None or job.trial is None or (run.state.status == "finished" and has_nothing_to_do(run, job.config)):
+        return False
+    state = Sparing(job.folder).with_strays(run.state)  # A resume would go on from one, and so pass the rung.
+    if not (
+        reached := next((one for one in state.checkpoints if one.metrics and one.step >= (job.pause_at or 0)), None)
+    ):
+        return False
+    if state.total_steps == state.step and state.status != "finished":  # It only has to be told that it has ended.
+        return False
+    best = ranked(
+        (one for one in state.checkpoints if one.step <= reached.step),
+        str(state.metric),
+        state.mode or "min",
+        reached.data,
+    )
+    rung = Rung(step=reached.step, score=best[0].metrics[str(state.metric)] if best else float("nan"))
+    if state.status == "running" or state.kept != run.state.kept:  # Its owner died before it could say that it paused.
+        claim = Claim(
+            job.folder,
+            wait_until_free(job.folder),
+            run.start,
+            params=state.params,
+            metric=state.metric,
+            mode=state.mode,
+        )
+        claim.finish("stopped", f"Its sweep paused it at step {reached.step}.")
+    _change_trial(job, rungs=(*job.trial.rungs, rung))
+    return True
+
+
+def _record_refusal(job: TrainJob, error: InputError) -> None:
+    """Values that only together are refused. Without a run, they would be tried again and again."""
+    if (previous := wait_until_free(job.folder)) is None or previous.state.status != "failed":
+        start = Start(time=time.time(), config=job.config.as_given(), seed=job.config.seed, code=job.bundle.code)
+        watched, files = job.config.checkpoint, job.bundle.stored_files
+        claim = Claim(
+            job.folder,
+            previous,
+            start,
+            files=files,
+            params=job.config.params,
+            metric=watched.metric,
+            mode=watched.mode,
+            trial=job.trial,
+        )
+        claim.finish("failed", str(error))
+
+
+def _change_trial(job: TrainJob, **changes: object) -> None:
+    def change(state: RunState | None) -> RunState:
+        if state is None or state.status == "removed" or not isinstance(state.trial, Trial):
+            raise KeepbestError(f"{job.folder} was removed while its sweep was running. The same command resumes it.")
+        return state.but(trial=state.trial.but(**changes))
+
+    RunJournal(job.folder).append("trial", change)

@@ -1,67 +1,59 @@
-"""A training job: check it, claim the run, train on workers, record the ending."""
+"""A training job: claim the run, train a recipe or call a function on the workers, and record the ending."""
 
 import contextlib
 import functools
 import logging
-import threading
 from typing import Any
 
-from keepbest.errors import DivergedError, KeepbestError, RecipeError, StoppedError, SupersededError, WorkerLostError
+from keepbest.errors import (
+    DivergedError,
+    InputError,
+    StoppedError,
+)
+from keepbest.integrations.own_loop.run_writer import FlowJob, under_flow
+from keepbest.jobs.claim import Claimed, claimed
 from keepbest.jobs.executor import Executor
-from keepbest.jobs.functions import call_function
-from keepbest.jobs.preparing import Prepared, prepare_run
-from keepbest.jobs.spec import TrainJob
-from keepbest.recipes.importing import UsersCode
-from keepbest.store.ownership import Claim
-from keepbest.store.pins import pinned
+from keepbest.planning.spec import TrainJob
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.importing import UsersCode
+from keepbest.state.rng import seed_all
+from keepbest.store.ownership import Claim, check_reachable
 from keepbest.store.runs import read_run
+from keepbest.system.secrets import reveal
 from keepbest.training.assignment import Assignment, Ending
 from keepbest.training.attempt import train_attempt
 
 log = logging.getLogger(__name__)
 
-#: Trials that run side by side are threads of one driver, which has one set of modules.
-importing = threading.RLock()
-
 
 def train(job: TrainJob, executor: Executor) -> dict[str, Any]:
-    """The result is in the store, so nothing is returned of it."""
+    """Returns an empty result, since the run is in the store."""
     stops = executor.stops
-    with importing, (code := executor.code(job.bundle)).entered():
-        if (prepared := prepare_run(job, code)) is None:
-            return {}
-    with code.entered() if prepared.rows else contextlib.nullcontext(), contextlib.ExitStack() as stack:
-        executor.check(prepared.config)
+    with contextlib.ExitStack() as stack:
         stack.callback(setattr, stops, "pass_on", stops.pass_on)
         stack.callback(setattr, executor, "claim", None)
-        claim = None
-        try:
-            with stops.held():
-                claim, assignment = prepared.claim()
-                stops.pass_on = functools.partial(_pass_on_stop, claim)
-                executor.claim = claim.folder.uri, claim.token
+        with claimed(job, executor) as held:
+            if held is None:
+                return {}
+            executor.claim = held.claim.folder.uri, held.claim.token
+            stops.pass_on = functools.partial(_pass_on_stop, held.claim)
             if stops.since is not None:
                 raise StoppedError("Stopped.")
-            if prepared.failure is not None:
-                raise prepared.failure
-            with pinned(prepared.parent) if prepared.parent else contextlib.nullcontext():
-                ending = _on_workers(prepared, code, assignment, executor)
-        except BaseException as error:
-            if claim is not None:
-                with stops.ignored():
-                    record_failure(claim, error)
-            raise
+            ending = _on_workers(held, executor)
         with stops.ignored():
-            run = claim.finish(ending.outcome, ending.message, ending.seconds)
-    if ending.outcome == "stopped" and not ending.is_paused:
+            run = held.claim.finish(ending.outcome, ending.message, ending.seconds)
+    if _is_stopped(ending):
         raise StoppedError(f"{run} stopped at step {run.state.step}. Train with run={run.name} to resume.")
     return {}
 
 
-def _on_workers(prepared: Prepared, code: UsersCode, assignment: Assignment, executor: Executor) -> Ending:
-    work = functools.partial(train_attempt if prepared.recipe else call_function, assignment)
+def _on_workers(held: Claimed, executor: Executor) -> Ending:
+    _, assignment, code, rows = held
+    is_recipe = not assignment.config.function
+    work = functools.partial(train_attempt if is_recipe else _call_function, assignment)
     try:
-        return executor.run(work, code, assignment.config, prepared.rows, _is_stopped if prepared.recipe else None)
+        with code.entered() if rows else contextlib.nullcontext():  # The driver calls the recipe's `ray_dataset`.
+            return executor.run(work, code, assignment.config, rows, _is_stopped if is_recipe else None)
     except DivergedError as error:
         run = read_run(assignment.folder)
         kept = run and (run.best or run.latest)
@@ -76,6 +68,7 @@ def _is_stopped(ending: Ending) -> bool:
 
 
 def _pass_on_stop(claim: Claim) -> bool:
+    """Returns whether the workers have begun, and so have a step to save."""
     claim.request_stop()
     run = read_run(claim.folder)
     if began := run is not None and run.state.attempt > claim.state.attempt:
@@ -83,17 +76,16 @@ def _pass_on_stop(claim: Claim) -> bool:
     return began
 
 
-def record_failure(claim: Claim, error: BaseException) -> None:
-    """If the run is no longer this claim's, that is raised instead, since the new owner may have caused the error."""
-    stopped = isinstance(error, StoppedError | KeyboardInterrupt)
-    try:
-        message = str(error) or ("Stopped." if stopped else repr(error))
-        claim.give_up(
-            "stopped" if stopped else "failed", message, is_news=isinstance(error, RecipeError | WorkerLostError)
+def _call_function(assignment: Assignment, code: UsersCode, context: WorkerContext) -> Ending:
+    """A worker runs this in place of `train_attempt` when the config names a function with a loop of its own."""
+    config, peers = assignment.config, context.peers
+    peers.each(lambda: check_reachable(assignment.folder, assignment.token, peers.rank))
+    seed_all(assignment.start.seed or 0, context.device)
+    sizes = {key: value for key in ("epochs", "steps", "batch_size") if (value := getattr(config, key))}
+    with under_flow(FlowJob(assignment.folder, assignment.token, config, context.progress)):
+        code.value(reveal(config.params, "params") | sizes)
+    if peers.rank == 0 and not ((run := read_run(assignment.folder)) and run.state.checkpoints):
+        raise InputError(
+            f"{code.bundle.code} saved nothing. Call run.save(...) inside `with keepbest.open_run() as run:`."
         )
-    except SupersededError as second:
-        if isinstance(error, KeepbestError) and not (stopped or isinstance(error, SupersededError)):
-            raise second from error
-    except KeepbestError as second:
-        if str(second) != str(error):
-            log.warning("The failure could not be recorded in the store. %s", second)
+    return Ending("finished")

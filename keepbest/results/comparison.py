@@ -9,10 +9,17 @@ from typing import Any
 import numpy as np
 
 from keepbest.errors import InputError
-from keepbest.results.columns import ID, KEY, Columns
-from keepbest.results.evidence import Evidence, of_interval, of_means, of_resamples
-from keepbest.results.intervals import difference_interval, linearised, percentile_interval, unpaired_interval
-from keepbest.results.slices import groups
+from keepbest.results.columns import ID, KEY, Columns, groups
+from keepbest.results.intervals import (
+    Evidence,
+    difference_interval,
+    linearised,
+    of_interval,
+    of_means,
+    of_resamples,
+    percentile_interval,
+    unpaired_interval,
+)
 from keepbest.results.tables import read_columns
 from keepbest.results.wording import CodeUsed
 from keepbest.store.evaluations import Evaluation, Interval, SliceScores, StoredEvaluation

@@ -1,19 +1,20 @@
-"""Whether a challenger takes an alias: a pure function of scores and a rule."""
+"""Whether a challenger takes an alias, and what the decision costs of the alias's budget: pure functions."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from keepbest.errors import InputError, did_you_mean, listing
-from keepbest.results.budget import FALSE_PROMOTIONS
 from keepbest.results.comparison import CODE_NAMES, Comparison, Difference, by_slice
-from keepbest.results.evidence import surely_below_zero
+from keepbest.results.intervals import surely_below_zero
 from keepbest.results.wording import interval, number
-from keepbest.store.aliases import Verdict
+from keepbest.store.aliases import Charge, Verdict
 from keepbest.store.ranking import cost
 from keepbest.store.records import Mode
 
-ONE_SIDE = 0.025  # Of a 95% interval.
+ONE_SIDE = 0.025  # The chance that a 95% interval lies wholly above the truth.
+FALSE_PROMOTIONS = 0.05  # The chance that any decision of a whole budget promotes a model which is no better.
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Rule:
 
     @property
     def chance(self) -> float:
-        """That one decision promotes a model which is no better."""
+        """The chance that one decision promotes a model which is no better."""
         return FALSE_PROMOTIONS / self.decisions if self.decisions else ONE_SIDE
 
 
@@ -147,3 +148,29 @@ def _unless_a_slice_suffers(rule: Rule, verdict: Verdict, comparisons: Iterable[
         f"metric whose inputs eval_step returns. Overall, {verdict.reason}"
     )
     return verdict.but(promoted=False, reason=reason)
+
+
+def charge_for(charged: Mapping[str, Mapping[str, int]], examples: str, question: str, decisions: int) -> Charge | None:
+    """None once the budget is spent. A decision made under another number of `decisions` counts at its own rate."""
+    asked = {**charged.get(examples, {}), question: decisions}
+    rest = 1 - sum(Fraction(1, each) for each in asked.values())
+    return (
+        None
+        if rest < 0
+        else Charge(examples=examples, question=question, decisions=decisions, left=math.floor(rest * decisions))
+    )
+
+
+def remark(charged: Mapping[str, Mapping[str, int]], charge: Charge) -> str:
+    """The sentence about the budget that ends a decision's reason."""
+    if charged and charge.examples not in charged:
+        return f"These examples are new, so a new budget of {charge.decisions:,} decisions begins."
+    return f"{charge.left:,} of {charge.decisions:,} decisions on these examples are left."
+
+
+def spent(alias: str) -> str:
+    """The reason for a rejection once the budget is spent."""
+    return (
+        f"The budget of {alias} for decisions on these examples is spent, so no more is promoted by them. "
+        "Give the split new examples, which begins a new budget, or decide by hand with --force."
+    )

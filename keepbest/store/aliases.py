@@ -11,7 +11,7 @@ from keepbest.errors import InputError, InvalidFileError, KeepbestError, did_you
 from keepbest.store import pins
 from keepbest.store.documents import Record, RelativePath
 from keepbest.store.evaluations import Interval
-from keepbest.store.journal import Entry, Journal
+from keepbest.store.journal import Journal
 from keepbest.store.location import Location
 from keepbest.store.names import check_name
 from keepbest.store.records import FlowRun, Saved
@@ -82,11 +82,6 @@ class AliasState(Record):
         return self.holders[-1] if self.holders else None
 
 
-class _AliasJournal(Journal[AliasState]):
-    def _as_stored(self, entry: Entry[AliasState], head: Entry[AliasState] | None) -> Entry[AliasState]:
-        return entry.but(format=2) if entry.state.charged else entry  # Format 1's writer would forget the budget.
-
-
 class AliasMovedError(KeepbestError):
     """Another promotion moved the alias first, so the comparison was with the wrong champion."""
 
@@ -99,7 +94,7 @@ class Alias:
                 "best, latest and v1, v2... are reserved."
             )
         self.storage, self.experiment, self.name = storage, check_name(experiment, "an experiment"), name
-        self.journal = _AliasJournal(storage / experiment / "aliases" / name / "journal", AliasState)
+        self.journal = Journal(storage / experiment / "aliases" / name / "journal", AliasState)
 
     @classmethod
     def beside(cls, checkpoint: StoredCheckpoint, name: str) -> "Alias":
@@ -199,7 +194,7 @@ class Alias:
             )
 
         # A fresh journal: one that remembers its own last entry would show `change` a stale state.
-        _AliasJournal(self.journal.folder, AliasState).append(decision.action, change)
+        Journal(self.journal.folder, AliasState).append(decision.action, change)
 
     def _unpin(self, holder: Holder) -> None:
         if holder.pin:

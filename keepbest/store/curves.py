@@ -47,7 +47,7 @@ class Block(Record):
 
 
 class Segment(Document):
-    curves: dict[str, list[tuple[int, float, float]]] = {}  # Format 1.
+    curves: dict[str, list[tuple[int, float, float]]] = {}  # Only format 1 has these, in place of `blocks`.
     blocks: list[Block] = []
     run: str | None = None  # The run's id. The writer of a deleted run may leave a segment in its successor.
 
@@ -63,7 +63,7 @@ def write_segment(run: Location, run_id: str, attempt: int, number: int, curves:
         if (steps := tuple(point.step for point in points)) not in blocks:
             blocks[steps] = Block(steps=list(steps), times=[point.time for point in points], values={})
         blocks[steps].values[name] = _packed([point.value for point in points])
-    file, data = segment_file(run, attempt, number), Segment(format=2, blocks=[*blocks.values()], run=run_id).to_bytes()
+    file, data = segment_file(run, attempt, number), Segment(blocks=[*blocks.values()], run=run_id).to_bytes()
     return file.create(data) or file.read() == data
 
 

@@ -33,7 +33,7 @@ def _shown(value: Any, width: int) -> str:
 
 def accepting(keys: Sequence[str]) -> str:
     """The override."""
-    return f"accept=[{','.join(dict.fromkeys(keys))}]"
+    return f"accept={','.join(dict.fromkeys(keys))}"
 
 
 def refuse_differences(run: StoredRun, lines: list[str], advice: str = "") -> None:

@@ -10,7 +10,7 @@ from keepbest.errors import InputError, InvalidFileError, NewerFormatError
 from keepbest.store.backends.base import Chunks
 from keepbest.store.location import MAX_DOCUMENT_BYTES
 
-FORMAT = 2  # The newest. A file has the oldest format whose readers would get it right.
+FORMAT = 3  # Every document is written in this format, and the earlier ones are still read.
 
 
 class Record(BaseModel):
@@ -36,6 +36,8 @@ class Record(BaseModel):
             advice = "Keep large data in tensors, NumPy arrays or files of your own"
         except ValueError as error:
             problem = (error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error))[:200]
+            if "surrogates not allowed" in problem:
+                problem = "it holds half of a character, or a byte that is not UTF-8"
             advice = "Keep text that is not Unicode, and whole numbers of over 4,300 digits, as bytes; and nest less"
         raise InputError(f"Cannot store {what}, since it could not be read back: {problem}. {advice}.")
 
@@ -55,7 +57,7 @@ class Record(BaseModel):
 class Document(Record):
     """A record that is a file of its own."""
 
-    format: int = 1
+    format: int = FORMAT
 
     @classmethod
     def parse(cls, data: bytes, source: object) -> Self:

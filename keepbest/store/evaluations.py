@@ -75,6 +75,7 @@ class Evaluation(Document):
     content: str | None = None  # Of the examples themselves, whatever the recipe calls them. None if not known.
     opened: dict[str, str] = {}  # The files that the recipe read, with what shows that each is unchanged.
     probe: dict[str, float] = {}  # Sums of the outputs for the first few examples.
+    accepted: tuple[str, ...] = ()  # With "state", the model was not checked to be the one that was saved.
     code: Code
     params: dict[str, Any]
     snapshot: Any = None
@@ -136,6 +137,7 @@ class StoredEvaluation:
                 key: {label: one.to_json() for label, one in some.items()} for key, some in record.slices.items()
             },
             "workers": record.workers,
+            "accepted": list(record.accepted),
         }
 
 

@@ -1,4 +1,4 @@
-"""The one commit point: numbered, create-if-absent entries, each holding the state.
+"""The one commit point: numbered, create-if-absent entries, each holding the state of a run or an alias.
 
 Entries stay while their run does: a writer that wakes from a long pause must find its number taken.
 """
@@ -7,17 +7,23 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from keepbest.errors import InvalidFileError, MissingFileError, StoreError
 from keepbest.store.documents import Document, Record
 from keepbest.store.location import Location
+from keepbest.store.records import RunState, Saved
 
 State = TypeVar("State", bound=Record)
 
 _LAST = 9_999_999_999  # Names count down from here, so that the newest entry lists first.
 _NAME = r"[0-9]{10}\.json"
 _MAX_CONFLICTS = 1000
+
+# The whole list is written again after a sixteenth as many entries as it has checkpoints. So an entry holds
+# sixteen on average, however long the run, and a reader fetches one entry for every sixteen.
+_CHECKPOINTS_PER_ENTRY = 16
 
 
 class Edits(Record):
@@ -123,3 +129,42 @@ class Journal(Generic[State]):
 
     def _create(self, entry: Entry[State]) -> bool:
         return self.file(entry.number).create(entry.readable_bytes(f"an entry of {self.folder}")) or self.stands(entry)
+
+
+class RunJournal(Journal[RunState]):
+    """While a run with many checkpoints goes on, most entries hold only the changes to their list."""
+
+    def __init__(self, run: Location) -> None:
+        super().__init__(run / "journal", RunState)
+
+    def entry(self, number: int, before: Entry[RunState] | None = None) -> Entry[RunState] | None:
+        entry = super().entry(number)
+        if entry is None or entry.edits is None:
+            return entry
+        earlier: list[Entry[RunState] | None] = [before]
+        if before is None or before.number != number - 1:
+            with ThreadPoolExecutor(1 if self.folder.is_local else 16) as pool:
+                earlier = list(pool.map(super().entry, range(entry.edits.whole, number)))
+        if not (earlier and all(earlier)):
+            raise InvalidFileError(f"{self.file(number)} builds on earlier entries, and one of them is missing.")
+        listed: dict[str, Saved] = {}
+        for part in filter(None, (*earlier, entry)):
+            listed.update((saved.id, saved) for saved in part.state.checkpoints)
+            for dropped in part.edits.dropped if part.edits and part is not before else ():
+                listed.pop(dropped, None)
+        return entry.but(state=entry.state.but(checkpoints=tuple(listed.values())))
+
+    def _as_stored(self, entry: Entry[RunState], head: Entry[RunState] | None) -> Entry[RunState]:
+        if head is None or entry.state.status != "running":
+            return entry
+        whole, before, after = (
+            head.edits.whole if head.edits else head.number,
+            head.state.checkpoints,
+            entry.state.checkpoints,
+        )
+        ids = {saved.id for saved in after}
+        stay = tuple(saved for saved in before if saved.id in ids)
+        if (entry.number - whole) * _CHECKPOINTS_PER_ENTRY >= len(after) or after[: len(stay)] != stay:
+            return entry
+        edits = Edits(whole=whole, dropped=tuple(saved.id for saved in before if saved.id not in ids))
+        return entry.but(edits=edits, state=entry.state.but(checkpoints=after[len(stay) :]))

@@ -19,7 +19,7 @@ from keepbest.system.home import seconds_setting
 held_here: set[str] = set()
 
 
-class Heartbeat(Document):
+class Beat(Document):
     time: float
     lease: float  # How long the owner is to be believed alive after `time`.
 
@@ -49,14 +49,14 @@ def stop_file(run: Location, token: str) -> Location:
 
 
 def beat(run: Location, token: str) -> None:
-    heartbeat_file(run, token).replace(Heartbeat(time=time.time(), lease=lease_seconds()).to_bytes())
+    heartbeat_file(run, token).replace(Beat(time=time.time(), lease=lease_seconds()).to_bytes())
 
 
-def last_beat(run: Location, owner: Owner) -> Heartbeat:
+def last_beat(run: Location, owner: Owner) -> Beat:
     file = heartbeat_file(run, owner.token)
     with contextlib.suppress(MissingFileError, InvalidFileError):  # After a power cut, since heartbeats are not synced.
-        return Heartbeat.parse(file.read(), file)
-    return Heartbeat(time=owner.since, lease=lease_seconds())
+        return Beat.parse(file.read(), file)
+    return Beat(time=owner.since, lease=lease_seconds())
 
 
 def is_here(owner: Owner) -> bool:

@@ -17,8 +17,7 @@ import fsspec
 from keepbest.errors import AccessDeniedError, InputError, MissingFileError, StoreError
 from keepbest.store.backends.base import WRITABLE, Backend, Chunks, Listed
 from keepbest.store.backends.local import LocalBackend
-from keepbest.system.home import default_storage
-from keepbest.system.variables import expand_variables
+from keepbest.system.home import default_storage, expand_variables
 
 MAX_DOCUMENT_BYTES = 2**30
 

@@ -28,6 +28,21 @@ class OpenedFile(Record):
     is_data: bool = False  # Only `dataset` reads it, so a resume judges it by the examples that come of it.
 
 
+class CanaryResult(Record):
+    values: tuple[float, ...]  # A score for each example, or one weighted mean of a metric's inputs or state.
+    is_whole: bool  # Whether it came of whole numbers, such as hits, which a near tie can flip.
+
+
+class Canary(Record):
+    """What the first few validation examples scored when the checkpoint was saved."""
+
+    size: int  # How many examples were asked for.
+    keys: tuple[str, ...]  # Hashes that tell whether the examples are still the same.
+    results: dict[str, CanaryResult]
+    arithmetic: str | None = None  # The kind of CPU, torch's version and the precision. None on a GPU.
+    is_random: bool = False  # Whether `eval_step` drew random numbers.
+
+
 class Manifest(Document):
     """Its checksum is the checkpoint's id."""
 
@@ -46,6 +61,7 @@ class Manifest(Document):
     params: dict[str, Any] | None = None
     start: RelativePath | None = None
     opened: dict[RelativePath, OpenedFile] = {}  # Small files beside the code that the recipe has read.
+    canary: Canary | None = None
     items: dict[str, Item]
 
     @property

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import logging
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Mapping
@@ -12,18 +11,18 @@ from typing import Any
 
 from keepbest.errors import AccessDeniedError, InputError, KeepbestError, StoreError
 from keepbest.store import liveness
-from keepbest.store.copies import refuse_half_copied
+from keepbest.store.deletion import erase
 from keepbest.store.documents import storable
-from keepbest.store.erasing import erase
+from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
 from keepbest.store.manifest import Manifest
 from keepbest.store.pruning import Pruner
 from keepbest.store.records import Mode, Outcome, RunState, Start
-from keepbest.store.run_journal import RunJournal
+from keepbest.store.recovery import Sparing, refuse_half_copied
 from keepbest.store.runs import StoredRun, read_run, start_file
-from keepbest.store.sparing import Sparing
 from keepbest.store.writer import owned
 from keepbest.system import secrets
+from keepbest.system.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -156,9 +155,7 @@ class Claim:
                 (folder / record).delete()
                 liveness.heartbeat_file(folder, self.token).delete()
             raise
-        self._released = threading.Event()
-        self._heart = threading.Thread(target=self._keep_beating, name="keepbest-heartbeat", daemon=True)
-        self._heart.start()
+        self._heartbeat = Heartbeat("keepbest-heartbeat", liveness.lease_seconds() / 12, self._beat)
 
     def request_stop(self) -> None:
         liveness.stop_file(self.folder, self.token).replace(b"stop")
@@ -230,18 +227,13 @@ class Claim:
             Pruner(self.folder, is_owner=True).sweep(state, through_attempt=state.attempt)
         return True
 
-    def _keep_beating(self) -> None:
-        while not self._released.wait(liveness.lease_seconds() / 12):
-            try:
-                if start_file(self.folder, self.token).exists():  # Or else the run has been deleted.
-                    liveness.beat(self.folder, self.token)
-            except KeepbestError as error:
-                log.debug("Missed a heartbeat: %s", error)
+    def _beat(self) -> None:
+        if start_file(self.folder, self.token).exists():  # A beat would bring a deleted run's folder back.
+            liveness.beat(self.folder, self.token)
 
     def _release(self) -> None:
-        self._released.set()
         liveness.held_here.discard(self.token)
-        self._heart.join()
+        self._heartbeat.stop()
         with contextlib.suppress(KeepbestError):
             liveness.heartbeat_file(self.folder, self.token).delete()
             liveness.stop_file(self.folder, self.token).delete()

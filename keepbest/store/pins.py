@@ -2,16 +2,16 @@
 
 import contextlib
 import logging
-import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 
 from keepbest.errors import AccessDeniedError, KeepbestError, StoreError
+from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
 from keepbest.store.records import Pin, RunState
-from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import StoredCheckpoint
+from keepbest.system.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -58,31 +58,25 @@ def pinned(*checkpoints: StoredCheckpoint) -> Iterator[None]:
 def _pinned_in_one_run(checkpoints: Sequence[StoredCheckpoint]) -> Iterator[None]:
     checkpoint = checkpoints[0]
     holder = f"reader:{uuid.uuid4().hex[:12]}"
-    done = threading.Event()
 
     def renew() -> None:
-        while not done.wait(READER_PIN_SECONDS / 3):
-            with contextlib.suppress(KeepbestError):
-                pin(checkpoints, holder, time.time() + READER_PIN_SECONDS)
-
-    renewer: threading.Thread | None = threading.Thread(target=renew, name="keepbest-pin", daemon=True)
-    try:
         pin(checkpoints, holder, time.time() + READER_PIN_SECONDS)
-    except AccessDeniedError:
-        renewer = None
-        if checkpoint.run.state.status == "running":
-            log.warning("%s cannot be pinned in a read-only store, so its run may prune it meanwhile.", checkpoint)
-    if renewer is None:
+
+    with contextlib.ExitStack() as stack:
+        try:
+            renew()
+        except AccessDeniedError:
+            if checkpoint.run.state.status == "running":
+                log.warning("%s cannot be pinned in a read-only store, so its run may prune it meanwhile.", checkpoint)
+        else:
+            stack.callback(_unpin_if_possible, checkpoint.run.folder, holder)
+            stack.callback(Heartbeat("keepbest-pin", READER_PIN_SECONDS / 3, renew).stop)
         yield
-        return
-    renewer.start()
-    try:
-        yield
-    finally:
-        done.set()
-        renewer.join()
-        with contextlib.suppress(KeepbestError):
-            unpin(checkpoint.run.folder, holder)
+
+
+def _unpin_if_possible(run: Location, holder: str) -> None:
+    with contextlib.suppress(KeepbestError):  # A reader's pin expires by itself.
+        unpin(run, holder)
 
 
 def _others(state: RunState, holder: str) -> tuple[Pin, ...]:

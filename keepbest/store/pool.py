@@ -9,7 +9,6 @@ import contextlib
 from collections.abc import Collection, Iterable, Mapping
 
 from keepbest.errors import InvalidFileError, MissingFileError, NewerFormatError
-from keepbest.store.copies import is_half_copied
 from keepbest.store.documents import Document, checksum
 from keepbest.store.finding import Survey, each, survey
 from keepbest.store.links import broken_links, in_words, is_link
@@ -17,8 +16,8 @@ from keepbest.store.location import Location
 from keepbest.store.manifest import File
 from keepbest.store.names import author_of
 from keepbest.store.records import RunState
+from keepbest.store.recovery import Sparing, is_half_copied
 from keepbest.store.runs import StoredRun
-from keepbest.store.sparing import Sparing
 
 _LEAST_SHARE = 0.25  # Of a file, that a run must have a use for. Unrelated models have tensors of zeros in common.
 

@@ -9,20 +9,18 @@ The exception is a stray, which may be listed again. `Sparing` says which those 
 """
 
 import contextlib
-import logging
 from collections.abc import Iterable
 
 from keepbest.errors import DamagedCheckpointError, KeepbestError, SupersededError
+from keepbest.store.journal import RunJournal
 from keepbest.store.links import is_another_runs, is_link, link_on_the_way
 from keepbest.store.location import Location
 from keepbest.store.names import attempt_of, author_of, step_folder
 from keepbest.store.pool import Pool
 from keepbest.store.records import RunState, Saved
-from keepbest.store.run_journal import RunJournal
+from keepbest.store.recovery import Sparing
 from keepbest.store.runs import StoredCheckpoint, StoredRun
-from keepbest.store.sparing import Sparing
-
-log = logging.getLogger(__name__)
+from keepbest.system.logs import Warnings
 
 
 class Pruner:
@@ -33,7 +31,7 @@ class Pruner:
         self._folder, self._is_owner = folder, is_owner
         self.sparing = Sparing(folder)
         self._files: dict[str, set[str]] = {}
-        self._warned = False
+        self._warnings = Warnings()
 
     def remember(self, saved: Saved, files: Iterable[str]) -> None:
         self._files[saved.id] = {saved.manifest, *files}
@@ -117,6 +115,4 @@ class Pruner:
         return self._files[saved.id]
 
     def _warn(self, error: KeepbestError) -> None:
-        if not self._warned:
-            log.warning("Old checkpoint files could not be removed, and take up space. %s", error)
-        self._warned = True
+        self._warnings.once(f"Old checkpoint files could not be removed, and take up space. {error}", "pruning")

@@ -216,8 +216,6 @@ class Start(Document):
     flow_run: FlowRun | None = None
     metric: str | None = None  # With `mode`, a copy of the state's, from which a lost journal is rebuilt.
     mode: Mode | None = None
-    heeds_quota: bool = False  # Whether its threads were counted from a container's CPU quota.
-    fetches_quickly: bool = False  # Through `__getitems__`, and seeding only the generators that are drawn from.
 
     @property
     def records_metric(self) -> bool:

@@ -20,13 +20,13 @@ from keepbest.errors import (
 from keepbest.store import liveness
 from keepbest.store.curves import Curves, read_history
 from keepbest.store.documents import checksum
+from keepbest.store.journal import RunJournal
 from keepbest.store.links import is_link, real
 from keepbest.store.location import Location
 from keepbest.store.manifest import File, Index, Item, Manifest
 from keepbest.store.names import attempt_of, check_name, step_folder
 from keepbest.store.ranking import best_of_run
 from keepbest.store.records import Change, DataSample, RunState, Saved, Start
-from keepbest.store.run_journal import RunJournal
 
 _ID_PREFIX = 8
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from keepbest.errors import KeepbestError, SupersededError
 from keepbest.store.documents import checksum, storable
+from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
 from keepbest.store.manifest import Manifest
-from keepbest.store.mending import with_marks, with_reinstated
 from keepbest.store.names import attempt_of, attempt_tag, new_mark
 from keepbest.store.pruning import Pruner
 from keepbest.store.ranking import Retention, to_keep, with_pruned
 from keepbest.store.records import Attempt, Damaged, RunState, Saved
-from keepbest.store.run_journal import RunJournal
+from keepbest.store.recovery import with_marks, with_reinstated
 from keepbest.store.runs import read_run, start_file
 
 log = logging.getLogger(__name__)

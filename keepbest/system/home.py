@@ -1,22 +1,25 @@
-"""Where the embedded defaults live, and the settings that come from the environment."""
+"""The home folder and its notes of runs that MLflow has yet to see, and settings from the environment."""
 
 import contextlib
 import functools
+import hashlib
 import logging
 import os
 import shutil
 import stat
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from string import Template
 
 from keepbest.errors import InputError
-from keepbest.system.variables import expand_variables
 
 log = logging.getLogger(__name__)
 
 _ROOM_BYTES = 32 * 2**20
 _DEFAULT = "~/.keepbest"
 _FOLDERS = {"evaluations", "logs", "mlflow", "prefect", "store", "unsynced", "up"}  # All that keepbest puts in a home.
+_NOTES = "unsynced"
 
 
 def home() -> Path:
@@ -108,3 +111,40 @@ def seconds_setting(variable: str, default: float) -> float:
         return float(text) if text else default
     except ValueError:
         raise InputError(f'{variable} must be a number of seconds, not "{text}".') from None
+
+
+def expand_variables(path: str, exists: Callable[[str], bool]) -> str:
+    """An unset variable is refused. A folder that `exists` under its literal name keeps that name."""
+    parts = path.split("/")
+    literal = max((n for n, part in enumerate(parts, 1) if "$" in part and exists("/".join(parts[:n]))), default=0)
+    head = "/".join(parts[:literal])
+    rest = Template(path.removeprefix(head))
+    names = rest.get_identifiers()
+    # `$$` cannot stand for `$`, since a path is expanded again by each job that is given the result.
+    if "$$" in rest.template or "${" in rest.safe_substitute(dict.fromkeys(names, "name")):
+        raise InputError(
+            f'"{path}" holds a $ that keepbest cannot expand. '
+            "A path may hold environment variables, written ${NAME}, and nothing else of that form."
+        )
+    if unset := [name for name in names if not os.environ.get(name)]:
+        raise InputError(
+            f'"{path}" holds a variable, but {unset[0]} is not set. Set it, or write the path in full. '
+            "If the $ is part of a folder's name, create that folder first."
+        )
+    return head + rest.safe_substitute(os.environ)
+
+
+def note_run(uri: str) -> None:
+    """An inline job talks to no server, so the next flow shows MLflow the runs that are noted here."""
+    with contextlib.suppress(InputError, OSError):  # `keepbest sync` needs no note.
+        data = uri.encode(errors="surrogateescape")
+        (home_folder(_NOTES) / hashlib.sha256(data).hexdigest()[:32]).write_bytes(data)
+
+
+def noted_runs(prefix: str) -> Iterator[str]:
+    """The noted runs whose URIs start with `prefix`. A note is dropped when the next run is asked for."""
+    for note in sorted((home() / _NOTES).glob("*")):
+        with contextlib.suppress(FileNotFoundError):  # Another flow has been quicker.
+            if (uri := note.read_bytes().decode(errors="surrogateescape")).startswith(prefix):
+                yield uri
+                note.unlink()

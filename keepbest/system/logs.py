@@ -20,6 +20,20 @@ from keepbest.system.secrets import redact
 log = logging.getLogger("keepbest")
 
 
+class Warnings:
+    """Gives each warning once. Of a job's workers only one `speaks`, since all would say the same."""
+
+    def __init__(self, *, speaks: bool = True) -> None:
+        self._speaks = speaks
+        self.given: set[str] = set()
+
+    def once(self, message: str, subject: str = "") -> None:
+        """Messages that have the same `subject` count as one."""
+        if self._speaks and (subject or message) not in self.given:
+            logging.getLogger(__name__).warning("%s", message)  # `collected_warnings` skips the records of `log`.
+        self.given.add(subject or message)
+
+
 @dataclass(frozen=True)
 class Progress:
     done: int
@@ -70,7 +84,7 @@ class Occasionally(logging.Filter):
         return True
 
 
-class _Warnings(logging.Handler):
+class _Collector(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.messages: list[str] = []
@@ -82,7 +96,7 @@ class _Warnings(logging.Handler):
 
 @contextlib.contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    log.addHandler(handler := _Warnings())
+    log.addHandler(handler := _Collector())
     try:
         yield handler.messages
     finally:

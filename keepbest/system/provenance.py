@@ -1,5 +1,6 @@
 """What a run records about the code and the machine that started it."""
 
+import functools
 import getpass
 import logging
 import platform
@@ -53,7 +54,7 @@ def git_state(folder: str, stored: Collection[str]) -> dict[str, Any] | None:
 def package_versions(modules: Iterable[str] = ()) -> dict[str, str]:
     """Of keepbest's own tools, of the distributions that hold these top-level modules, and of all that those need."""
     versions = {name: version for name in _PACKAGES if (version := _version(name))}
-    waiting, seen = _distributions_of(set(modules)), {"keepbest"}
+    waiting, seen = [*_distributions_of(frozenset(modules))], {"keepbest"}
     while waiting:
         if (name := re.sub(r"[-_.]+", "-", waiting.pop()).lower()) not in seen and (version := _version(name)):
             seen.add(name)
@@ -73,15 +74,12 @@ def warn_of_other_versions(recorded: Mapping[str, str], what: str) -> None:
         log.warning("%s was trained under other versions, so results may differ: %s.", what, listing(other, 12))
 
 
-def _distributions_of(modules: set[str]) -> list[str]:
-    """`metadata.packages_distributions` would take a second."""
-    if not modules:
-        return []
-    holds = re.compile(rf"\n(?:{'|'.join(map(re.escape, modules))})[/.\n]")
-    listings = (
-        (found, found.read_text("top_level.txt") or found.read_text("RECORD")) for found in metadata.distributions()
-    )
-    return [found.name for found, text in listings if holds.search(f"\n{text}\n") and found.name] + sorted(modules)
+@functools.cache
+def _distributions_of(modules: frozenset[str]) -> tuple[str, ...]:
+    """Reading every distribution's list of files is slow, so each trial of a sweep gets the first one's answer."""
+    holders = metadata.packages_distributions() if modules - set(_PACKAGES) else {}
+    # An editable install may list no modules, so a module's own name is tried as well.
+    return tuple(name for module in sorted(modules) for name in (*holders.get(module, ()), module) if name)
 
 
 def _version(name: str) -> str | None:

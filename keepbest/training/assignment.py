@@ -10,11 +10,13 @@ from keepbest.store.records import Start
 
 @dataclass(frozen=True)
 class Assignment:
+    """The workers' view of a job whose run has been claimed."""
+
     folder: Location
     token: str  # The owner's, for whom the workers write.
     config: Config  # With its parameters settled.
     start: Start
-    pause_at: int | None = None  # It stops at its first validation from this step on.
+    pause_at: int | None = None  # Training stops at the first validation from this step on.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from keepbest.checkpoint.encoding import decode
 from keepbest.checkpoint.items import capture
 from keepbest.checkpoint.loading import read_own_item, restore
@@ -13,26 +15,28 @@ from keepbest.checkpoint.saving import refuse_empty
 from keepbest.checkpoint.writer import CheckpointWriter
 from keepbest.config.schema import Config
 from keepbest.data.fetching import opens_validation_first
-from keepbest.data.shuffling import SHUFFLE_VERSION
+from keepbest.data.sampler import SHUFFLE_VERSION
 from keepbest.distributed.peers import Peers
 from keepbest.errors import DamagedCheckpointError, InputError, did_you_mean, listing
-from keepbest.evaluation.scoring import metric_names
-from keepbest.recipes import randomness
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.first_state import FirstState
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.inspection import find_items, items_so_far, weights_of
-from keepbest.recipes.loose import LOOSE_ITEM
+from keepbest.evaluation.score import metric_names
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.inspection import check_items, find_items, weights_of
+from keepbest.state import rng
+from keepbest.state.authors import OwnCode
+from keepbest.state.initial import FirstState
+from keepbest.state.loose import LOOSE_ITEM, lost_in
+from keepbest.state.snapshot import Snapshot, scope_of
 from keepbest.store import resolution
 from keepbest.store.differences import in_brief
 from keepbest.store.ownership import check_reachable
 from keepbest.store.records import RunState
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
 from keepbest.training.assignment import Assignment, Ending
-from keepbest.training.carried import Carried
-from keepbest.training.going_on import changed_since, data_change, with_data_change
 from keepbest.training.loop import LOOP_ITEM, TrainingRun
-from keepbest.training.settings import keep_new_settings
+from keepbest.training.optimizer_settings import OptimizerSettings
+from keepbest.training.recipe_state import RecipeState
+from keepbest.training.resume import changed_since, data_change, state_change, with_change
 
 log = logging.getLogger(__name__)
 
@@ -51,28 +55,32 @@ def train_attempt(
         FirstState.of_run([parent], peers.rank) if parent and is_fork else _first_state(job, found, parent, peers.rank)
     )
     run = make_run(job, code, context, first)
-    randomness.seed_all(run.seed, context.device)
-    for set_up in (run.recipe.setup, run.recipe.setup_training):
-        set_up(run)
-        first.ready(items_so_far(run.recipe))
+    rng.seed_all(run.seed, context.device)
+    own = OwnCode(type(run.recipe))
+    run.recipe.setup(run)
+    first.ready(find_items(run.recipe), own)
+    set_up = Snapshot({"self": run.recipe}, scope_of(run.recipe, hashes=lambda value: False)).release(with_paths=True)
+    run.recipe.setup_training(run)
+    first.ready(find_items(run.recipe), own)
     # Before anything is written, so that a run refused here leaves nothing behind.
-    _check_items(find_items(run.recipe))
+    _refuse_empty(check_items(run.recipe))
     if not opens_validation_first(find_items(run.recipe)):
         _ = run.feed
     if job.config.validates:
         _check_metric(run, settings.metric)
     _compare_data(run, peers)
-    facts = _checked_data(run, last, found.state, None if is_fork else job.config, peers)
-    if job.start.fetches_quickly:
-        run.feed.fetch_quickly()
+    facts = _checked_data(run, last, found.state, job.config, is_fork, peers)
+    run.feed.choose_ways()
     items = find_items(run.recipe)  # By now without the streams that `dataset` returns.
-    run.carried = Carried(run.recipe, first, context.device)
+    run.state = RecipeState(run.recipe, first, set_up, run.traces, job.config, peers)
     if parent and not is_fork:
-        _load_parent(parent, job, items, peers)
+        _load_parent(parent, job, items, run.state.settings, run.device, peers)
 
     facts |= {"total_steps": run.known_total, "workers": peers.size}
     writer = peers.each(lambda: CheckpointWriter(job.folder, job.token, settings, is_first=not peers.rank, **facts))
-    restore_all = functools.partial(_restore_all, run=run, state=found.state.but(changes=facts["changes"]), peers=peers)
+    restore_all = functools.partial(
+        _restore_all, run=run, state=found.state.but(changes=facts["changes"]), config=job.config, peers=peers
+    )
     try:
         if parent and is_fork:
             restore_all(parent)
@@ -94,7 +102,7 @@ def _state(job: Assignment) -> RunState:
     return run.state
 
 
-def _check_items(items: Mapping[str, Any]) -> None:
+def _refuse_empty(items: Mapping[str, Any]) -> None:
     if not weights_of(items):
         refuse_empty(capture(items))
 
@@ -129,25 +137,35 @@ def _compare_data(run: TrainingRun, peers: Peers) -> None:
 
 
 def _checked_data(
-    run: TrainingRun, last: StoredCheckpoint | None, state: RunState, config: Config | None, peers: Peers
+    run: TrainingRun, last: StoredCheckpoint | None, state: RunState, config: Config, is_fork: bool, peers: Peers
 ) -> dict[str, Any]:
-    """Fields of the run's state. A fork gives no config, since it may have any data."""
-    before, place = last.training_data if last else None, dict[str, Any]()
+    """Fields of the run's state. A fork may have any data."""
+    before, place, lost = last.training_data if last else None, dict[str, Any](), list[str]()
     with contextlib.suppress(DamagedCheckpointError):  # Restoring it will say so.
         place = peers.on_first(lambda: _loop_record(last).get("place", {})) if last else {}
-    run.feed.may_differ = config is None or config.accepts("data")
+        lost = peers.on_first(lambda: lost_in(last)) if last else []
+    what = state_change(str(last), lost, config)
+    run.feed.may_differ = is_fork or config.accepts("data")
     now = run.feed.sample(before, place)
-    what = data_change(str(last and last.run), before, now, config)
-    return {"training_data": now, "changes": with_data_change(state, last, what) if last else state.changes}
+    what |= data_change(str(last and last.run), before, now, None if is_fork else config)
+    return {"training_data": now, "changes": with_change(state, last, what) if last else state.changes}
 
 
-def _load_parent(parent: StoredCheckpoint, job: Assignment, items: Mapping[str, Any], peers: Peers) -> None:
+def _load_parent(
+    parent: StoredCheckpoint,
+    job: Assignment,
+    items: Mapping[str, Any],
+    settings: OptimizerSettings,
+    device: torch.device,
+    peers: Peers,
+) -> None:
     assert job.config.init_from is not None
     names = job.config.init_from.items or tuple(weights_of(items))
     if unknown := [name for name in names if name not in items]:
         raise InputError(f"init_from.items names {listing(unknown)}, and the recipe's items are {listing(items)}.")
     first = peers.on_first(lambda: _loop_record(parent).get("settings"))
-    keep_new_settings(items, names, first, lambda: restore(parent, {name: items[name] for name in names}, peers))
+    restore(parent, {name: items[name] for name in names}, peers, device=device)
+    settings.after_restore(first, restored=names, changed=True, new_params=False, step=0, total=None)
     if peers.rank == 0:
         log.info("Starting from %s of %s.", listing(names), parent)
 
@@ -158,16 +176,19 @@ def _loop_record(checkpoint: StoredCheckpoint) -> dict[str, Any]:
     return {key: decode(state[key], {}) for key in ("settings", "kinds", "place") if key in state}
 
 
-def _restore_all(checkpoint: StoredCheckpoint, *, run: TrainingRun, state: RunState, peers: Peers) -> None:
+def _restore_all(
+    checkpoint: StoredCheckpoint, *, run: TrainingRun, state: RunState, config: Config, peers: Peers
+) -> None:
     manifest, items = peers.each(lambda: checkpoint.manifest), find_items(run.recipe)
     if manifest.shuffle != SHUFFLE_VERSION:
         raise InputError(f"{checkpoint} was not saved by a recipe's loop, so it cannot be resumed. Use init_from.")
     changed = changed_since(checkpoint, state)
-    run.carried.refuse_other_kinds(peers.on_first(lambda: _loop_record(checkpoint)))
-    run.carried.expect(changed)
-    restore(checkpoint, {**items, LOOP_ITEM: run.loop_state}, peers, grown=True)
-    loose = peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank))
-    run.carried.restored(vars(run.loop_state), loose, manifest.step, run.known_total)
+    run.state.refuse_other_kinds(peers.on_first(lambda: _loop_record(checkpoint)))
+    restore(checkpoint, {**items, LOOP_ITEM: run.loop_state}, peers, grown=True, device=run.device)
+    loose = peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank, run.device))
+    # An older checkpoint than the last one is resumed only where that is damaged, and may have lost more.
+    state_change(str(checkpoint), peers.on_first(lambda: lost_in(checkpoint)), config)
+    run.state.restored(vars(run.loop_state), loose, changed, manifest.step, run.known_total, manifest.workers)
     run.go_on_from(manifest, unchanged=not changed)
     if (checkpoint.run.state.metric, checkpoint.run.state.mode) != (state.metric, state.mode):
         run.loop_state.best, run.loop_state.stale = None, 0
@@ -175,8 +196,8 @@ def _restore_all(checkpoint: StoredCheckpoint, *, run: TrainingRun, state: RunSt
         run.loop_state.stale = 0
     same = manifest.workers == peers.size
     if not same or "seed" in changed:  # The saved states belong to other ranks; new workers must not share one stream.
-        randomness.seed_all(randomness.derive_seed(run.seed, peers.rank, manifest.step), run.device)
-        run.loop_state.random = randomness.get_states(run.device)
+        rng.seed_all(rng.derive_seed(run.seed, peers.rank, manifest.step), run.device)
+        run.loop_state.random = rng.get_states(run.device)
     if peers.rank == 0:
         how = "Resuming" if checkpoint.run.state.id == state.id else "Forking"
         log.info(

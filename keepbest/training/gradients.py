@@ -1,6 +1,5 @@
 """Gradients that no optimizer has used yet, as when a recipe accumulates them over several steps."""
 
-import logging
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +11,7 @@ from torch.optim import Optimizer
 from keepbest.distributed.shards import local_part
 from keepbest.distributed.wrappers import parameter_names
 from keepbest.internals.torch import sparse_parts, takes_step_hooks, writes_to
-from keepbest.recipes.inspection import modules_of
-
-log = logging.getLogger(__name__)
+from keepbest.recipe.inspection import modules_of
 
 _MOST_UNCLAIMED = 64 * 2**20  # Of weights that no optimizer trains. They count only through a clipped norm.
 
@@ -45,8 +42,9 @@ class Gradients:
             found = {name: pair for name, pair in found.items() if id(pair[0]) in trained}
         return {name: _stored(gradient) for name, (_, gradient) in found.items()}
 
-    def restore(self, items: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-        parameters = _parameters(items)
+    def restore(self, items: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+        """Returns the parameters whose gradients were sharded otherwise, and are left out."""
+        parameters, unfit = _parameters(items), []
         for name, stored in saved.items():
             parameter = parameters[name]
             if isinstance(stored, tuple):
@@ -56,7 +54,8 @@ class Gradients:
                 if stored is not None:
                     local_part(parameter.grad)[0].copy_(stored)
             else:
-                log.warning("The gradients accumulated for %s were sharded otherwise, and are left out.", name)
+                unfit.append(f"self.{name}")
+        return unfit
 
     def _note_step(self, optimizer: Optimizer, *arguments: Any) -> None:
         for group in optimizer.param_groups:

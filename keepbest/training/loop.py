@@ -16,35 +16,36 @@ from keepbest.checkpoint.writer import CheckpointWriter
 from keepbest.config.schema import Schedule
 from keepbest.data.batches import ExampleAxes, Layout, leaves, rows, to_device
 from keepbest.data.blame import blame, examples_of
+from keepbest.data.collate import is_default
 from keepbest.data.feed import CountedFeed, Feed
 from keepbest.data.feeds import open_feed
-from keepbest.data.ordering import is_default
-from keepbest.data.shuffling import SHUFFLE_VERSION
+from keepbest.data.iterable.feed import IterableFeed
+from keepbest.data.sampler import SHUFFLE_VERSION
 from keepbest.data.splits import Split
-from keepbest.data.streams.feed import IterableFeed
-from keepbest.distributed.agreement import refuse_drift
-from keepbest.distributed.parallel import no_gradient_sync
+from keepbest.distributed.parallel import Weighing, no_gradient_sync, refuse_drift
 from keepbest.distributed.shards import local_part
-from keepbest.distributed.weighing import Weighing
 from keepbest.errors import DivergedError, InputError
-from keepbest.evaluation.scoring import score
-from keepbest.recipes import randomness
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.first_state import FirstState
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.inspection import build, find_items, modules_of
-from keepbest.recipes.recipe import Run
-from keepbest.recipes.side_files import side_files
-from keepbest.recipes.traces import Traces
+from keepbest.evaluation import canary
+from keepbest.evaluation.score import score
+from keepbest.recipe.base import Run
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.inspection import build, find_items, modules_of
+from keepbest.recipe.side_files import side_files
+from keepbest.state import rng
+from keepbest.state.initial import FirstState
+from keepbest.state.traces import Traces
 from keepbest.store.curves import Curves, Point
+from keepbest.store.differences import accepting
 from keepbest.store.manifest import Manifest
 from keepbest.store.ranking import cost
+from keepbest.system.logs import Warnings
 from keepbest.training.assignment import Assignment, Ending
-from keepbest.training.carried import Carried
 from keepbest.training.metrics import MetricBuffer, all_finite
 from keepbest.training.modes import warn_of_evaluation_mode
 from keepbest.training.opened_files import OpenedCopies
 from keepbest.training.pacing import Pacer
+from keepbest.training.recipe_state import RecipeState
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ _EVERY_EPOCH = Schedule(every_epochs=1)
 
 
 class TrainingRun(Run):
-    carried: Carried  # Once the recipe is set up.
+    state: RecipeState  # Once the recipe is set up.
     _validation_limit: int | None = None
 
     def __init__(self, job: Assignment, code: UsersCode, context: WorkerContext, first: FirstState) -> None:
@@ -74,7 +75,8 @@ class TrainingRun(Run):
         self._sources = contextlib.ExitStack()
         self._scores: dict[str, Any] = {}  # This step's, as fields of its manifest.
         self._latest: dict[str, float] = {}
-        self._stopped = self._paused = self._warned_of_preemption = self._warned_of_data = self._unsaved = False
+        self._stopped = self._paused = self._is_preempted = self._unsaved = False
+        self._warnings = Warnings(speaks=self.rank == 0)
         self._validated_on: str | None = None
         self._bad_losses = 0
         self._counted: dict[int, int] = {}  # The steps in so many epochs. Another count might come out otherwise.
@@ -144,7 +146,6 @@ class TrainingRun(Run):
         minutes, step = self._config.checkpoint.every_minutes, self.step
         stops = (writer.stop_requested, self._context.pause)
         self._writer, self._pacer = writer, Pacer(self._context.peers, stops, minutes and minutes * 60)
-        self._item_names = set(find_items(self.recipe))
         self._first_step = step + 1
         self._weighing = Weighing(self._prepared if self.feed.is_uneven and self.world_size > 1 else ())
         if (
@@ -154,7 +155,7 @@ class TrainingRun(Run):
         ):
             log.info("Saving at the end of each pass. For a long or endless stream, set checkpoint.every_steps.")
         started = time.perf_counter()
-        randomness.seed_all(randomness.derive_seed(self.seed, self.rank, "fit"), self.device)
+        rng.seed_all(rng.derive_seed(self.seed, self.rank, "fit"), self.device)
         with self._sources:
             try:
                 self.recipe.fit(self)
@@ -184,7 +185,7 @@ class TrainingRun(Run):
             self._only_in_training("batches()")
         self._enter_loop(sys._getframe(1))
         if self.loop_state.random is not None:  # Restored here, after whatever `fit` draws before its loop.
-            randomness.set_states(self.loop_state.random, self.device)
+            rng.set_states(self.loop_state.random, self.device)
             self.loop_state.random = None
         source = self._sources.enter_context(contextlib.closing(self.feed.batches()))
         while not (self._is_at_end or self._stopped or self._out_of_patience):
@@ -216,12 +217,13 @@ class TrainingRun(Run):
         self._flush()
         with self._timing("validation"):
             split = self.validation_split
-            with self.traces.of_validation(self.carried.scored):
+            with self.traces.of_validation():
                 scores = score(split)
             self.feed.validated = True
-        if self._validated_on not in (None, scores.data) and self.rank == 0 and not self._warned_of_data:
-            self._warned_of_data = True
-            log.warning(
+        if any(self._context.peers.gather(self.traces.scored_other_weights)):
+            self._refuse_other_weights()
+        if self._validated_on not in (None, scores.data):
+            self._warnings.once(
                 "The validation data has changed since the last validation. Scores on different data are not ranked "
                 'together, so only the newest count as best. Define fingerprint("val") if they are comparable.'
             )
@@ -243,17 +245,16 @@ class TrainingRun(Run):
         if self._writer is None:
             self._only_in_training("save()")
         self._flush()
-        items = find_items(self.recipe)
-        if late := sorted(set(items) - self._item_names):
-            raise InputError(
-                f"self.{late[0]} was created during fit, too late to be restored on a resume. "
-                "Create it in setup or setup_training."
-            )
+        items = self.state.items()
         with self._timing("saving"):
             peers = self._context.peers
             refuse_drift(items, peers)
             self.traces.settle()
-            extra = self.carried.own_items(items, peers)
+            results = None
+            if self._scores and self.traces.was_undone:  # Otherwise scoring again could disturb the recipe.
+                with self.traces.as_validated():
+                    results = canary.record(self.validation_split)
+            extra = self.state.own_items(items)
             self._writer.save(
                 self.step,
                 items | self._side_files | extra | {LOOP_ITEM: self._loop_item(items)},
@@ -264,22 +265,36 @@ class TrainingRun(Run):
                 shuffle=SHUFFLE_VERSION,
                 recipe=str(self._job.start.code),
                 params=self._config.params,
+                canary=results,
                 **self._scores,
             )
         self._unsaved = False
         self._pacer.saved()
 
+    def _refuse_other_weights(self) -> None:
+        message = (
+            "eval_step scores other weights than the model's, and swaps them out again, so a checkpoint would not hold "
+            "the weights that earned its score. Keep those in a copy of the model that is an attribute of its own, and "
+            "score that."
+        )
+        if self._config.accepts("state"):
+            self._warnings.once(message)
+            return
+        if self._unsaved and self._writer is not None:  # The steps so far are kept, without a score.
+            self._save()
+        raise InputError(f"{message}\nAdd {accepting([*self._config.accept, 'state'])} to go on all the same.")
+
     def _loop_item(self, items: Mapping[str, Any]) -> LoopState:
-        state = vars(self.loop_state) | self.carried.for_loop_item(items)
-        state["random"] = self.loop_state.random or randomness.get_states(self.device)
+        state = vars(self.loop_state) | self.state.for_loop_item(items)
+        state["random"] = self.loop_state.random or rng.get_states(self.device)
         if state.get("order") is None:
             state["order"] = self.feed.details()
         return LoopState(**state, place=self.feed.place(), counted=self._counted)
 
     def _enter_loop(self, caller: FrameType) -> None:
-        with randomness.preserved(self.device):
+        with rng.preserved(self.device):
             self.traces.settle()
-            self.carried.enter(self.feed.dataset, caller)
+            self.state.enter(self.feed.dataset, caller)
             rest = vars(self.loop_state).pop("order", None)
             if rest is not None:
                 with self.traces.none_left(in_data=True):
@@ -293,7 +308,7 @@ class TrainingRun(Run):
 
     @functools.cached_property
     def _layout(self) -> Layout:
-        with randomness.preserved(self.device), self.traces.none_left(in_data=True):
+        with rng.preserved(self.device), self.traces.none_left(in_data=True):
             return self.feed.layout()
 
     @functools.cached_property
@@ -331,16 +346,17 @@ class TrainingRun(Run):
             self._report()
         if self._scores and self.step >= (self._job.pause_at or math.inf) and not self._stopped:
             self._stopped = self._paused = True
-        if self.step == 3:  # Early, rather than only at the first save.
+        if self.step == self._first_step + 2:  # Early, rather than only at the first save.
             refuse_drift(find_items(self.recipe), self._context.peers)
+            self.state.collect()
         if self.step == self._first_step and self.rank == 0:  # By now `fit` or `train_step` has had its say.
             warn_of_evaluation_mode(find_items(self.recipe))
         if must_save and self._unsaved:
             self._save()
 
     def _newly_preempted(self) -> bool:
-        warned, self._warned_of_preemption = self._warned_of_preemption, self._context.preempted()
-        is_news = self._warned_of_preemption and not warned
+        was, self._is_preempted = self._is_preempted, self._context.preempted()
+        is_news = self._is_preempted and not was
         if is_news and self.rank == 0:
             log.warning("A node is about to be taken away. Saving step %d and carrying on.", self.step)
         return is_news

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keepbest.errors import listing
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.private_files import private_among
-from keepbest.recipes.source import source_checksum, tell_of_withheld
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.private_files import private_among
+from keepbest.recipe.source import source_checksum, tell_of_withheld
 from keepbest.store.manifest import OpenedFile
 from keepbest.store.records import opened_path
 from keepbest.system.secrets import holds_secret

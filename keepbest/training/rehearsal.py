@@ -24,9 +24,9 @@ from keepbest.data.overlap import Overlap, overlap
 from keepbest.distributed.shards import local_part
 from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.inspection import find_items
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.inspection import find_items
 from keepbest.store.documents import checksum
 from keepbest.system import logs
 from keepbest.training.assignment import Assignment, Ending
@@ -126,7 +126,7 @@ class _Rehearsal(TrainingRun):
         self._clock.append(time.perf_counter() - self._seconds["validation"] - self._seconds["saving"])
         if self.step >= self._notes.last:
             self._stopped = True
-            self._notes.loose = self.carried.loose_paths()
+            self._notes.loose = self.state.loose_paths()
 
     def _note_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):

@@ -25,8 +25,8 @@ PACKAGE = str(Path(keepbest.__file__).parent)
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr("keepbest.own_loop.run_writer.git_state", lambda *_: None)
-    monkeypatch.setattr("keepbest.own_loop.run_writer.package_versions", dict)
+    monkeypatch.setattr("keepbest.integrations.own_loop.run_writer.git_state", lambda *_: None)
+    monkeypatch.setattr("keepbest.integrations.own_loop.run_writer.package_versions", dict)
 
 
 class Interrupter:

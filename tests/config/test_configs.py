@@ -88,14 +88,24 @@ def test_variables_in_paths_are_expanded_and_unset_ones_refused(load, tmp_path, 
     assert config.init_from.ref == f"{tmp_path}/a/checkpoints/step-00000001"
     assert settle_params(Params, config.params, loaded.origins) == {"data": f"{tmp_path}/data"}
     assert load(CLEAN, "storage=null").config.storage == f"{tmp_path}/default"
-    for path in ("${UNSET}/store", "$unset/store", "run-$UNSET", "${oc.env:RUNS}", "${RUNS:-x}", "${RUNS"):
+    for path in (
+        "${UNSET}/store",
+        "$unset/store",
+        "run-$UNSET",
+        "run-$unset",
+        "a$$b",
+        "${oc.env:RUNS}",
+        "${RUNS:-x}",
+        "${RUNS",
+    ):
         with pytest.raises(InputError, match=r"is not set|cannot expand"):
             load(CLEAN, f"storage={path}")
 
 
 def test_a_folder_that_has_a_variables_name_keeps_it(load, tmp_path, monkeypatch):
     monkeypatch.setenv("RUNS", "/elsewhere")
-    (tmp_path / "my prôject/${RUNS}").mkdir(parents=True)
+    for name in ("${RUNS}", "us$dollars"):
+        (tmp_path / "my prôject" / name).mkdir(parents=True)
     for path in ("${RUNS}/store", "us$dollars", "cost$5"):
         assert load(CLEAN.replace("dépôt de modèles", path)).config.storage == f"{tmp_path}/my prôject/{path}"
 

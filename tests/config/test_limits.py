@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import keepbest
-from keepbest import calls
-from keepbest.config import text
+from keepbest.config import parsing
 from keepbest.config.loading import load_config, parse_overrides
 from keepbest.config.sweep import Sweep
 from keepbest.errors import InputError
-from keepbest.sweeps.sampling import foresee, propose
+from keepbest.executors import calls
+from keepbest.planning.sweeps.sampling import foresee, propose
 from tests.support.commands import cli
 from tests.support.oversized import circular, doubled
 from tests.support.projects import CONFIG
@@ -49,7 +49,7 @@ TAGS = ["bool", "int", "float", "str", "null", "map", "seq", "set", "binary", "t
 )
 def test_odd_yaml_is_refused_with_its_line(document, words):
     with pytest.raises(InputError, match=words) as refusal:
-        text.parse(document.encode(), "c.yaml")
+        parsing.parse(document.encode(), "c.yaml")
     assert len(str(refusal.value).encode()) < 300
 
 
@@ -76,7 +76,7 @@ def test_any_tag_on_anything_gives_plain_values_or_a_refusal():
     for _ in range(600):
         key, value = (f"!!{generator.choice(TAGS)} {generator.choice(things)}" for _ in range(2))
         try:
-            found, _ = text.parse(f"x: &x [1]\n{key if generator.random() < 0.3 else 'a'} : {value}", "c.yaml")
+            found, _ = parsing.parse(f"x: &x [1]\n{key if generator.random() < 0.3 else 'a'} : {value}", "c.yaml")
         except InputError:
             continue
         read += 1
@@ -86,7 +86,7 @@ def test_any_tag_on_anything_gives_plain_values_or_a_refusal():
 
 def test_fitting_tags_merges_and_the_emoji_of_json_are_read():
     document = 'a: [!!float 1, !!str 2, !!int "3", !!bool TRUE, !!null ]\nb: {<<: [{p: 1}, {p: 2, q: 2}], r: 3}\nc: '
-    found, _ = text.parse(document + json.dumps("\U0001f600"), "c.yaml")
+    found, _ = parsing.parse(document + json.dumps("\U0001f600"), "c.yaml")
     assert found == {"a": [1.0, "2", 3, True, None], "b": {"p": 1, "q": 2, "r": 3}, "c": "\U0001f600"}
 
 

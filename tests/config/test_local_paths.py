@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from keepbest.cli.moving import export
+from keepbest.cli.import_export import export
 from keepbest.errors import InputError
 from keepbest.system.home import home
 from tests.support.stores import save_items

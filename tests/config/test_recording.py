@@ -14,8 +14,8 @@ from torch import nn
 import keepbest
 from keepbest.config.recording import as_recorded
 from keepbest.errors import InputError
-from keepbest.own_loop.run_writer import folder_of
-from keepbest.store.run_journal import RunJournal
+from keepbest.integrations.own_loop.run_writer import folder_of
+from keepbest.store.journal import RunJournal
 
 SETTINGS = {"lr": 0.5, "betas": [0.25, 0.75]}
 
@@ -77,9 +77,14 @@ def test_interpolations_are_resolved_except_for_secrets_and_what_is_missing(monk
     assert as_recorded(given) == {"lr": 0.5, "more": {"same": 0.5, "key": "${oc.env:TOKEN}", "later": "???"}}
 
 
-def test_a_run_whose_params_were_recorded_as_text_resumes_and_still_notices_a_change(tmp_path):
-    def train(lr):
-        params = {"optim": OmegaConf.create({"lr": lr}), "tags": {"a", "b"}, "hook": object(), "n": np.int64(3)}
+def test_a_run_whose_params_were_recorded_as_text_resumes_when_given_those(tmp_path):
+    def train(lr, params=None):
+        params = params or {
+            "optim": OmegaConf.create({"lr": lr}),
+            "tags": {"a", "b"},
+            "hook": object(),
+            "n": np.int64(3),
+        }
         with keepbest.open_run("toy/first", storage=tmp_path, params=params) as run:
             run.save(step := run.restore(model=(model := nn.Linear(1, 1))) + 1, model=model)
         return step
@@ -87,6 +92,6 @@ def test_a_run_whose_params_were_recorded_as_text_resumes_and_still_notices_a_ch
     assert (train(0.1), train(0.1)) == (1, 2)
     text = {"optim": "{'lr': 0.1}", "tags": "{'b', 'a'}", "hook": "<object object at 0x7f00>", "n": "3"}
     RunJournal(folder_of("toy/first", tmp_path)).append("finish", lambda state: state.but(params=text))
-    assert (train(0.1), train(0.1)) == (3, 4)
+    assert train(0.1, keepbest.runs("toy", tmp_path)[0].params) == 3
     with pytest.raises(InputError, match=r"params\.optim"):
-        train(0.2)
+        train(0.1)

@@ -10,7 +10,7 @@ import torch
 
 import keepbest
 from keepbest.data import parquet
-from keepbest.data.fetching import Fetcher, Request, Ways, fetch_all
+from keepbest.data.fetching import BatchRequest, Fetcher, Ways, fetch_all
 from keepbest.jobs import predict
 from keepbest.store.location import Location
 from tests.support.commands import cli
@@ -145,7 +145,7 @@ class Rows:
 )
 def test_a_batch_that_is_fetched_in_one_go_is_counted(rows, words, blamed):
     with pytest.raises((RuntimeError, ValueError), match=words) as caught:
-        Fetcher(rows, list, "train", ways=Ways(in_one_go=True))[Request(range(4, 8), "")]
+        Fetcher(rows, list, "train", ways=Ways(in_one_go=True))[BatchRequest(range(4, 8), "")]
     assert named(caught.value.__notes__[0], "train") == blamed
 
 
@@ -156,7 +156,7 @@ class EndsWhenUnpickled:
 
 def test_a_loader_that_ends_for_any_reason_is_noticed():
     fetcher = Fetcher(range(9), lambda some: EndsWhenUnpickled() if 4 in some else some, "test")
-    requests = (Request(range(at, at + 3), "") for at in (0, 3, 6))
+    requests = (BatchRequest(range(at, at + 3), "") for at in (0, 3, 6))
     with pytest.raises(keepbest.KeepbestError, match='delivered examples 3 to 5 of "test"'):
         list(fetch_all(fetcher, requests, 1, torch.device("cpu")))
 

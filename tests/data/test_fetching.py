@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 import keepbest
-from keepbest.data.fetching import Fetcher, Request, Ways
-from keepbest.data.shortcuts import quickest_ways
-from keepbest.recipes import randomness
-from keepbest.recipes.changes import signature
+from keepbest.checkpoint.digest import digest
+from keepbest.data.fetching import BatchRequest, Fetcher, Ways
+from keepbest.data.map_style import quickest_ways
+from keepbest.state import rng
 from tests.support.projects import same_weights
 
 DRAWS = {
@@ -42,13 +42,13 @@ def test_an_example_draws_what_its_seed_gives_and_the_callers_state_stays(kinds,
     fetcher = Fetcher(data, list, ways=Ways(sparing=True))
     for start in range(0, 32, 4):
         np.random.randn(normals_before)  # An odd number leaves one in reserve.
-        before, expected = signature(randomness.get_states()), []
-        with randomness.preserved():
+        before, expected = digest(rng.get_states()), []
+        with rng.preserved():
             for index in range(start, start + 4):
-                randomness.seed_all(randomness.derive_seed("salt", index))
+                rng.seed_all(rng.derive_seed("salt", index))
                 expected.append(data[index])
-        assert fetcher[Request(range(start, start + 4), "salt")].batch == expected
-        assert signature(randomness.get_states()) == before
+        assert fetcher[BatchRequest(range(start, start + 4), "salt")].batch == expected
+        assert digest(rng.get_states()) == before
 
 
 def table():
@@ -85,7 +85,7 @@ class Correcting:
 
 
 def ways_of(dataset):
-    return quickest_ways(dataset, keepbest.Recipe().collate, randomness.OwnGenerators())
+    return quickest_ways(dataset, keepbest.Recipe().collate, rng.OwnGenerators())
 
 
 class Refusing(list):
@@ -128,7 +128,7 @@ class Paired:
 
 
 def test_a_generator_that_is_put_back_is_still_seeded_for_each_example():
-    batch = Fetcher(Paired(), list, ways=ways_of(Paired()))[Request(range(6), "salt")].batch
+    batch = Fetcher(Paired(), list, ways=ways_of(Paired()))[BatchRequest(range(6), "salt")].batch
     assert len({drawn for drawn, _ in batch}) == 6
     assert ways_of(table().with_transform(lambda rows: {"y": torch.rand(len(rows["y"]))})).sparing
 
@@ -168,16 +168,6 @@ BATCHED = """
 """
 
 
-def test_training_fetches_in_one_go_but_a_run_that_began_otherwise_goes_on_as_it_began(project, capfd, monkeypatch):
-    from keepbest.jobs import preparing
-
-    settings = {"recipe": project.add(BATCHED), "epochs": None}
-    project.train(run="quick", steps=3, **settings)
+def test_training_fetches_in_one_go(project, capfd):
+    project.train(recipe=project.add(BATCHED), epochs=None, steps=3)
     assert capfd.readouterr().out.count("a whole batch") == 3
-    with monkeypatch.context() as patch:
-        start = preparing.Start
-        patch.setattr(preparing, "Start", lambda **fields: start(**fields | {"fetches_quickly": False}))
-        project.train(steps=1, **settings)
-    project.train(steps=3, **settings)
-    assert "a whole batch" not in capfd.readouterr().out
-    assert same_weights(project.weights(), project.weights("quick"))

@@ -6,11 +6,11 @@ import pytest
 
 from keepbest.data.splits import Split
 from keepbest.errors import InputError
-from keepbest.evaluation.scoring import score
+from keepbest.evaluation.score import score
 from keepbest.executors.inline import rank
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.recipe import Recipe
-from tests.recipes.toy import Points
+from keepbest.recipe.base import Recipe
+from keepbest.recipe.context import WorkerContext
+from tests.support.recipes.toy import Points
 
 
 class Rows:

@@ -139,7 +139,7 @@ def test_a_stream_that_each_worker_shuffles_is_not_scored(project):
 def test_other_data_is_refused_until_it_is_accepted(project, monkeypatch, kind):
     project.train(**options(kind, epochs=None, steps=3))
     monkeypatch.setenv("TOY_DATA", "1")
-    with pytest.raises(InputError, match=r"accept=\[data\]"):
+    with pytest.raises(InputError, match=r"accept=data"):
         project.train(**options(kind, epochs=None, steps=5))
     assert project.run().status == "finished"
     project.train(**options(kind, epochs=None, steps=5, accept=["data"]))

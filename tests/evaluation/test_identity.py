@@ -1,17 +1,12 @@
 """A score belongs to exactly the stored weights, code and data."""
 
+import functools
 import shutil
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
-import torch
-from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
-from keepbest.data.ordering import collate_in_order
 from keepbest.errors import InputError
-from keepbest.store.location import Location
-from tests.recipes.toy import Points
 from tests.support.stores import steps
 
 SCALED = """
@@ -122,10 +117,11 @@ def test_a_stored_evaluation_serves_only_while_nothing_has_changed(project, monk
     monkeypatch.setenv("FILE", str(tmp_path / "n"))
     give("1")
     project.train(recipe=project.add(change), epochs=1)
-    before = project.evaluate()
-    assert project.evaluate(reuse=True) == before
+    evaluate = functools.partial(project.evaluate, accept="state")  # The canary would refuse the first change.
+    before = evaluate()
+    assert evaluate(reuse=True) == before
     give("2")
-    assert loss(project.evaluate(reuse=True)) != loss(before)
+    assert loss(evaluate(reuse=True)) != loss(before)
 
 
 @pytest.mark.parametrize(
@@ -165,52 +161,3 @@ def test_the_batches_that_keep_sharded_workers_in_step_are_not_counted(project):
 """)
     scores = project.train(recipe=recipe, workers=2, strategy="fsdp", epochs=1, params__scored=7).best.saved.metrics
     assert (scores["val_count"], scores["val_indices"]) == (7, 7)
-
-
-def by_length(examples):
-    return sorted(examples, key=lambda example: -len(example["x"]))
-
-
-def padded(examples):
-    return pad_sequence([example["x"] for example in examples]), torch.tensor([example["y"] for example in examples])
-
-
-def masked(examples):
-    x, y = padded(examples)
-    return x * (torch.rand(x.shape) > 0.15), y
-
-
-@pytest.mark.parametrize(
-    ("collate", "keeps_order"),
-    [
-        (padded, True),
-        (masked, True),
-        (lambda examples: (*padded(examples), torch.arange(len(examples))), True),
-        (lambda examples: [[example.pop(key) for example in examples] for key in "xy"], True),
-        (lambda examples: pack_sequence([example["x"] for example in examples], enforce_sorted=False), True),
-        (lambda examples: padded(by_length(examples)), False),
-        (lambda examples: masked(by_length(examples)), False),
-        (lambda examples: padded([examples[n] for n in torch.randperm(len(examples))]), False),
-        (lambda examples: [example["x"] for example in by_length(examples)], False),
-        (lambda examples: pack_sequence([example["x"] for example in by_length(examples)]), False),
-    ],
-)
-@pytest.mark.parametrize("lengths", [(3, 7, 2, 5, 6, 4), (3, 7, 3, 7, 3, 3)], ids=["distinct", "tied"])
-def test_a_collate_that_reorders_is_given_one_example_at_a_time(collate, keeps_order, lengths):
-    torch.manual_seed(0)
-    examples = [{"x": torch.rand(length), "y": number} for number, length in enumerate(lengths)]
-    assert len(collate_in_order(collate, examples)) == (1 if keeps_order else 6)
-
-
-def test_results_stay_with_their_ids_when_collate_sorts(project, tmp_path, said):
-    recipe = project.add("""
-    def collate(self, examples):
-        examples.sort(key=lambda example: float(example["x"][0]))
-        return super().collate(examples)
-    def predict_step(self, batch): return {"first": batch["x"][:, 0]}
-""")
-    project.train(recipe=recipe, epochs=1)
-    project.predict(Location(str(tmp_path / "out")))
-    assert pq.read_table(tmp_path / "out").sort_by("id")["first"].to_pylist() == Points(25, 2, False).x[:, 0].tolist()
-    table = pq.read_table(project.evaluate().table_file.uri).to_pydict()
-    assert table["name"] == [f"point {number}" for number in table["id"]] and "collate seems to reorder" in said()

@@ -9,7 +9,7 @@ import torch
 
 from keepbest.data.parquet import ParquetRows, list_parquet
 from keepbest.errors import InputError
-from keepbest.evaluation import prediction
+from keepbest.evaluation import predict
 from keepbest.store.location import Location
 
 
@@ -26,7 +26,7 @@ def write(file, table, **options):
 
 def test_a_split_is_predicted_with_every_row_once_in_parts(project, storage, monkeypatch):
     project.train(epochs=1)
-    monkeypatch.setattr(prediction, "PART_BYTES", 200)
+    monkeypatch.setattr(predict, "PART_BYTES", 200)
     project.predict(alone := Location(storage) / "alone")
     project.predict(shared := Location(storage) / "shared", workers=3)
 
@@ -71,8 +71,8 @@ def test_bad_input_and_bad_outputs_are_refused(tmp_path):
             list_parquet(Location(str(tmp_path / name)))
     for output, message in [({"id": [1, 2]}, "Rename it"), ({"y": torch.ones(3)}, "3 values for a batch of 2")]:
         with pytest.raises(InputError, match=message):
-            prediction.to_table([0, 1], output)
-    assert prediction.to_table([0, 1], {"tokens": [torch.ones(1), torch.ones(2)]})["tokens"].to_pylist() == [
+            predict.to_table([0, 1], output)
+    assert predict.to_table([0, 1], {"tokens": [torch.ones(1), torch.ones(2)]})["tokens"].to_pylist() == [
         [1],
         [1, 1],
     ]

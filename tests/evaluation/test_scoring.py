@@ -11,7 +11,7 @@ from tests.support.stores import flip_a_bit, tensor_file
 
 
 def test_each_example_counts_once_at_any_number_of_workers_and_batch_size(project):
-    from tests.recipes.toy import Points
+    from tests.support.recipes.toy import Points
 
     project.train(params__scored=7, epochs=1)
     data = Points(7, seed=2, augment=False)

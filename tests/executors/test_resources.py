@@ -1,6 +1,5 @@
 """What a request asks of Ray, and whether it fits. No Ray is started."""
 
-import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -14,9 +13,9 @@ from keepbest.executors import gpus, machine
 from keepbest.executors.ray import backend as joining
 from keepbest.executors.ray import capacity
 from keepbest.executors.ray.trainer import ray_configs
-from keepbest.executors.working import classify
+from keepbest.executors.work import classify
 from keepbest.system import cores
-from tests.support.commands import REPOSITORY, command
+from tests.support.commands import command
 
 CPU_NODE = {"CPU": 4.0, "memory": 1e9}
 GPU_NODE = {"CPU": 8.0, "GPU": 2.0, "accelerator_type:A100": 1.0, "licence": 1.0}
@@ -135,15 +134,6 @@ def test_a_containers_quota_limits_its_cores(tmp_path, monkeypatch, files, allow
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert cores.allowed(tmp_path) == allowed
-
-
-def test_a_run_that_began_with_a_thread_for_every_core_keeps_them(project, monkeypatch):
-    shutil.copytree(REPOSITORY / "tests/fixtures/format-1/store", project.storage)
-    project.train(run="new", epochs=1)
-    monkeypatch.setattr(cores, "present", lambda: 64)
-    monkeypatch.setattr(cores, "allowed", lambda: 4)
-    threads = [machine.settle(project.plan(run=run, workers=2).config).cpus_per_worker for run in ("first", "new")]
-    assert threads == [32, 2]
 
 
 def test_gloo_takes_the_interface_that_has_the_nodes_address():

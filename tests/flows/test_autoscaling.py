@@ -5,8 +5,8 @@ import json
 import pytest
 
 from keepbest.errors import InputError
-from keepbest.jobs.planning import find_checkpoint, plan_evaluation
-from keepbest.launch.running import run_job
+from keepbest.executors.launch.running import run_job
+from keepbest.planning.jobs import find_checkpoint, plan_evaluation
 from keepbest.store.evaluations import evaluations_of
 from tests.support.clusters import Cluster
 from tests.support.commands import command

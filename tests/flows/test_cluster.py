@@ -10,9 +10,9 @@ import pytest
 
 import keepbest
 from keepbest.errors import InputError
-from keepbest.jobs.planning import find_checkpoint, plan_evaluation
-from keepbest.jobs.trials import plan_sweep, read_study
-from keepbest.launch.running import run_job
+from keepbest.executors.launch.running import run_job
+from keepbest.planning.jobs import find_checkpoint, plan_evaluation
+from keepbest.planning.sweeps.trials import plan_sweep, read_study
 from keepbest.store.evaluations import evaluations_of
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
@@ -161,9 +161,9 @@ def test_a_sweep_is_one_job_whose_trials_take_the_room_that_there_is(project, cl
 
 SUBMIT = """
 import sys
-from keepbest.jobs.planning import plan_training
-from keepbest.launch.running import run_job
-run_job(plan_training(sys.argv[1], {"storage": sys.argv[2], "epochs": 10**6, "checkpoint": None}, "unnamed"))
+from keepbest.planning.jobs import plan_training
+from keepbest.executors.launch.running import run_job
+run_job(plan_training(sys.argv[1], {"storage": sys.argv[2], "epochs": 10**6, "checkpoint": None}).named("unnamed"))
 """
 
 

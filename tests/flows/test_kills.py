@@ -82,7 +82,7 @@ def test_one_run_survives_every_kind_of_kill_and_leaves_no_process(project, home
 CALLER = """
 import json, os, pathlib, sys, tempfile
 from keepbest.flows import train
-from keepbest.executors.ray.embedded import loopback_environment
+from keepbest.executors.ray.cluster import loopback_environment
 os.environ.update(loopback_environment(pathlib.Path(tempfile.mkdtemp(dir=sys.argv[3]))))
 import ray
 ray.init(num_cpus=1, include_dashboard=False)

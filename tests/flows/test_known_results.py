@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from keepbest.jobs.planning import find_checkpoint, plan_evaluation
-from keepbest.jobs.spec import Request
-from keepbest.launch.running import ask, keeping_workers, run_job
+from keepbest.executors.launch.running import ask, keeping_workers, run_job
+from keepbest.planning.jobs import find_checkpoint, plan_evaluation
+from keepbest.planning.spec import DriverOrder
 from tests.support.views import family, named
 
 pytestmark = pytest.mark.slow
@@ -29,7 +29,7 @@ def test_ray_starts_only_when_the_data_has_changed_or_the_recipe_needs_it(projec
 
     def as_the_command_does():
         with keeping_workers():
-            ask(Request(do="check", job=job))
+            ask(DriverOrder(do="check", job=job))
             return run_job(job), bool(named(family(os.getpid()), "raylet"))
 
     result, has_ray = as_the_command_does()

@@ -6,7 +6,7 @@ import os
 import httpx
 import pytest
 
-from keepbest.services import servers
+from keepbest.tracking.servers.start import start_module, start_prefect
 from tests.support.commands import command, eventually, finish, start
 from tests.support.views import mlflow_runs, prefect_rows
 
@@ -32,7 +32,7 @@ def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills
         "--storage",
         project.storage,
     ]
-    server = servers.start_prefect(port)
+    server = start_prefect(port)
     try:
         flow = start(
             *arguments,
@@ -43,7 +43,7 @@ def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills
         before = eventually(lambda: project.run() and project.run().state.step)
         server.child.kill()
         eventually(lambda: project.run().state.step > before)
-        server = servers.start_prefect(port, server.credentials)
+        server = start_prefect(port, server.credentials)
         gate.touch()
         outcome = finish(flow)
     finally:
@@ -58,7 +58,7 @@ def test_training_outlasts_a_prefect_restart_and_an_absent_mlflow_and_sync_fills
 
     arguments = ["mlflow", "server", "--workers", "1", "--port", str(port := ports.take())]
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    mlflow, url = servers.start_module(arguments, environment, cwd=tmp_path), f"http://127.0.0.1:{port}"
+    mlflow, url = start_module(arguments, environment, cwd=tmp_path), f"http://127.0.0.1:{port}"
 
     def answers():
         with contextlib.suppress(httpx.TransportError):

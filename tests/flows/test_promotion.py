@@ -3,8 +3,8 @@
 import pytest
 
 import keepbest
-from keepbest.calls import run_here
 from keepbest.errors import InputError
+from keepbest.executors.calls import run_here
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
 from tests.support.views import mlflow_client, mlflow_runs, prefect_rows

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from keepbest.errors import InputError
-from keepbest.launch.running import run_job
+from keepbest.executors.launch.running import run_job
 from keepbest.system.logs import log_file
 from tests.support.stores import Writer
 

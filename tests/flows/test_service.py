@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import keepbest
-from keepbest.calls import run_here
+from keepbest.executors.calls import run_here
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
 from tests.support.commands import BIN, blocks, cli, command, eventually, finish, start

@@ -12,8 +12,8 @@ import pytest
 
 from keepbest.store.location import Location
 from keepbest.system.processes import Child
-from tests.recipes import served
 from tests.support.commands import BIN, cli, eventually
+from tests.support.recipes import served
 
 pytestmark = pytest.mark.slow
 

@@ -78,6 +78,11 @@ def test_each_fault_is_found_with_advice(project, monkeypatch, fault):
     assert len(findings) <= 2, findings  # The toy has two scores.
 
 
+def test_a_snapshot_that_raises_fails_the_rehearsal_as_it_would_the_run(project):
+    outcome = check(project, "    def snapshot(self): raise OSError('the share is gone')")
+    assert outcome.status == 1 and "the share is gone" in outcome.err
+
+
 @pytest.mark.slow
 def test_state_that_only_a_new_process_loses_shows_in_the_bits(project):
     outcome = check(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from keepbest.results import budget, evidence
+from keepbest.results import intervals, promotion
 from keepbest.results.comparison import Difference
 from keepbest.results.promotion import Rule, check_slices, decide
 from keepbest.store.aliases import Verdict
@@ -33,7 +33,7 @@ def test_the_examples_that_are_said_to_be_needed_do_tell_about_four_times_in_fiv
     generator, rule = np.random.default_rng(0), Rule("m", "min", decisions=365)
 
     def decided(gaps):
-        found = evidence.of_means((gaps, None), (np.zeros_like(gaps), None))
+        found = intervals.of_means((gaps, None), (np.zeros_like(gaps), None))
         return decide(rule, Difference(gaps.mean(), 0, None, found))
 
     needed = decided(stats.zscore(generator.normal(size=200), ddof=1) - 0.1).examples_needed
@@ -42,7 +42,7 @@ def test_the_examples_that_are_said_to_be_needed_do_tell_about_four_times_in_fiv
 
 def test_zeros_and_ones_need_the_exact_test_and_a_few_alike_examples_prove_nothing():
     def bounds(ours, chance):
-        return evidence.of_means((np.array(ours, float), None), (np.zeros(len(ours)), None)).bounds(chance)
+        return intervals.of_means((np.array(ours, float), None), (np.zeros(len(ours)), None)).bounds(chance)
 
     assert bounds([1] * 12 + [0] * 2, 0.05 / 365)[0] <= 0 < bounds([1] * 14, 0.05 / 365)[0]
     assert bounds([0.5] * 5, 0.025)[0] == 0 < bounds([0.5] * 6, 0.025)[0]
@@ -50,8 +50,13 @@ def test_zeros_and_ones_need_the_exact_test_and_a_few_alike_examples_prove_nothi
 
 def test_a_budget_is_spent_by_shares_and_a_repeated_question_is_free():
     charged = {"old": {"a": 2, "b": 4}}
-    assert budget.charge_for(charged, "old", "c", 8).left == 1 and budget.charge_for(charged, "old", "c", 2) is None
-    assert budget.charge_for(charged, "old", "b", 4).left == 1 and budget.charge_for(charged, "new", "c", 2).left == 1
+    assert (
+        promotion.charge_for(charged, "old", "c", 8).left == 1 and promotion.charge_for(charged, "old", "c", 2) is None
+    )
+    assert (
+        promotion.charge_for(charged, "old", "b", 4).left == 1
+        and promotion.charge_for(charged, "new", "c", 2).left == 1
+    )
 
 
 @pytest.mark.slow
@@ -69,14 +74,14 @@ def test_twenty_slices_without_harm_block_at_most_5_in_100(model):
 
 def test_holm_steps_down():
     def with_chance(chance):
-        return evidence.Evidence(stats.t.ppf(chance, 999), 1, 1000, 999)
+        return intervals.Evidence(stats.t.ppf(chance, 999), 1, 1000, 999)
 
     chances = {"a": 0.004, "b": 0.008, "c": 0.013, "d": 0.02}
-    assert evidence.surely_below_zero({name: with_chance(p) for name, p in chances.items()}, 1, 0.025) == ["a", "b"]
+    assert intervals.surely_below_zero({name: with_chance(p) for name, p in chances.items()}, 1, 0.025) == ["a", "b"]
 
 
 def test_a_ratio_that_differs_only_in_its_counts_can_be_told():
     hits = np.tile([1.0, 0], 500)
     assert (
-        evidence.of_means((hits, np.maximum(hits, np.arange(1000) < 40)), (hits, np.ones(1000))).bounds(1e-4)[0] > 0.3
+        intervals.of_means((hits, np.maximum(hits, np.arange(1000) < 40)), (hits, np.ones(1000))).bounds(1e-4)[0] > 0.3
     )

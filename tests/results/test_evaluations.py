@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn import metrics
 
-from keepbest.cli.deciding import show_comparison
+from keepbest.cli.promotion import show_comparison
 from keepbest.errors import InputError
 from keepbest.results.comparison import compare
 from keepbest.results.report import render_report
@@ -36,7 +36,7 @@ def table_of(evaluation):
 
 @pytest.mark.slow
 def test_whole_split_and_token_weighted_scores_match_scikit_learn_at_any_number_of_workers(project):
-    from tests.recipes.toy import Points
+    from tests.support.recipes.toy import Points
 
     project.train(recipe=project.add(RICH), epochs=1, params__scored=40)
     one, three = project.evaluate(), project.evaluate(workers=3, batch_size=7)

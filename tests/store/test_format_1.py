@@ -2,15 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 import keepbest
-from keepbest.data.hashing import example_hash
+from keepbest.data.fingerprint import example_hash
 from keepbest.results.comparison import compare
+from keepbest.store.documents import FORMAT
 from keepbest.store.evaluations import evaluations_of
-from keepbest.store.run_journal import RunJournal
+from keepbest.store.journal import RunJournal
 from tests.support.commands import REPOSITORY, cli
 from tests.support.stores import unreferenced_files
 
@@ -54,14 +56,26 @@ def test_the_hash_that_fingerprints_are_made_of_never_changes():
     )
 
 
-def test_it_keeps_its_format_until_it_is_changed_and_can_be_looked_after(project, old):
+def test_it_gets_entries_of_the_current_format_and_can_be_looked_after(project, old):
     journal, where = RunJournal(project.run().folder), ["--storage", project.storage]
+    assert journal.newest().format == 1
     project.evaluate("toy@champion", recipe="stored")
     assert (
         cli("gc", "--yes", "--json", *where).json["removed"]
         == cli("repair", "toy", "--json", *where).json["changes"]
         == []
     )
-    assert journal.newest().format == 1 and "is toy@champion" in cli("rm", "toy/first", "--yes", *where).err
+    assert journal.newest().format == FORMAT and "is toy@champion" in cli("rm", "toy/first", "--yes", *where).err
     assert cli("rm", "toy/first@step=13", "--yes", *where).status == 0
-    assert journal.newest().format == 2 and not unreferenced_files(project.run()) and not project.run().best.verify()
+    assert not unreferenced_files(project.run()) and not project.run().best.verify()
+
+
+def test_whatever_is_added_to_it_has_the_current_format(project, old):
+    before = set(Path(project.storage).rglob("*.json"))
+    project.train(recipe="variant0.py:Variant")
+    project.evaluate("toy@latest", recipe="stored")
+    assert cli("promote", "toy@latest", "--force", "--storage", project.storage, "--inline").status == 0
+    added = [
+        file for file in set(Path(project.storage).rglob("*.json")) - before if not file.name.endswith(".index.json")
+    ]
+    assert {json.loads(file.read_text())["format"] for file in added} == {FORMAT}

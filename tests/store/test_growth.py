@@ -6,10 +6,10 @@ import pytest
 
 from keepbest.errors import InvalidFileError
 from keepbest.store.curves import Point, read_segment, segment_file, write_segment
+from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
 from keepbest.store.manifest import Manifest
 from keepbest.store.pins import pinned
-from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import read_run
 from tests.support.stores import Writer, bytes_in, steps
 

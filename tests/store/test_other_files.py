@@ -12,9 +12,9 @@ from torch import nn
 import keepbest
 from keepbest.checkpoint.curves import Watcher
 from keepbest.errors import AccessDeniedError, InputError, KeepbestError, StoreError, SupersededError
+from keepbest.executors.launch.lease import Lease
+from keepbest.integrations.own_loop.run_writer import folder_of
 from keepbest.jobs import predict
-from keepbest.launch.lease import Lease
-from keepbest.own_loop.run_writer import folder_of
 from keepbest.store import pins, resolution
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.backends.local import LocalBackend

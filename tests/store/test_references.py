@@ -9,7 +9,7 @@ import pytest
 import keepbest
 from keepbest.errors import InputError, StoreError
 from keepbest.store.documents import checksum
-from keepbest.store.run_journal import RunJournal
+from keepbest.store.journal import RunJournal
 from tests.support.commands import cli, command
 from tests.support.stores import Writer, flip_a_bit, tensor_file, write_run
 
@@ -142,7 +142,7 @@ def test_a_manifest_whose_paths_leave_the_run_is_refused(store, path):
     [
         (lambda: b'{"params":' + b"[" * 100_000, "not a valid keepbest file"),
         (lambda: b" " * (65 << 20), "over 64 MiB"),
-        (lambda: b'{"format": 3}', "Upgrade keepbest"),
+        (lambda: b'{"format": 4}', "Upgrade keepbest"),
     ],
 )
 def test_an_endless_huge_or_newer_manifest_is_refused(store, make, message):

@@ -5,16 +5,15 @@ import torch
 from torch import nn
 
 import keepbest
-from keepbest.checkpoint.items import Captured
-from keepbest.checkpoint.saving import _refuse_unreadable
+from keepbest.checkpoint.items import Captured, refuse_unreadable
 from keepbest.errors import InputError
-from keepbest.own_loop.run_writer import folder_of
+from keepbest.integrations.own_loop.run_writer import folder_of
 from keepbest.store import resolution
+from keepbest.store.journal import RunJournal
 from keepbest.store.manifest import Index
 from keepbest.store.ownership import Claim
 from keepbest.store.pins import pin
 from keepbest.store.records import Link, Start
-from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import read_run
 from tests.support.stores import Writer, flip_a_bit, steps, tensor_file, unreferenced_files, write_run
 
@@ -107,7 +106,7 @@ UNREADABLE = pytest.mark.parametrize("value", ["caf\udce9", 10**5000, nested(230
 @UNREADABLE
 def test_an_index_that_no_reader_would_take_is_refused(value):
     with pytest.raises(InputError, match="the item 'data', since it could not be read back"):
-        _refuse_unreadable({"data": Captured("state", {"value": value}, {})})
+        refuse_unreadable({"data": Captured("state", {"value": value}, {})})
 
 
 @UNREADABLE

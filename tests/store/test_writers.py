@@ -15,10 +15,10 @@ import keepbest
 from keepbest.errors import InputError, KeepbestError, StoreError, SupersededError
 from keepbest.store import liveness, pins, resolution
 from keepbest.store.backends import local
+from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
 from keepbest.store.ownership import Claim, check_reachable, wait_until_free
 from keepbest.store.records import Start
-from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import read_run
 from tests.support.commands import cli, command
 from tests.support.stores import Writer, pause, steps, unreferenced_files, write_run
@@ -72,7 +72,7 @@ def test_a_writer_that_died_on_another_machine_is_outwaited(storage, monkeypatch
     elsewhere(dead)
     pause(dead)
     liveness.heartbeat_file(dead.folder, dead.claim.token).replace(
-        liveness.Heartbeat(time=time.time(), lease=1.5).to_bytes()
+        liveness.Beat(time=time.time(), lease=1.5).to_bytes()
     )
 
     assert write_run(storage, "first", [0.4]).status == "finished"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from keepbest.executors.ray.embedded import loopback_environment
+from keepbest.executors.ray.cluster import loopback_environment
 from keepbest.system.processes import Child
 from tests.support.commands import BIN, eventually
 from tests.support.ports import Ports

@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 
-from keepbest.services import servers
+from keepbest.tracking.servers import start
 
 FILES = {"prefect": "prefect/prefect.db", "mlflow": "mlflow/mlflow.db"}
 
@@ -32,7 +32,7 @@ class Databases:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("KEEPBEST_HOME", str(self._home))
             if name == "prefect":
-                servers.start_prefect().child.stop()
+                start.start_prefect().child.stop()
             else:
                 from keepbest.tracking.mlflow.database import create_if_absent
 

@@ -3,7 +3,7 @@
 import json
 import os
 
-from keepbest.services.addresses import keep_libraries_quiet
+from keepbest.tracking.servers.addresses import keep_libraries_quiet
 
 
 def google_account(url):

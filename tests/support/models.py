@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from keepbest.checkpoint.saving import Saver
-from keepbest.recipes.recipe import Run
+from keepbest.recipe.base import Run
 from tests.support.stores import Writer
 
 

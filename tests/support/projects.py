@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 
 import keepbest
-from keepbest import calls
-from keepbest.jobs.planning import find_checkpoint, plan_training
+from keepbest.executors import calls
+from keepbest.planning.jobs import find_checkpoint, plan_training
 from keepbest.store.evaluations import read_evaluation
+from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
-from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import read_run, run_folder
 from tests.support.ranks import on_ranks
 
-RECIPES = Path(__file__).parents[1] / "recipes"
+RECIPES = Path(__file__).parent / "recipes"
 CONFIG = {
     "experiment": "toy",
     "run": "first",
@@ -41,7 +41,7 @@ class Project:
         self.config.write_text(json.dumps(CONFIG))
 
     def plan(self, **overrides):
-        return plan_training(self.config, {"storage": self.storage} | self._dotted(overrides), "unnamed")
+        return plan_training(self.config, {"storage": self.storage} | self._dotted(overrides)).named("unnamed")
 
     def train(self, *, forked=False, **overrides):
         """Returns the run. `forked` makes the call in a process of its own, which may then be killed."""

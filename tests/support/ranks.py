@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from keepbest.distributed.peers import Peers
 from keepbest.errors import WorkerLostError
-from keepbest.recipes.context import WorkerContext
+from keepbest.recipe.context import WorkerContext
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -23,7 +23,7 @@ _context.set_forkserver_preload(
         "torchmetrics",
         "tests.support.projects",
         "keepbest.executors.inline.executor",
-        "keepbest.jobs.life",
+        "keepbest.jobs.dispatch",
     ]
 )
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from scipy.special import ndtr
 
-from keepbest.results import evidence, intervals
+from keepbest.results import intervals
 from keepbest.results.comparison import Difference
 from keepbest.results.promotion import Rule, decide
 
@@ -49,7 +49,7 @@ class Means:
             mean(*ours),
             mean(*self._theirs),
             intervals.difference_interval(ours, self._theirs),
-            evidence.of_means(ours, self._theirs),
+            intervals.of_means(ours, self._theirs),
         )
 
 
@@ -84,7 +84,7 @@ class Auroc:
             ours[0],
             self._theirs[0],
             intervals.percentile_interval(gap[1:]) if advantage else None,
-            evidence.of_resamples(gap[0], gap[1:], len(self._labels)),
+            intervals.of_resamples(gap[0], gap[1:], len(self._labels)),
         )
 
 

@@ -4,7 +4,7 @@ import torch
 
 import keepbest
 from keepbest.checkpoint.saving import Saver
-from keepbest.jobs import promoting
+from keepbest.planning.promote import force
 from keepbest.store import liveness
 from keepbest.store.aliases import Alias
 from keepbest.store.location import open_storage
@@ -40,9 +40,8 @@ class Writer:
 
 def pause(writer):
     """As if its process were frozen for longer than its lease."""
-    writer.claim._released.set()
-    writer.claim._heart.join()
-    liveness.heartbeat_file(writer.folder, writer.claim.token).replace(liveness.Heartbeat(time=0, lease=1).to_bytes())
+    writer.claim._heartbeat.stop()
+    liveness.heartbeat_file(writer.folder, writer.claim.token).replace(liveness.Beat(time=0, lease=1).to_bytes())
 
 
 def write_run(storage, run, losses, outcome="finished", data="1-a", **options):
@@ -105,7 +104,7 @@ def own_run(storage, name, *losses, model=None, **options):
 
 
 def promote(checkpoint, alias="champion"):
-    return promoting.force(checkpoint, Alias.beside(checkpoint, alias))
+    return force(checkpoint, Alias.beside(checkpoint, alias))
 
 
 def bytes_in(storage):

@@ -11,7 +11,6 @@ import subprocess
 import pytest
 
 from keepbest.errors import KeepbestError, RecipeError
-from keepbest.services import addresses
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
 from keepbest.tracking import markdown
@@ -19,6 +18,7 @@ from keepbest.tracking.mlflow.client import Mlflow
 from keepbest.tracking.mlflow.runs import RunMirror
 from keepbest.tracking.mlflow.sync import notice_dead_runs
 from keepbest.tracking.prefect.artifacts import artifact_key
+from keepbest.tracking.servers import addresses
 from tests.support.commands import cli, command
 from tests.support.stores import Writer, own_run, pause, promote
 from tests.support.views import mlflow_client, mlflow_runs
@@ -214,3 +214,8 @@ def test_a_kill_while_the_database_is_first_made_does_not_spoil_it(project, home
     assert cli("sync", "--storage", project.storage, "--json").json["changes"]
     assert [run.info.status for run in mlflow_runs(mlflow_client(home))] == ["FINISHED"]
     assert {path.name for path in (home / "mlflow").iterdir()} == {"mlflow.db", "artifacts", "locks"}
+
+
+def test_the_publishers_process_imports_mlflow_only_once_its_telemetry_is_off():
+    script = "import sys, keepbest.tracking.mlflow.publisher_process; print('mlflow' in sys.modules)"
+    assert command("-c", script, program="python").out == "False\n"

@@ -93,14 +93,6 @@ def test_it_resumes_exactly_and_evaluates_as_it_validated(project, said, change,
         torch.testing.assert_close(project.weights(), project.weights("alone"), rtol=1e-3, atol=1e-5)
 
 
-def test_a_new_rate_reaches_a_group_that_inherited_the_old(project):
-    given = {"recipe": project.add(STEP + CHANGES["a layer thawed into a new group"]), "epochs": None}
-    project.train(steps=6, **given)
-    project.train(steps=7, params__lr=0.001, accept=["params.lr"], **given)
-    groups = project.weights(item="optimizer")["param_groups"]
-    assert [(group["lr"], group["weight_decay"]) for group in groups] == [(0.001, 0.01), (0.001, 0.05)]
-
-
 def test_a_tied_weight_that_was_stored_once_loads_only_where_it_is_tied(tmp_path):
     import safetensors.torch
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import keepbest
-from keepbest.checkpoint import layout
+from keepbest.checkpoint import digest, layout
 from keepbest.checkpoint.items import capture
 from keepbest.checkpoint.pieces import my_pieces
 from keepbest.checkpoint.stateful import set_state
@@ -50,3 +50,15 @@ def test_weights_in_another_order_are_flattened_one_piece_at_a_time(tmp_path, mo
     with keepbest.open_run("toy/first", storage=tmp_path) as run:
         run.restore(model=fresh)
     assert same_weights(fresh.state_dict(), model.state_dict()) and not fresh.weight.is_contiguous()
+
+
+def test_the_hash_that_a_device_takes_tells_a_changed_bit_and_an_exchange():
+    def hashed(values):
+        return digest._sum_on_device(values.view(torch.uint8))
+
+    values = torch.rand(2**20 + 5)
+    flipped, exchanged = values.clone(), values.clone()
+    flipped.view(torch.int32)[-1] ^= 1
+    exchanged[[3, 9]] = values[[9, 3]]
+    assert hashed(values) == hashed(values.clone()) and len({*map(hashed, (values, flipped, exchanged))}) == 3
+    assert hashed(torch.tensor([1, 2, 3], dtype=torch.uint8)) != hashed(torch.tensor([1, 2, 4], dtype=torch.uint8))

@@ -1,6 +1,7 @@
 """`timeouts.stop_seconds` for work in the calling process: the caller's side of the watchdog."""
 
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -61,6 +62,7 @@ def stop_deadline(
 
     os.set_blocking(pipe.fileno(), False)
     before = signal.set_wakeup_fd(pipe.fileno(), warn_on_full_buffer=False)
+    _install_fork_hook()
     _wakeups.append(pipe)
     thread = threading.Thread(target=obey, name="keepbest-deadline", daemon=True)
     try:
@@ -91,4 +93,7 @@ def _disown() -> None:
         _wakeups.pop().close()
 
 
-os.register_at_fork(after_in_child=_disown)
+@functools.cache
+def _install_fork_hook() -> None:
+    """Python cannot remove a fork hook, so the first job installs one, which does nothing between jobs."""
+    os.register_at_fork(after_in_child=_disown)

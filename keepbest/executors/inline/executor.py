@@ -13,11 +13,11 @@ from keepbest.errors import InputError, KeepbestError, WorkerLostError
 from keepbest.executors import gpus, machine
 from keepbest.executors.inline.deadline import stop_deadline
 from keepbest.executors.inline.processes import Processes
-from keepbest.executors.inline.rank import Plan, joined
+from keepbest.executors.inline.rank import RankSetup, joined
 from keepbest.executors.isolation import left_as_it_was
-from keepbest.executors.working import classify, do
+from keepbest.executors.work import classify, do
 from keepbest.jobs.executor import Executor, RayData, Work
-from keepbest.recipes.importing import UsersCode
+from keepbest.recipe.importing import UsersCode
 from keepbest.system import logs
 from keepbest.system.stopping import Stops
 
@@ -50,7 +50,7 @@ class InlineExecutor(Executor):
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="keepbest-"))
             stack.enter_context(left_as_it_was())
             os.environ["KEEPBEST_SCRATCH"] = folder
-            plan = Plan(work, code.bundle, settled, os.path.join(folder, "meeting"), _take_gpus(settled, stack))
+            plan = RankSetup(work, code.bundle, settled, os.path.join(folder, "meeting"), _take_gpus(settled, stack))
             others = Processes(
                 plan, code, range(here, settled.size), fresh=self._in_new_processes or not self._may_fork
             )
@@ -66,7 +66,7 @@ class InlineExecutor(Executor):
             return others.results[0]  # type: ignore[no-any-return]
 
 
-def _work_here(plan: Plan, code: UsersCode, others: Processes) -> None:
+def _work_here(plan: RankSetup, code: UsersCode, others: Processes) -> None:
     with contextlib.ExitStack() as stack:
         try:
             context = stack.enter_context(joined(plan, 0, lambda **fields: logs.progress(fields)))

@@ -18,9 +18,9 @@ import torch
 
 from keepbest.errors import KeepbestError, WorkerLostError
 from keepbest.executors.inline import worker
-from keepbest.executors.inline.rank import Plan
+from keepbest.executors.inline.rank import RankSetup
 from keepbest.internals.torch import native_library
-from keepbest.recipes.importing import UsersCode
+from keepbest.recipe.importing import UsersCode
 from keepbest.system import logs, startup
 from keepbest.system.processes import lives
 
@@ -30,7 +30,7 @@ _OPENMP_HARD_PAUSE = 2
 class Processes:
     """A forked worker starts at once. Where forking is unsafe, or `fresh` is asked for, each imports torch anew."""
 
-    def __init__(self, plan: Plan, code: UsersCode, ranks: Iterable[int], *, fresh: bool) -> None:
+    def __init__(self, plan: RankSetup, code: UsersCode, ranks: Iterable[int], *, fresh: bool) -> None:
         self.results: dict[int, Any] = {}
         self.failures: list[KeepbestError] = []
         self._plan, self._code, self._ranks, self._fresh = plan, code, list(ranks), fresh

@@ -13,15 +13,15 @@ import torch.distributed as dist
 
 from keepbest.config.schema import Resources
 from keepbest.distributed.peers import Peers
-from keepbest.executors.working import backend_of, shares_a_core_with_gloo
+from keepbest.executors.work import backend_of, shares_a_core_with_gloo
 from keepbest.jobs.executor import Work
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.source import Bundle
-from keepbest.system.priority import patient_threads
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.source import Bundle
+from keepbest.system.cores import patient_threads
 
 
 @dataclass(frozen=True)
-class Plan:
+class RankSetup:
     """What all ranks are told."""
 
     work: Work[Any]
@@ -32,7 +32,7 @@ class Plan:
 
 
 @contextlib.contextmanager
-def joined(plan: Plan, rank: int, progress: Callable[..., None]) -> Iterator[WorkerContext]:
+def joined(plan: RankSetup, rank: int, progress: Callable[..., None]) -> Iterator[WorkerContext]:
     """Even a single worker has a process group, as it has on Ray, so that a recipe's `barrier` works."""
     resources, size = plan.resources, plan.resources.size
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "NODE_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}

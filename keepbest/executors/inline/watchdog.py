@@ -61,8 +61,8 @@ def _record_stop(uri: str, token: str, message: str) -> None:
     """The journal then shuts the job out, should it wake up."""
     from keepbest.errors import KeepbestError, SupersededError
     from keepbest.store import liveness
+    from keepbest.store.journal import RunJournal
     from keepbest.store.location import Location
-    from keepbest.store.run_journal import RunJournal
     from keepbest.store.writer import owned
 
     try:

@@ -13,9 +13,9 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from keepbest.executors.inline.rank import Plan, joined
-from keepbest.executors.working import classify, do
-from keepbest.recipes.importing import UsersCode
+from keepbest.executors.inline.rank import RankSetup, joined
+from keepbest.executors.work import classify, do
+from keepbest.recipe.importing import UsersCode
 from keepbest.system import logs
 
 
@@ -38,7 +38,7 @@ class _Line(logging.Handler):
         self.send("log", (record.levelno, record.getMessage()))
 
 
-def main(rank: int, connection: Connection, inherited: tuple[Plan, UsersCode] | None = None) -> NoReturn:
+def main(rank: int, connection: Connection, inherited: tuple[RankSetup, UsersCode] | None = None) -> NoReturn:
     try:
         _leave_the_terminal()
         plan = inherited[0] if inherited else pickle.loads(connection.recv_bytes())
@@ -50,7 +50,7 @@ def main(rank: int, connection: Connection, inherited: tuple[Plan, UsersCode] | 
         os._exit(1)  # Without the exit handlers, which a forked process has from its parent.
 
 
-def _serve(rank: int, line: _Line, plan: Plan, code: UsersCode) -> bool:
+def _serve(rank: int, line: _Line, plan: RankSetup, code: UsersCode) -> bool:
     logs.log.handlers, logs.log.propagate = [line], False
     logs.log.setLevel(logging.INFO)
     line.send("ready")

@@ -66,7 +66,7 @@ def status_v1(text: bytes | None) -> Status:
     )
 
 
-class Request:
+class Demand:
     """A placement group with no work in it. It is what an autoscaler reacts to, and only living nodes can grant it."""
 
     def __init__(self, resources: Resources, workers: int) -> None:
@@ -108,5 +108,5 @@ class Cluster:
             return status_v2(GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=30)))
         return status_v1(client.internal_kv_get(b"__autoscaling_status", None))
 
-    def ask(self, resources: Resources, workers: int) -> Request:
-        return Request(resources, workers)
+    def ask(self, resources: Resources, workers: int) -> Demand:
+        return Demand(resources, workers)

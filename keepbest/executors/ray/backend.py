@@ -15,7 +15,7 @@ import psutil
 import ray
 from ray.train.backend import Backend, BackendConfig
 
-from keepbest.system.priority import patient_threads
+from keepbest.system.cores import patient_threads
 
 
 @dataclass

@@ -14,13 +14,13 @@ from keepbest.errors import InputError, RecipeError, StoppedError, WorkerLostErr
 from keepbest.executors import machine
 from keepbest.executors.inline.executor import InlineExecutor
 from keepbest.jobs.executor import Executor, RayData, Work
-from keepbest.jobs.spec import Job
-from keepbest.recipes.context import WorkerContext
-from keepbest.recipes.importing import UsersCode
+from keepbest.planning.spec import Job
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.importing import UsersCode
 from keepbest.system.stopping import Stops
 
 if TYPE_CHECKING:
-    from keepbest.executors.ray.room import Room
+    from keepbest.executors.ray.placement import Room
     from keepbest.executors.ray.trainer import WorkerGroup
 
 log = logging.getLogger(__name__)
@@ -68,13 +68,16 @@ class RayExecutor(Executor):
 
     def find_room(self, resources: Resources, *, even_if_busy: bool = False) -> Resources:
         """The request with its workers, device and CPUs filled in, once there is room for it."""
-        from keepbest.executors.ray import autoscaler, capacity, cluster, room
+        from keepbest.executors.ray import autoscaler, capacity, cluster, placement
 
         self.connect()
         if cluster.is_embedded():  # Only Ray knows the GPUs' type.
             return capacity.settle(machine.settle(resources), autoscaler.Cluster().nodes())
         if self._room is None or self._room[0].request != resources.request:
-            self._room = resources, room.Room(autoscaler.Cluster(), resources, self._uses_ray_data, self._heed_stop)
+            self._room = (
+                resources,
+                placement.Room(autoscaler.Cluster(), resources, self._uses_ray_data, self._heed_stop),
+            )
         settled = self._room[1].resources
         if even_if_busy and capacity.most_that_fit(settled, autoscaler.Cluster().nodes()):
             return settled
@@ -152,7 +155,7 @@ class RayExecutor(Executor):
             raise StoppedError("Stopped.")
 
     def _attempt(self, work: Work[T], code: UsersCode, resources: Resources, rows: RayData | None) -> T:
-        from keepbest.executors.ray.streams import open_streams
+        from keepbest.executors.ray.ray_data import open_streams
         from keepbest.executors.ray.worker import Parcel
 
         group, name = self.start(resources), uuid.uuid4().hex[:12]

@@ -24,11 +24,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from keepbest.config.schema import Resources
 from keepbest.errors import DivergedError, InputError, KeepbestError, RecipeError, WorkerLostError
-from keepbest.executors.ray import capacity, cluster, room
+from keepbest.executors.ray import capacity, cluster, placement
 from keepbest.executors.ray.backend import ProcessGroup
 from keepbest.executors.ray.mailbox import Mailbox
 from keepbest.executors.ray.worker import ABORT, DONE, Parcel, serve
-from keepbest.executors.working import backend_of, shares_a_core_with_gloo
+from keepbest.executors.work import backend_of, shares_a_core_with_gloo
 from keepbest.internals.ray import Lean
 from keepbest.system import events
 
@@ -164,6 +164,6 @@ class WorkerGroup:
             return (
                 WorkerLostError("The room for the workers went away before they had started.")
                 if self._is_elastic
-                else room.no_room(self.resources)
+                else placement.no_room(self.resources)
             )
         return WorkerLostError(f"The workers were lost: {(str(error).strip() or repr(error)).splitlines()[-1][:300]}")

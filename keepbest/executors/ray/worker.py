@@ -21,13 +21,13 @@ from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError, KeepbestError, WorkerLostError
 from keepbest.executors import gpus
 from keepbest.executors.isolation import free_memory, left_as_it_was
-from keepbest.executors.working import classify, do, shares_a_core_with_gloo
+from keepbest.executors.work import classify, do, shares_a_core_with_gloo
 from keepbest.jobs.executor import Work
-from keepbest.recipes.context import Stream, WorkerContext
-from keepbest.recipes.importing import UsersCode
-from keepbest.recipes.source import Bundle
+from keepbest.recipe.context import Stream, WorkerContext
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.source import Bundle
 from keepbest.system import events
-from keepbest.system.printing import Throttle
+from keepbest.system.events import Throttle
 from keepbest.system.secrets import redact
 
 DONE, ABORT = "done", "abort"

@@ -13,11 +13,11 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from mlflow.exceptions import MlflowException
 
 from keepbest.errors import KeepbestError
-from keepbest.services import addresses
 from keepbest.store.documents import checksum
 from keepbest.system.home import home_folder
 from keepbest.system.secrets import hide
 from keepbest.tracking.mlflow import database
+from keepbest.tracking.servers import addresses
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import shutil
 
 from filelock import FileLock
 
-from keepbest.services import addresses
 from keepbest.system.home import home_folder
+from keepbest.tracking.servers import addresses
 
 
 def create_if_absent() -> None:

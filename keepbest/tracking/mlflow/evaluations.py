@@ -4,8 +4,8 @@ import math
 
 from mlflow.entities import LoggedModelInput, Metric
 
+from keepbest.results.columns import MISSING
 from keepbest.results.report import render_report
-from keepbest.results.slices import MISSING
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import names as mlflow_names

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keepbest.services import addresses
 from keepbest.store.documents import checksum
+from keepbest.tracking.servers import addresses
 
 _VIEW = "?workflowType=machine_learning"  # Without it, the UI opens in its view for generative AI.
 

@@ -12,12 +12,12 @@ from collections.abc import Callable, Collection
 from typing import Any, Self
 
 from keepbest.errors import StoppedError
-from keepbest.services import addresses, servers
 from keepbest.store.aliases import Alias
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.location import Location
 from keepbest.system import events
-from keepbest.system.backlog import note_run
+from keepbest.system.home import note_run
+from keepbest.tracking.servers import addresses, start
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,7 @@ class Publisher:
 
     def __init__(self, *, warn: bool = True) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._child = servers.start_module(
-            ["keepbest.tracking.mlflow.publisher_process"], os.environ, grace=45, **pipes
-        )
+        self._child = start.start_module(["keepbest.tracking.mlflow.publisher_process"], os.environ, grace=45, **pipes)
         self._events: queue.Queue[dict[str, Any]] = queue.Queue()
         self.has_linked = self._gone = False
         self._warns = warn

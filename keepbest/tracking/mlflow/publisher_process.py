@@ -9,10 +9,10 @@ import threading
 import time
 from typing import Any
 
-from keepbest.services import addresses
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
-from keepbest.system.priority import stand_back
+from keepbest.system.cores import stand_back
+from keepbest.tracking.servers import addresses
 
 _POLL_SECONDS = 2
 
@@ -32,7 +32,8 @@ def main() -> None:
         requests.put(None)
 
     threading.Thread(target=read, daemon=True).start()
-    from keepbest.tracking.mlflow.publisher_session import Session  # Imports MLflow, which is quiet only now.
+    # MLflow is imported last, so that its telemetry is already off and its import does not slow the training.
+    from keepbest.tracking.mlflow.session import Session
 
     session, followed = Session(), ""
     session.attempt(session.check, now=True)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from mlflow.exceptions import MlflowException
 
-from keepbest.services import addresses
 from keepbest.store.aliases import Alias
 from keepbest.store.location import Location
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow.client import Mlflow
 from keepbest.tracking.mlflow.models import CHECKPOINT_TAG
 from keepbest.tracking.mlflow.runs import RunMirror
+from keepbest.tracking.servers import addresses
 
 
 def publish_alias(mlflow: Mlflow, alias: Alias, mirror_of: Callable[[Location], RunMirror]) -> str | None:

@@ -10,10 +10,9 @@ from mlflow.entities import LoggedModelInput, Metric
 
 from keepbest.store import curves
 from keepbest.store.differences import in_brief
-from keepbest.store.journal import Entry
+from keepbest.store.journal import Entry, RunJournal
 from keepbest.store.location import Location
 from keepbest.store.records import RunState, Saved, Start
-from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import StoredCheckpoint, StoredRun
 from keepbest.system.secrets import hide
 from keepbest.tracking import markdown

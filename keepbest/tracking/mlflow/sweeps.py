@@ -7,9 +7,9 @@ from typing import Any
 from mlflow.entities import Metric
 
 from keepbest.config.sweep import Sweep
+from keepbest.planning.sweeps.standings import summary, table_of
+from keepbest.planning.sweeps.study import Study, trial_of
 from keepbest.store.runs import StoredRun
-from keepbest.sweeps.standings import summary, table_of
-from keepbest.sweeps.study import Study, trial_of
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import names as mlflow_names
 from keepbest.tracking.mlflow.client import Mlflow, milliseconds

@@ -6,12 +6,12 @@ import time
 
 from keepbest.errors import InvalidFileError, KeepbestError, NewerFormatError
 from keepbest.store.aliases import aliases_of
-from keepbest.store.copies import is_half_copied
 from keepbest.store.evaluations import evaluations_of
 from keepbest.store.finding import Survey, look_for_runs, survey
 from keepbest.store.location import Location
+from keepbest.store.recovery import is_half_copied
 from keepbest.store.runs import StoredRun, read_run
-from keepbest.system.backlog import noted_runs
+from keepbest.system.home import noted_runs
 from keepbest.tracking.mlflow import models
 from keepbest.tracking.mlflow.client import Mlflow
 from keepbest.tracking.mlflow.evaluations import publish_evaluation

@@ -17,8 +17,8 @@ from keepbest.errors import KeepbestError
 from keepbest.results.charts import learning_curve
 from keepbest.store.documents import checksum
 from keepbest.store.finding import survey
+from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
-from keepbest.store.run_journal import RunJournal
 from keepbest.store.runs import StoredCheckpoint, StoredRun, json_numbers
 from keepbest.store.selection import rank_runs
 from keepbest.system import logs

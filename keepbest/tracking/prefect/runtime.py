@@ -29,7 +29,6 @@ from prefect.settings import (
 )
 
 from keepbest.errors import InputError, KeepbestError, RecipeError, StoppedError
-from keepbest.services import addresses, passwords, servers
 from keepbest.store import liveness
 from keepbest.store.aliases import Alias
 from keepbest.store.location import Location
@@ -38,6 +37,7 @@ from keepbest.store.runs import StoredCheckpoint, read_run
 from keepbest.system import logs, secrets
 from keepbest.system.home import home
 from keepbest.tracking.prefect import artifacts, lost
+from keepbest.tracking.servers import addresses, passwords, start
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -240,8 +240,8 @@ def check_server() -> str:
 
 
 @functools.cache
-def _embedded_server(_home: object) -> servers.Server:
-    server = servers.start_prefect()
+def _embedded_server(_home: object) -> start.Server:
+    server = start.start_prefect()
     atexit.register(server.child.stop)
     _embedded_apis.add(f"{server.url}/api")
     return server

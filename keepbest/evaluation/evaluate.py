@@ -1,0 +1,176 @@
+"""One checkpoint's evaluation, on one worker."""
+
+import logging
+import math
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from keepbest.data.splits import Split
+from keepbest.distributed.parallel import sharded_modules
+from keepbest.evaluation import canary
+from keepbest.evaluation.intervals import SliceCheck, estimate, score_slices
+from keepbest.evaluation.previews import previews
+from keepbest.evaluation.restore import restoring
+from keepbest.evaluation.score import Scores, probe, score
+from keepbest.evaluation.serve import find_serving
+from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.inspection import find_items, modules_of
+from keepbest.recipe.opened import unchanged
+from keepbest.results.columns import ID
+from keepbest.results.comparison import worst_rows
+from keepbest.results.tables import to_parquet
+from keepbest.state.traces import Traces
+from keepbest.store import resolution
+from keepbest.store.evaluations import Evaluation, Inputs
+from keepbest.store.records import Link
+from keepbest.store.runs import StoredCheckpoint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What to do with a checkpoint."""
+
+    checkpoint: Link
+    params: Mapping[str, Any]
+    snapshot: Any
+    split: str
+    batch_size: int  # Over all workers.
+    known: tuple[Evaluation, ...] = ()  # Earlier results with this code and these parameters, newest first.
+    slices: tuple[str, ...] = ()
+    needs_slices: bool = True
+    show_examples: bool = False
+    accepts_state: bool = False  # The loaded model may differ from the saved one.
+    is_as_trained: bool = False  # The code and the parameters are the run's own, so the canary must hold.
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Rank 0's result: the id of a known evaluation that still holds, or a new one."""
+
+    reused: str | None = None
+    record: Evaluation | None = None
+    table: bytes = b""
+    inputs: Inputs | None = None
+
+
+def recognize(task: Task, code: UsersCode, context: WorkerContext) -> str | None:
+    """The id of a known evaluation that still holds."""
+    _, split, sums = _probed(task, code, context)
+    return _still_holding(task.known, split, sums, code.root)
+
+
+def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> Scored:
+    peers, began = context.peers, time.monotonic()
+    checkpoint, split, sums = _probed(task, code, context)
+    if reused := _still_holding(task.known, split, sums, code.root):
+        return Scored(reused)
+    scores = score(split, counting(split), SliceCheck(task.slices, are_needed=task.needs_slices))
+    intervals, resamples = estimate(scores, task.split, peers)
+    opened = {path: stamp for some in peers.gather(code.opened.stamps(code.root)) for path, stamp in some.items()}
+    slices = score_slices(scores, task.slices, task.split, peers)
+    inputs = _inputs(split, scores, checkpoint, task.show_examples)
+    if peers.rank:
+        return Scored()
+    record = Evaluation(
+        id=f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}",
+        time=time.time(),
+        checkpoint=checkpoint.saved,
+        split=task.split,
+        examples=scores.examples,
+        data=scores.data,
+        content=scores.content,
+        opened=opened,
+        probe=sums,
+        accepted=("state",) if task.accepts_state else (),
+        code=code.bundle.code,
+        params=dict(task.params),
+        snapshot=task.snapshot,
+        metrics=scores.metrics,
+        intervals=intervals,
+        resamples=resamples,
+        sliced_by=task.slices,
+        slices=slices,
+        shows_examples=task.show_examples,
+        seconds=time.monotonic() - began,
+        workers=scores.workers,
+    )
+    return Scored(None, record, to_parquet(scores.columns), inputs)
+
+
+def _probed(task: Task, code: UsersCode, context: WorkerContext) -> tuple[StoredCheckpoint, Split, dict[str, float]]:
+    peers = context.peers
+    checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
+    with restoring(
+        code.value, task.params, task.snapshot, checkpoint, context, accepts_state=task.accepts_state
+    ) as recipe:
+        split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), slices=task.slices)
+    if task.is_as_trained and not task.accepts_state:
+        canary.check(checkpoint, split)
+    with Traces(recipe).none_left():
+        return checkpoint, split, probe(split)
+
+
+def _inputs(split: Split, scores: Scores, checkpoint: StoredCheckpoint, show_examples: bool) -> Inputs:
+    """The worst examples for the report, and the first of the table for a served model's signature."""
+    peers, recipe, ids = split.context.peers, split.recipe, scores.columns[ID]
+    worst = worst_rows(scores.columns, checkpoint.run.state.metric, checkpoint.run.state.mode)
+    shown, (first,) = ids[worst[1]].tolist() if worst and show_examples else [], ids[:1].tolist()
+    mine: dict[Any, Any] = {}
+    try:
+        mine = split.examples({*shown, first})
+        seen = {str(name): previews(mine[name], getattr(recipe, "tokenizer", None)) for name in shown if name in mine}
+    except Exception as error:
+        log.warning("The report will not show its worst examples themselves, which could not be read again: %r", error)
+        seen = {}
+    is_sharded = sharded_modules(modules_of(find_items(recipe)))  # One worker alone cannot run those.
+    own = find_serving(recipe, mine[first], split.context.device) if first in mine and not is_sharded else Inputs()
+    found = peers.gather(own.but(previews=seen))
+    serving = next((one for one in found if one.serving), found[0])
+    if not show_examples:
+        return serving.but(example=_blank(serving.example), answer=_blank(serving.answer))
+    return serving.but(previews={name: parts for one in found for name, parts in one.previews.items()})
+
+
+def _blank(value: Any) -> Any:
+    """Only the types and the shape, which are all that a signature needs."""
+    if isinstance(value, dict):
+        return {name: _blank(inner) for name, inner in value.items()}
+    return [_blank(inner) for inner in value] if isinstance(value, list) else type(value)()
+
+
+def _still_holding(
+    known: Sequence[Evaluation], split: Split, sums: Mapping[str, float], root: Path | None
+) -> str | None:
+    """The one whose files, first results and examples are all as they are now. The cheap questions come first."""
+
+    def agrees(record: Evaluation) -> bool:
+        alike = record.probe.keys() == sums.keys()
+        return alike and all(math.isclose(record.probe[key], sums[key], rel_tol=1e-5, abs_tol=1e-9) for key in sums)
+
+    left = split.context.peers.on_first(
+        lambda: [r for r in known if r.content and agrees(r) and unchanged(r.opened, root)]
+    )
+    now = split.read_content() if left else None
+    return next((record.id for record in left if (record.data, record.content) == now), None)
+
+
+def counting(split: Split) -> Callable[[int], None]:
+    """Progress of the whole job, as rank 0 estimates it from its own share."""
+    peers = split.context.peers
+    reported = -math.inf
+
+    def count(mine: int) -> None:
+        nonlocal reported
+        done = min(mine * peers.size, split.total or mine * peers.size)
+        if peers.rank == 0 and (done == split.total or time.monotonic() - reported > 0.25):
+            reported = time.monotonic()
+            split.context.progress(done=done, total=split.total, unit="example")
+
+    return count

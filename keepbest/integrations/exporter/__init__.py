@@ -1,0 +1,1 @@
+"""`keepbest export`: a checkpoint's weights, as files that need no keepbest."""

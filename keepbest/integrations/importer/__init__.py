@@ -1,0 +1,1 @@
+"""`keepbest import`: the checkpoints of other tools, as a run."""

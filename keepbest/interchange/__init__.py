@@ -1,1 +1,0 @@
-"""Bringing other tools' checkpoints in, and writing checkpoints that need no keepbest."""

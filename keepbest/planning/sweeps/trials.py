@@ -1,0 +1,91 @@
+"""From a sweep to its trials' jobs. Nothing here needs torch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from keepbest.config.loading import Source, with_overrides
+from keepbest.config.origins import validate
+from keepbest.config.schema import Config
+from keepbest.errors import InputError
+from keepbest.planning.jobs import Overrides, config_job_fields
+from keepbest.planning.spec import SweepJob, TrainJob
+from keepbest.planning.sweeps.sampling import Values, foresee
+from keepbest.planning.sweeps.study import Study, read_trials, trial_name, trial_of
+from keepbest.store.records import Trial
+from keepbest.system.secrets import hide
+
+
+def plan_sweep(config: Source, overrides: Overrides) -> SweepJob:
+    if "run" in (overrides or {}):
+        raise InputError("A sweep names its runs itself. Give its name as sweep.name=NAME.")
+    job = SweepJob(**config_job_fields(config, {**(overrides or {}), "run": None}))
+    settings = job.config
+    if settings.sweep is None:
+        raise InputError("The config has no sweep block. Add one, such as sweep: {space: {params.lr: [0.1, 0.01]}}.")
+    if settings.checkpoint.metric is None:
+        raise InputError("A sweep ranks its trials by checkpoint.metric. Give that, and checkpoint.mode.")
+    if settings.function and settings.sweep.prune:
+        raise InputError("sweep.prune pauses a recipe's loop, and a function has its own. Remove it.")
+    if isinstance(settings.sweep.space.get("batch_size"), dict) and settings.workers != 1:
+        raise InputError("A batch_size must split evenly over the workers, so list its values in sweep.space.")
+    list(extreme_trials(job))
+    read_study(job)
+    return job
+
+
+def read_study(job: SweepJob) -> Study:
+    return Study(job.design, job.config.checkpoint.mode or "min", read_trials(job.runs, job.design))
+
+
+def trial_job(job: SweepJob, number: int, values: Values, resources: Mapping[str, Any] | None = None) -> TrainJob:
+    for key, value in values.items():
+        if (hidden := hide(value, key)) != value:
+            raise InputError(f"sweep.space lists a secret as {key}, and is recorded. List it as {hidden} instead.")
+    design, seed = job.design, _seed_of(job, number)
+    length = {"epochs": None, "steps": None} if values.keys() & {"epochs", "steps"} else {}
+    fixed = {"run": trial_name(design.name, number), "seed": seed, "sweep": None, **length, **(resources or {})}
+    given, origins = with_overrides(job.config.as_given() | {"sweep": None}, job.origins, fixed | values)
+    space = job.origins.get("sweep.space") or job.origins[""]
+    origins |= {key: space.model_copy(update={"label": f"{space.label}: sweep.space"}) for key in values}
+    trial = Trial(sweep=design.name, number=number, values=values, design=design.model_dump(mode="json"))
+    shared = {name: value for name, value in job if name in TrainJob.model_fields and name != "kind"}
+    return TrainJob(**shared).but(config=validate(Config, given, origins), origins=origins, trial=trial)
+
+
+def _seed_of(job: SweepJob, number: int) -> int:
+    """Without `seeds`, all trials have one seed, so that they differ only by their values."""
+    return job.design.seeds[number % job.design.repeats] if job.design.seeds else job.config.seed or 0
+
+
+def extreme_trials(job: SweepJob) -> Iterator[TrainJob]:
+    """Between them they have every listed value and both ends of every range, for the checks that come first."""
+    choices = {
+        key: given if isinstance(given, list) else [given["low"], given["high"]]
+        for key, given in job.design.space.items()
+    }
+    for position in range(max(map(len, choices.values()))):
+        yield trial_job(job, 0, {key: values[min(position, len(values) - 1)] for key, values in choices.items()})
+
+
+def known_settings(study: Study) -> dict[int, tuple[Values, float | None]]:
+    """With halving, TPE learns from the first rung, which all reach."""
+    level = 0 if study.design.prune else None
+    return {
+        one: (values, study.cost_at(one, level)) for one in study.settings if (values := study.values(one)) is not None
+    }
+
+
+def listed_trials(job: SweepJob) -> dict[str, Any]:
+    """For `--dry-run`. The values are None where TPE has yet to choose them."""
+    study, design = read_study(job), job.design
+    known = foresee(design, job.config.seed or 0, {one: values for one, (values, _) in known_settings(study).items()})
+    trials = []
+    for setting in study.settings:
+        for number in study.numbers(setting):
+            run = study.runs.get(number)
+            facts = {"experiment": job.config.experiment, "run": trial_name(design.name, number), "status": "planned"}
+            values = trial_of(run).values if run else known.get(setting)
+            seed = (values or {}).get("seed", _seed_of(job, number))
+            trials.append((run.to_json() if run else facts) | {"values": values, "seed": seed, "pruned": False})
+    pruned = {trial_name(design.name, number) for number in study.next_pieces()[1]}
+    return {"name": design.name, "trials": [one | {"pruned": one["run"] in pruned} for one in trials], "best": None}
