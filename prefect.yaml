@@ -48,7 +48,7 @@ deployments:
     work_pool: *pool
     triggers:
       - expect: [keepbest.run.finished]
-        match: {prefect.resource.id: keepbest.run.*}
+        match: {prefect.resource.id: keepbest.run.*, keepbest.experiment: digits}
         parameters: {ref: "{{ event.payload.uri }}"}
 
   - name: after-evaluate
@@ -57,7 +57,7 @@ deployments:
     work_pool: *pool
     triggers:
       - expect: [keepbest.candidate.evaluated]
-        match: {prefect.resource.id: keepbest.run.*}
+        match: {prefect.resource.id: keepbest.run.*, keepbest.experiment: digits}
         parameters: {ref: "{{ event.payload.uri }}", config: "{{ event.payload.config }}"}
 
   - name: weekly

@@ -8,7 +8,7 @@ workers: 2
 device: cpu
 checkpoint: {every_epochs: 2, metric: val_loss, mode: min}
 evaluate: {show_examples: true} # The report and MLflow show the worst examples. Remove this for private data.
-promote: {split: test, metric: test_loss, mode: min, decisions: 365, floors: {test_accuracy: 0.9}}
+promote: {split: test, metric: test_loss, mode: min, floors: {test_accuracy: 0.9}}
 sweep: # Only for `keepbest sweep`.
   name: lr
   space:

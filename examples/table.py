@@ -13,6 +13,14 @@ from torch import Tensor, nn
 import keepbest
 
 
+def content_hashes(table: pd.DataFrame) -> pd.Series:
+    """One gap makes pandas read whole numbers as floats, and true and false as objects, so the type must not count."""
+    numbers = table.select_dtypes("number").columns
+    return pd.util.hash_pandas_object(
+        table.astype({name: float if name in numbers else str for name in table}), index=False
+    )
+
+
 class Regressor(keepbest.Recipe):
     class Params(keepbest.Params):
         data: Path
@@ -26,8 +34,13 @@ class Regressor(keepbest.Recipe):
 
     def rows(self, split: str) -> pd.DataFrame:
         """Cut by content, so that a row keeps its split as the file grows, and twins are never parted."""
-        tenth = pd.util.hash_pandas_object(self.table.drop(columns=self.params.target), index=False) % 10
+        tenth = content_hashes(self.table.drop(columns=self.params.target)) % 10
         return self.table[tenth.isin({"train": range(8), "val": [8], "test": [9]}[split])]
+
+    def example_ids(self, split: str) -> list[str]:
+        """Two runs scale a row differently, and its id still pairs them. Twins are numbered."""
+        hashes = content_hashes(self.rows(split))
+        return [f"{row:016x}-{twin}" for row, twin in zip(hashes, hashes.groupby(hashes).cumcount(), strict=True)]
 
     def setup(self, run: keepbest.Run) -> None:
         # What is fitted to the training rows is an item, so every later job scales as the first did.

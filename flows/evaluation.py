@@ -12,7 +12,7 @@ from keepbest.tasks.evaluation import (
     resolve_checkpoint,
     resolve_suite,
 )
-from keepbest.tracking.mlflow.publisher import Publisher
+from keepbest.tracking.mlflow.publisher import publishing
 from keepbest.tracking.prefect.runtime import flow
 
 
@@ -30,12 +30,12 @@ def evaluate(
         ref: Which checkpoint: digits@best, digits/first@latest, digits@champion, or a checkpoint's URI. Or
             several: digits/first@all, digits@top=3.
         storage: A folder or s3://bucket/prefix. Default: the config's, else KEEPBEST_STORAGE, else the home store.
-        overrides: Such as {"split": ["val", "test"], "workers": 2, "recipe": "stored", "params.data": "/data"}.
+        overrides: Such as {"split": ["val", "test"], "workers": 2, "recipe": "current", "params.data": "/data"}.
         config: A YAML config whose evaluate block to use, in place of the run's own.
         force: Score again, even if this checkpoint was scored with this code on this data.
     """
     suite = resolve_suite(ref, storage, config, overrides, force)
-    with Publisher() as mlflow:
+    with publishing() as mlflow:
         scored = evaluate_on_ray(suite)
         if len(scored) > 1:
             results = record_suite(scored, mlflow)
@@ -60,8 +60,8 @@ def compare(
         config: A YAML config whose evaluate block to use, in place of the runs' own.
     """
     pair = [resolve_checkpoint(ref, storage, config) for ref in (a, b)]
-    with Publisher() as mlflow:
+    with publishing() as mlflow:
         ours, theirs = evaluate_side_by_side(pair, config, overrides)
         for evaluation in (*theirs.values(), *ours.values()):
             record_evaluation(evaluation, mlflow, with_artifact=evaluation is next(iter(ours.values())))
-    return comparison.at_their_best(ours, theirs).to_json()
+    return comparison.as_asked(ours, theirs).to_json()

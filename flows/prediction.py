@@ -20,7 +20,7 @@ def predict(
 
     Args:
         ref: Which checkpoint: digits@champion, digits@best, or a checkpoint's URI.
-        out: A new folder or s3://bucket/prefix for the Parquet files.
+        out: A new folder or s3://bucket/prefix for the Parquet files. {as_of} in it is the job's date.
         storage: A folder or s3://bucket/prefix. Default: the config's, else KEEPBEST_STORAGE, else the home store.
         overrides: Such as {"split": "val", "workers": 2, "batch_size": 512}.
         config: A YAML config whose predict block to use, in place of the run's own.

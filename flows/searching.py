@@ -3,7 +3,7 @@
 from typing import Any
 
 from keepbest.tasks.searching import average_on_ray, check_sweep, record_sweep, sweep_on_ray
-from keepbest.tracking.mlflow.publisher import Publisher
+from keepbest.tracking.mlflow.publisher import publishing
 from keepbest.tracking.prefect.runtime import flow
 
 
@@ -16,7 +16,7 @@ def sweep(config: str, overrides: dict[str, Any] | None = None) -> dict[str, Any
         overrides: Keys to change, with dots for nesting, such as {"sweep.name": "wider", "sweep.trials": 40}.
     """
     job = check_sweep(config, overrides)
-    with Publisher() as mlflow:
+    with publishing() as mlflow:
         return record_sweep(sweep_on_ray(job, mlflow), job, mlflow)
 
 
@@ -30,8 +30,8 @@ def average(
         refs: The ingredients, such as ["digits@top=3"] or ["digits/first@all"].
         out: The new run, as EXPERIMENT/RUN.
         storage: A folder or s3://bucket/prefix. Default: KEEPBEST_STORAGE, else the home store.
-        overrides: As for evaluate, such as {"device": "cpu"} or {"recipe": "stored"}.
+        overrides: As for evaluate, such as {"device": "cpu"} or {"recipe": "current"}.
         greedy: Go from the best on, and keep each only if validation improves.
     """
-    with Publisher() as mlflow:
+    with publishing() as mlflow:
         return average_on_ray(refs, out, storage, overrides, greedy, mlflow)

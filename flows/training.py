@@ -3,7 +3,7 @@
 from typing import Any
 
 from keepbest.tasks.training import announce_run, check_config, record_run, train_on_ray
-from keepbest.tracking.mlflow.publisher import Publisher
+from keepbest.tracking.mlflow.publisher import publishing
 from keepbest.tracking.prefect.runtime import flow
 
 
@@ -16,7 +16,7 @@ def train(config: str, overrides: dict[str, Any] | None = None) -> dict[str, Any
         overrides: Keys to change, with dots for nesting, such as {"params.lr": 0.0003, "run": "second"}.
     """
     job = check_config(config, overrides)
-    with Publisher() as mlflow:
+    with publishing() as mlflow:
         run = train_on_ray(job, mlflow)
         result = record_run(run, mlflow)
     announce_run(run)

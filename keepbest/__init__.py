@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from keepbest.executors.calls import evaluate, train
     from keepbest.integrations.own_loop.run_writer import RunWriter, open_run
     from keepbest.recipe.base import Recipe, Run
+    from keepbest.store.data_files import files
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "State",
     "StoreError",
     "evaluate",
+    "files",
     "load_checkpoint",
     "open_run",
     "resolve",
@@ -40,6 +42,7 @@ _MODULES = {
     "config.params": ("Params",),
     "errors": ("DamagedCheckpointError", "InputError", "KeepbestError", "StoreError"),
     "recipe.base": ("Recipe", "Run"),
+    "store.data_files": ("files",),
     "checkpoint.items": ("State",),
     "integrations.own_loop.run_writer": ("RunWriter", "open_run"),
 }

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from datetime import datetime
 from typing import Any
 
 from keepbest.errors import InputError
@@ -57,6 +58,7 @@ class RunInfo:
         self.name: str = stored.name
         self.uri: str = stored.folder.uri
         self.step: int = stored.state.step
+        self.as_of: datetime | None = stored.state.as_of
         self.params: dict[str, Any] | None = stored.state.params
         self.checkpoints: list[Checkpoint] = [Checkpoint(checkpoint) for checkpoint in stored.checkpoints]
         self.best: Checkpoint | None = Checkpoint(best) if (best := stored.best) else None

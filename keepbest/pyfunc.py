@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from keepbest.errors import InputError
-from keepbest.evaluation.restore import restoring
+from keepbest.evaluation.restore import Task, restoring
 from keepbest.evaluation.serve import answer, as_examples, is_frame
 from keepbest.executors.isolation import left_as_it_was
 from keepbest.internals.mlflow import leave_input_as_it_is
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import load_recipe
+from keepbest.recipe.relocation import relocated, relocated_code
 from keepbest.recipe.source import Bundle, stored_copy
 from keepbest.store import resolution
 from keepbest.store.evaluations import Serving
@@ -29,7 +30,8 @@ class Model:
     def __init__(self, link: Link, serving: Serving | None = None) -> None:
         self._serving = serving
         checkpoint = resolution.follow(link)
-        run, code = checkpoint.run, checkpoint.start.recipe
+        run, start, here = checkpoint.run, checkpoint.start, str(Path.cwd())
+        code = relocated_code(start, here)
         if code is None:
             raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
         opened = checkpoint.manifest.opened
@@ -38,9 +40,8 @@ class Model:
         self._context = WorkerContext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         with _one_at_a_time, self._code.entered(), left_as_it_was():
             recipe_type = load_recipe(self._code, ["predict_step"])
-            with restoring(
-                recipe_type, checkpoint.params or {}, checkpoint.start.snapshot, checkpoint, self._context
-            ) as recipe:
+            task = Task(link, relocated(checkpoint.params or {}, start, here), start.snapshot, start.as_of)
+            with restoring(recipe_type, task, checkpoint, self._context) as recipe:
                 self.recipe = recipe
 
     def predict(self, model_input: Any, params: Any = None) -> Any:

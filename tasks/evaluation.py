@@ -18,6 +18,7 @@ from keepbest.results.charts import scores_by_step
 from keepbest.results.wording import score_rows, slice_table, suite_table
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.runs import StoredCheckpoint
+from keepbest.system.logs import format_metrics
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow.publisher import Publisher
 from keepbest.tracking.prefect import artifacts
@@ -54,8 +55,8 @@ def evaluate_on_ray(suite: Suite) -> list[tuple[StoredEvaluation, bool]]:
 
 @task
 def evaluate_side_by_side(pair: list[StoredCheckpoint], config: str | None, overrides: Overrides) -> list[Showings]:
-    """Score both on one group of workers: with the current recipe, and with each run's own copy where that differs."""
-    return score_side_by_side(pair, plan_comparison(pair, config, overrides), run_on_ray)
+    """Score both on one group of workers, each with its own code."""
+    return score_side_by_side(pair, plan_comparison(pair, config, overrides), run_on_ray)[0]
 
 
 @task
@@ -63,6 +64,7 @@ def record_evaluation(evaluation: StoredEvaluation, mlflow: Publisher, *, with_a
     """Write the report, and publish the scores with their lineage. A flow has one artifact, for what it is about."""
     record, checkpoint, report = evaluation.record, evaluation.checkpoint, evaluation.report_file
     result = outcomes.reported(evaluation)
+    log.info("%s", _scores(evaluation))
     links = mlflow.publish_evaluation(evaluation)
     paragraphs = [
         f"{markdown.code(checkpoint.uri)} on {record.examples:,} examples of {markdown.code(record.split)}",
@@ -87,6 +89,7 @@ def record_suite(scored: list[tuple[StoredEvaluation, bool]], mlflow: Publisher)
     """Write the reports, and publish a table of checkpoints by splits, with the scores against the step."""
     results: list[dict[str, Any]] = []
     for evaluation, reused in scored:
+        log.info("%s", _scores(evaluation))
         result = outcomes.reported(evaluation)
         links = {"mlflow": mlflow.publish_evaluation(evaluation).get("run"), "prefect": current_flow_run().url}
         results.append(result | {"links": links, "reused": reused})
@@ -111,3 +114,10 @@ def nominate(checkpoint: StoredCheckpoint, config: str | None, overrides: Overri
 
 def run_on_ray(job: Job) -> dict[str, Any]:
     return run_job(job.but(flow_run=current_flow_run()))
+
+
+def _scores(evaluation: StoredEvaluation) -> str:
+    record = evaluation.record
+    return (
+        f"{evaluation.checkpoint} on {record.examples:,} examples of {record.split}: {format_metrics(record.metrics)}"
+    )

@@ -70,6 +70,8 @@ def record_run(run: StoredRun, mlflow: Publisher) -> dict[str, Any]:
         with artifacts.best_effort():
             artifacts.record_summary(run)
 
+    if run.best:
+        log.info("The best checkpoint is %s: %s", run.best, logs.format_metrics(run.best.saved.metrics))
     url = mlflow.publish_run(run.folder, meanwhile=summarize).get("run")
     if url and not mlflow.has_linked:
         with artifacts.best_effort():

@@ -26,7 +26,7 @@ def train(
 def evaluate(
     ref: Ref,
     /,
-    *overrides: Annotated[str, Parameter(help="KEY=VALUE, such as split=val workers=2 recipe=stored.")],
+    *overrides: Annotated[str, Parameter(help="KEY=VALUE, such as split=val workers=2 recipe=current.")],
     config: ConfigOption = None,
     storage: Storage = None,
     force: Annotated[bool, Parameter(help="Score again, even if the result is known.")] = False,
@@ -42,7 +42,7 @@ def predict(
     ref: Ref,
     /,
     *overrides: Annotated[str, Parameter(help="KEY=VALUE, such as split=val workers=2 batch_size=512.")],
-    out: Annotated[str, Parameter(help="A new folder or s3://bucket/prefix for the Parquet files.")],
+    out: Annotated[str, Parameter(help="A new folder or s3://bucket/prefix. {as_of} in it is the date.")],
     input: Annotated[str | None, Parameter(help="A Parquet file or folder, in place of a split.")] = None,
     config: ConfigOption = None,
     storage: Storage = None,
@@ -66,6 +66,7 @@ def predict(
         terminal.show_json(result)
     else:
         print(f"\n{reference(result['checkpoint'])} predicted {result['rows']:,} rows into {result['out']}")
+        summaries.show_terms(result)
 
 
 def check(

@@ -14,9 +14,10 @@ from keepbest.results.wording import number, size
 from keepbest.store import resolution
 from keepbest.store.aliases import Alias, aliases_of
 from keepbest.store.finding import Survey, experiments, is_pattern, look_for_runs
+from keepbest.store.leaderboards import key_of
 from keepbest.store.location import Location, open_storage
-from keepbest.store.ranking import ranked, scored
-from keepbest.store.records import RunState, Saved
+from keepbest.store.ranking import ranked
+from keepbest.store.records import RunState, Saved, shown
 from keepbest.store.runs import StoredRun
 from keepbest.store.selection import Ranking, rank_runs
 from keepbest.store.upkeep.labels import has_tags, parse_tags
@@ -61,8 +62,8 @@ def _list_experiments(root: Location, json: bool) -> None:
 
 
 def _list_runs(listed: Sequence[StoredRun], unreadable: Mapping[Location, KeepbestError], json: bool) -> None:
-    runs, gone = resolution.without_deleted(listed)
-    ranking = rank_runs(runs)
+    runs, gone = resolution.without_deleted(listed, preference := resolution.preference_among(listed))
+    ranking = rank_runs(runs, preference)
     best = {entry.run.name: entry for entry in ranking.entries} if ranking else {}
     ordered = [entry.run for entry in best.values()] + [run for run in reversed(runs) if run.name not in best]
     with terminal.messages():
@@ -73,9 +74,9 @@ def _list_runs(listed: Sequence[StoredRun], unreadable: Mapping[Location, Keepbe
         return
     params = [run.state.params or {} for run in ordered]
     varying = {name for name in set().union(*params) if any(some.get(name) != params[0].get(name) for some in params)}
-    apart = {
-        run.name: found for run in ordered if ranking and run.name not in best and (found := _own_best(run, ranking))
-    }
+    metrics = {run.name: ranking.board.metric if ranking else run.state.metric or "" for run in runs}
+    apart = {run.name: found for run in ordered if run.name not in best and (found := _own_best(run, ranking))}
+    is_dated = any(run.state.as_of for run in runs)
     rows: list[tuple[object, ...]] = []
     for run, own in zip(ordered, params, strict=True):
         saved, state = best[run.name].saved if run.name in best else apart.get(run.name), run.state
@@ -84,27 +85,31 @@ def _list_runs(listed: Sequence[StoredRun], unreadable: Mapping[Location, Keepbe
                 run.name,
                 run.status,
                 f"{state.step}/{state.total_steps}" if state.total_steps else state.step,
-                number(saved.metrics[ranking.metric]) + "*" * (run.name in apart) if ranking and saved else "",
+                number(saved.metrics[metrics[run.name]]) + "*" * (run.name in apart) if saved else "",
                 saved.step if saved else "",
                 summaries.when(state.created),
+                *[shown(state.as_of) if state.as_of else ""] * is_dated,
                 summaries.params_line({name: value for name, value in own.items() if name in varying}),
                 "; ".join(_remarks(run)),
             )
         )
-    rows += [(folder.name, "unreadable", *[""] * 6) for folder in unreadable]
-    score = f"best {ranking.metric}" if ranking else "best"
-    terminal.show_table(rows, ("run", "status", "step", score, "at step", "started", "params" if varying else "", ""))
-    if apart:
+    rows += [(folder.name, "unreadable", *[""] * (6 + is_dated)) for folder in unreadable]
+    score = f"best {ranking.board.metric}" if ranking else "best"
+    header = ("run", "status", "step", score, "at step", "started", *["as of"] * is_dated, "params" * bool(varying), "")
+    terminal.show_table(rows, header)
+    if apart and ranking:
         print("* Scored on other validation data, so not ranked with the rest.")
+    elif apart:
+        print(f'* Not ranked, since metrics or validation data differ. See "keepbest rank {runs[0].experiment}".')
     with terminal.messages():
         for note in ranking.notes if ranking else ():
             log.info("%s", note)
 
 
-def _own_best(run: StoredRun, ranking: Ranking) -> Saved | None:
-    """On the data that it scored last."""
-    candidates = scored(run.state.checkpoints, ranking.metric)
-    return ranked(candidates, ranking.metric, ranking.mode, candidates[-1].data)[0] if candidates else None
+def _own_best(run: StoredRun, ranking: Ranking | None) -> Saved | None:
+    """On the data that it scored last, by the ranking's metric or else its own."""
+    key = key_of(run, ranking.board.metric, ranking.board.mode) if ranking else key_of(run)
+    return ranked(run.state.checkpoints, *key)[0] if key else None
 
 
 def _remarks(run: StoredRun) -> Iterator[str]:
@@ -158,7 +163,7 @@ def _list_decisions(alias: Alias, json: bool) -> None:
         terminal.show_json([decision.to_json() for decision in history])
         return
     rows = [
-        (summaries.when(found.time), found.action, found.candidate, found.user or "", found.verdict.reason)
+        (summaries.when(found.time), found.action, found.candidate, found.user or "", found.explanation)
         for found in history
     ]
     terminal.show_table(rows, ("when", "decision", "checkpoint", "by", "reason"))

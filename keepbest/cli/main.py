@@ -1,4 +1,4 @@
-"""The commands, and their exit status: 0 done, 2 bad input, 1 any other failure."""
+"""The commands, and their exit status: 0 done, 2 bad input, 3 a model that is not good enough, 1 any other failure."""
 
 import atexit
 import gc
@@ -9,7 +9,21 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from keepbest import __version__
-from keepbest.cli import doctor, import_export, jobs, ls, promotion, setup, show, sweep, terminal, up, upkeep
+from keepbest.cli import (
+    doctor,
+    import_export,
+    jobs,
+    ls,
+    nightly,
+    promotion,
+    rank,
+    setup,
+    show,
+    sweep,
+    terminal,
+    up,
+    upkeep,
+)
 from keepbest.errors import InputError, KeepbestError
 from keepbest.system.secrets import redact
 from keepbest.system.startup import SAME_HASHES, collect_rarely
@@ -25,7 +39,8 @@ app = App(
 _GROUPS = {
     "Run": (jobs.demo, jobs.check, jobs.train, jobs.evaluate, jobs.predict),
     "Search": (sweep.sweep, sweep.average),
-    "Decide": (promotion.compare, promotion.promote),
+    "Decide": (rank.rank, promotion.compare, promotion.promote),
+    "Night after night": (nightly.retrain, nightly.monitor, nightly.backfill),
     "Look": (ls.ls, show.resolve, show.show, show.diff, show.verify),
     "Move": (import_export.import_, import_export.export, import_export.copy),
     "Look after": (upkeep.du, upkeep.rm, upkeep.gc, upkeep.repair, upkeep.tag),

@@ -11,6 +11,8 @@ from keepbest.errors import shortened
 from keepbest.results.wording import interval, number, reference
 from keepbest.store.aliases import Alias
 
+NOT_GOOD_ENOUGH = 3  # The exit status, which sets a verdict apart from a failure.
+
 
 def compare(
     a: Ref,
@@ -44,15 +46,19 @@ def compare(
 def promote(
     ref: Ref,
     /,
-    *overrides: Annotated[str, Parameter(help="KEY=VALUE, such as margin=0.01 floors.test_accuracy=0.9.")],
+    *overrides: Annotated[
+        str, Parameter(help="KEY=VALUE, such as margin=0.01 floors.test_accuracy=0.9. The alias keeps them.")
+    ],
     alias: Annotated[str, Parameter(help="The alias to move. Default: champion.")] = "champion",
     force: Annotated[bool, Parameter(help="Move it without any comparison.")] = False,
     rollback: Annotated[bool, Parameter(help="Move it back to its previous holder. REF is the experiment.")] = False,
-    config: ConfigOption = None,
+    dry_run: Annotated[bool, Parameter(help="Decide, and record nothing.")] = False,
+    fail_if_rejected: Annotated[bool, Parameter(help="Exit with status 3 if it is not promoted.")] = False,
+    config: Annotated[str | None, Parameter(help="A config whose promote block becomes the alias's rule.")] = None,
     storage: Storage = None,
     inline: Inline = False,
     json: Json = False,
-) -> None:
+) -> int:
     """Move an alias to a checkpoint, if that is shown to be better than the present holder."""
     from keepbest.config.loading import parse_overrides
     from keepbest.planning.jobs import find_checkpoint
@@ -66,22 +72,23 @@ def promote(
             alias_to_roll_back(ref, storage, config, alias, force)
             return None
         target = Alias.beside(challenger := find_checkpoint(ref, storage, config), alias)
-        return None if force else plan_challenge(challenger, target, target.state(), config, changes)[1]
+        return None if force else plan_challenge(challenger, target, target.state(), config, changes).job
 
     if inline:
         with running.here(json) as calls:
-            result = calls.promote_here(ref, storage, changes, config, alias, force, rollback)
-        result["serve"] += serving_lines(result["checkpoint"]["experiment"], result["alias"])
+            result = calls.promote_here(ref, storage, changes, config, alias, force, rollback, dry_run)
+        result["serve"] += [] if dry_run else serving_lines(result["checkpoint"]["experiment"], result["alias"])
     else:
         with running.as_flows(plan) as flows:
-            result = flows.promote(ref, storage, changes, config, alias, force, rollback)
-    if json:
-        terminal.show_json(result)
-        return
-    name = f"{result['checkpoint']['experiment']}@{result['alias']}"
-    print(f"\n{reference(result['checkpoint'])} {'is now' if result['promoted'] else 'did not become'} {name}")
+            result = flows.promote(ref, storage, changes, config, alias, force, rollback, dry_run)
+    terminal.show_json(result) if json else show_decision(result)
+    return NOT_GOOD_ENOUGH if fail_if_rejected and not result["promoted"] else 0
+
+
+def show_decision(result: Mapping[str, Any]) -> None:
+    print(f"\n{result['headline'].removesuffix('.')}")
     reading = f"{result['reading'].capitalize()}. " if result["reading"] and not result["worse_slices"] else ""
-    print(f"  {reading}{terminal.printable(result['reason'])}")
+    print(f"  {reading}{terminal.printable(result['message'].removeprefix(result['headline']).lstrip())}")
     if result["promoted"] and (lines := result["serve"]):
         print("\nTo serve it\n" + "\n".join(f"  {terminal.printable(line)}" for line in lines))
 
@@ -89,8 +96,11 @@ def promote(
 def show_comparison(result: Mapping[str, Any]) -> None:
     print()
     for side in "ab":
-        own = ", scored with the copy of the recipe kept with its run" if result["code"][side] == "stored" else ""
-        print(f"{side.upper()}  {reference(result[side])}{own}")
+        own = {
+            "stored": ", scored with the copy of the recipe kept with its run",
+            "challenger": ", scored with A's recipe",
+        }
+        print(f"{side.upper()}  {reference(result[side])}{own.get(result['code'][side], '')}")
     if result["paired"]:
         print(f"Paired on {result['examples']:,} examples of {result['split']}\n")
     else:

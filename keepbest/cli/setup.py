@@ -24,32 +24,38 @@ def init(folder: Annotated[Path, Parameter(help="Where to write it.")], /) -> No
     def packaged(path: str) -> str:
         return (resources.files("keepbest") / path).read_text("utf-8")
 
+    # A deployment is known by its flow and its name, so two projects on one server need names of their own.
+    name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip("-.") or "project"
     files = {
         "recipe.py": packaged("examples/digits.py"),
         "config.yaml": re.sub(r"(?m)^recipe: .*:", "recipe: recipe.py:", packaged("configs/digits.yaml")),
-        "prefect.yaml": packaged("prefect.yaml").replace("configs/digits.yaml", "config.yaml"),
+        "prefect.yaml": packaged("cli/project.yaml").replace("PROJECT", name),
     }
-    if existing := [name for name in files if (folder / name).exists()]:
+    if existing := [file for file in files if (folder / file).exists()]:
         raise InputError(f"{folder} already has {', '.join(existing)}, and nothing was written. Choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            (folder / name).write_text(content, "utf-8")
+        for file, content in files.items():
+            (folder / file).write_text(content, "utf-8")
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     print(f"Wrote {', '.join(files)} in {folder}. Next:\n\n  cd {shlex.quote(str(folder))}")
     print("  keepbest train config.yaml\n  keepbest evaluate digits@best\n  keepbest up")
     print("\nWith --inline, train and evaluate start no Prefect or Ray, and are quicker.")
+    print("Projects that share a store need experiments of their own: change digits in config.yaml and prefect.yaml.")
 
 
 def sync(
     experiment: Annotated[str | None, Parameter(help="Default: every experiment in the store.")] = None,
     /,
     *,
+    take_over: Annotated[bool, Parameter(help="Give this store the name that another has in MLflow.")] = False,
     storage: Storage = None,
     json: Json = False,
 ) -> None:
     """Bring MLflow level with the store: runs, curves, checkpoints, evaluations and aliases."""
+    if take_over and not experiment:
+        raise InputError("Name the experiment to take over: keepbest sync EXPERIMENT --take-over.")
     root = open_storage(storage)
     names = [experiment] if experiment else experiments(root)
     addresses.keep_libraries_quiet()
@@ -61,7 +67,7 @@ def sync(
         from keepbest.tracking.mlflow.sync import sync_experiment
 
         try:
-            mlflow = Mlflow()
+            mlflow = Mlflow(takes_over=take_over)
             counts = {name: sync_experiment(mlflow, root, name) for name in names}
         except MlflowException as error:
             raise KeepbestError(

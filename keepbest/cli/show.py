@@ -11,9 +11,11 @@ from keepbest.cli.options import Json, Ref, Storage
 from keepbest.errors import DamagedCheckpointError, shortened
 from keepbest.results.wording import size
 from keepbest.store import resolution
+from keepbest.store.data_files import DataFile, files_in
 from keepbest.store.evaluations import evaluations_of
 from keepbest.store.finding import find_runs, is_pattern
 from keepbest.store.location import open_storage
+from keepbest.store.records import as_json, shown
 from keepbest.store.references import Reference, parse_reference
 from keepbest.store.runs import StoredCheckpoint, repair_advice
 from keepbest.store.upkeep.diff import diff as diff_runs
@@ -45,6 +47,8 @@ def show(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:
     }
     evaluations = [stored.to_json() for stored in evaluations_of(run, checkpoint.saved.id)]
     origin = start.model_dump(mode="json", include={"git", "packages", "parent", "flow_run"})
+    files = sorted(files_in(start.snapshot), key=lambda file: file["path"])
+    origin |= {"as_of": as_json(start.as_of), "data": files}
     if json:
         facts = {"items": items, "seed": manifest.seed, "recipe": manifest.recipe, "status": run.status}
         facts |= {
@@ -60,6 +64,8 @@ def show(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:
         ("id", checkpoint.saved.id),
         ("run", f"{run.status} at step {run.state.step}"),
         ("saved", summaries.when(manifest.time) + (f", in epoch {manifest.epoch}" if manifest.epoch else "")),
+        ("as of", start.as_of and shown(start.as_of)),
+        ("data", _span(files)),
         ("scores", format_metrics(manifest.metrics)),
         ("items", ", ".join(f"{name} ({size(item['bytes'])})" for name, item in items.items())),  # type: ignore[arg-type]
         ("params", summaries.params_line(manifest.params or {})),
@@ -76,6 +82,13 @@ def show(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:
     ]
     print(checkpoint)
     terminal.show_table([row for row in rows if row[1] not in (None, "")], indent="  ")
+
+
+def _span(files: list[DataFile]) -> str:
+    if len(files) < 2:
+        return files[0]["path"] if files else ""
+    total = size(sum(file["size"] for file in files))
+    return f"{len(files):,} files of {total}: {files[0]['path']} to {files[-1]['path']}"
 
 
 def diff(

@@ -5,6 +5,7 @@ import shlex
 import textwrap
 import time
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from keepbest.cli.terminal import printable, show_table
@@ -12,7 +13,7 @@ from keepbest.errors import listing
 from keepbest.results.wording import duration, key_and_value, reference, score_rows, size, slice_table, suite_table
 from keepbest.store.differences import in_brief
 from keepbest.store.location import Location, absolute_uri
-from keepbest.store.records import Difference
+from keepbest.store.records import Difference, shown
 from keepbest.system.home import default_storage
 from keepbest.system.logs import format_metrics
 
@@ -64,6 +65,7 @@ def label_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def run_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = [("", run["message"])] if run["message"] else []
+    rows += [("as of", shown(datetime.fromisoformat(run["as_of"])))] if run["as_of"] else []
     for which in ("best", "latest"):
         if checkpoint := run[which]:
             rows += [(which, describe_checkpoint(checkpoint)), ("", checkpoint["uri"])]
@@ -85,6 +87,14 @@ def show_training(run: Mapping[str, Any], *, next_step: bool = True) -> None:
     show_table(run_rows(run) + ([("next", shlex.join(command))] if next_step else []), indent="  ")
 
 
+def show_terms(result: Mapping[str, Any]) -> None:
+    """The date and the code of a job that used a checkpoint, where there is anything to say of them."""
+    terms = [f"as of {shown(datetime.fromisoformat(result['as_of']))}"] if result["as_of"] else []
+    terms += ["with the copy of the recipe kept with its run"] * (result["code"] == "stored")
+    if terms:
+        print(f"  {', '.join(terms)}")
+
+
 def show_evaluation(result: Mapping[str, Any]) -> None:
     if "metrics" not in result:
         print()
@@ -97,6 +107,7 @@ def show_evaluation(result: Mapping[str, Any]) -> None:
         f"\n{reference(result['checkpoint'])} on {result['split']}: {result['examples']:,} examples, "
         f"{len(workers)} worker{'s' * (len(workers) > 1)} ({devices})"
     )
+    show_terms(result)
     show_table(score_rows(result["metrics"], result["intervals"]), ("metric", "score", "95% interval"), "  ")
     for key, slices in result["slices"].items():
         print()

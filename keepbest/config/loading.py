@@ -1,24 +1,23 @@
 """From a file and overrides to a checked config."""
 
 import copy
-import logging
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-from keepbest.config import parsing
+from keepbest.config import dates, parsing
 from keepbest.config.limits import MAX_DEPTH, Allowance, UnfitError
 from keepbest.config.origins import Origin, Origins, origin_of, validate
 from keepbest.config.schema import TEXT_KEYS, Config
+from keepbest.config.values import Block
 from keepbest.errors import InputError, shortened
 from keepbest.store.location import absolute_uri, expanded
 from keepbest.store.references import Address, parse_reference
 from keepbest.system.home import default_storage
-
-log = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 IN_A_NOTEBOOK = "In a notebook, begin the cell that defines it with %%writefile recipe.py."
@@ -30,6 +29,12 @@ class Loaded:
 
     config: Config
     origins: Origins
+    is_now: bool  # Its date is only the present, so a run that exists keeps its own.
+    has_dated_sweep: bool  # The sweep's name had the placeholder.
+
+
+class _Dated(Block):
+    as_of: dates.AsOf | None = None
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Loaded:
@@ -37,11 +42,12 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> L
     written, (values, origins) = values.get("checkpoint"), with_overrides(values, origins, overrides or {})
     # A block whose lines are all commented out reads as null.
     values = {key: value for key, value in values.items() if value is not None or key not in _BLOCKS}
-    config = validate(Config, values, origins)
+    asked = validate(_Dated, {"as_of": values.get("as_of")}, origins).as_of
+    config = validate(Config, dated := _dated(values, asked), origins)
     if isinstance(written, dict) and (
         doubt := stale_direction(written, dict(config.checkpoint), origins, "checkpoint.")
     ):
-        log.warning("%s", doubt)
+        raise InputError(doubt)
 
     storage = (
         absolute_uri(config.storage, _base(origins, "storage")) if config.storage else absolute_uri(default_storage())
@@ -64,7 +70,21 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> L
     if config.cluster:
         runtime_env = _with_absolute_paths(config.cluster.runtime_env, origins)
         changes["cluster"] = config.cluster.model_copy(update={"runtime_env": runtime_env})
-    return Loaded(config.model_copy(update=changes), origins)
+    has_dated_sweep = dated.get("sweep") != values.get("sweep")
+    return Loaded(config.model_copy(update=changes), origins, not isinstance(asked, date), has_dated_sweep)
+
+
+def _dated(values: dict[str, Any], asked: Any) -> dict[str, Any]:
+    """With `as_of` as a time, and its date in the names that ask for it. Such a name is reason enough to have one."""
+    sweep = values["sweep"] if isinstance(values.get("sweep"), dict) else {}
+    # To YAML, the bare placeholder is a mapping.
+    run, name = (dates.PLACEHOLDER if one == {"as_of": None} else one for one in (values.get("run"), sweep.get("name")))
+    in_run, in_name = (isinstance(one, str) and dates.PLACEHOLDER in one for one in (run, name))
+    if (as_of := dates.resolved(asked or ("now" if in_run else None))) and in_run:
+        values = values | {"run": dates.filled_in(str(run), as_of)}
+    if in_name:  # That dates the sweep alone, and no single run of the same config.
+        values = values | {"sweep": sweep | {"name": dates.filled_in(str(name), as_of or dates.now())}}
+    return values | {"as_of": as_of}
 
 
 _BLOCKS = ("params", "checkpoint", "timeouts", "resources_per_worker")
@@ -99,6 +119,8 @@ def _plain(value: Any, source: str, key: str, allowance: Allowance, depth: int =
         if not isinstance(value, Mapping | Sequence) and hasattr(value, "tolist"):
             allowance.spend(math.prod(getattr(value, "shape", ())))  # Before an expanded tensor fills the memory.
             value = value.tolist()
+        if isinstance(value, date) and key == "as_of":
+            return value.isoformat()
         if isinstance(value, Mapping):
             return {allowance.checked(name): copied(name, inner) for name, inner in value.items()}
         if isinstance(value, Sequence) and not isinstance(value, str | bytes):

@@ -1,6 +1,7 @@
 """Every key of a config. docs/configs.md describes them."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -12,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from keepbest.config.dates import AsOf
 from keepbest.config.sweep import Sweep
 from keepbest.config.values import (
     LOWER,
@@ -34,6 +36,7 @@ from keepbest.system.secrets import hide
 TEXT_KEYS = {
     "experiment",
     "run",
+    "as_of",
     "storage",
     "recipe",
     "function",
@@ -223,13 +226,24 @@ class Floor(Block):
     at_most: float | None = None
 
 
+def _budget(value: Any, _: Any) -> int | Literal[False]:
+    """As a union, each mistake would be reported twice."""
+    kind = Annotated[Count, Field(le=10**6)]
+    return value if value is False else TypeAdapter[int](kind).validate_python(365 if value is None else value)
+
+
+def _without_nulls(floors: Any) -> Any:
+    return {name: one for name, one in floors.items() if one is not None} if isinstance(floors, dict) else floors
+
+
 class Promotion(Sliced):
     metric: Text | None = None
     mode: Direction | None = None
     margin: Margin = 0
-    decisions: Annotated[Count, Field(le=10**6)] | None = None
-    floors: dict[
-        str, Annotated[Floor, BeforeValidator(lambda v: v if isinstance(v, dict | Floor) else {"at_least": v})]
+    decisions: Annotated[int | Literal[False], WrapValidator(_budget)] = 365
+    floors: Annotated[
+        dict[str, Annotated[Floor, BeforeValidator(lambda v: v if isinstance(v, dict | Floor) else {"at_least": v})]],
+        BeforeValidator(_without_nulls),
     ] = {}
 
     @model_validator(mode="after")
@@ -242,6 +256,8 @@ class Promotion(Sliced):
 class Config(Resources):
     experiment: Annotated[Text, name_of("an experiment")]
     run: Annotated[Text, name_of("a run")] | None = None
+    as_of: AsOf | None = None
+    skip_unchanged: bool = False
     recipe: Text | None = None
     function: Text | None = None
     include: Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v or ())] = ()
@@ -262,6 +278,12 @@ class Config(Resources):
     promote: Promotion | None = None
     sweep: Sweep | None = None
     cluster: Cluster | None = None
+
+    @property
+    def date(self) -> datetime | None:
+        """`as_of`, of which loading has made a time."""
+        assert not isinstance(self.as_of, str)
+        return self.as_of
 
     @property
     def validates(self) -> bool:

@@ -1,11 +1,11 @@
 """Training batches from a map-style data set. Global batches are the same at any number of workers."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import StackDataset, Subset
 
 from keepbest.checkpoint.digest import digest
@@ -26,7 +26,8 @@ from keepbest.state.snapshot import Node, Scope, Snapshot, scope_of
 from keepbest.store.records import DataSample
 from keepbest.system.logs import Warnings
 
-_SAMPLE_SECONDS = 1.0
+_SAMPLED = 1024
+_SAMPLED_IN_MEMORY = 65_536  # Fetching from a list or from tensors runs none of the user's code, and is quick.
 _MOST_RESTARTS = 3  # Of the loader processes, on steps in a row.
 
 Planned = tuple[int, int, int, bool]  # A batch's epoch, start and end, and whether it is the last.
@@ -148,7 +149,7 @@ class IndexedFeed(CountedFeed):
         return fetcher[BatchRequest(range(0, len(self.dataset), len(self.dataset) // 16 + 1), "")].hashes
 
     def sample(self, like: DataSample | None, place: Mapping[str, Any]) -> DataSample:
-        """Rank 0 hashes as many examples as a second allows, spread over the data; or as many as `like` did."""
+        """Rank 0 hashes a fixed number of examples, spread over the data; or as many as `like` did."""
         return self._context.peers.on_first(lambda: self._sample_here(like))
 
     def _sample_here(self, like: DataSample | None) -> DataSample:
@@ -164,15 +165,13 @@ class IndexedFeed(CountedFeed):
     def _sample(self, like: DataSample | None, generators: OwnGenerators) -> DataSample:
         length = len(self.dataset)
         fetcher = Fetcher(self.dataset, lambda examples: None, "train", hashed=True, generators=generators)
-        order = shuffled(length, 0, 0)[: like.sampled if like and like.sampled else None]
+        most = _SAMPLED_IN_MEMORY if type(self.dataset) in (list, tuple, torch.utils.data.TensorDataset) else _SAMPLED
+        order = shuffled(length, 0, 0)[: like.sampled if like and like.sampled else most]
         hashes: list[int] = []
-        deadline = time.monotonic() + _SAMPLE_SECONDS
         for start in range(0, len(order), 32):
             indices = order[start : start + 32].tolist()
             found = fetcher[BatchRequest(indices, "")].hashes or []
             hashes += [example_hash(pair) for pair in zip(indices, found, strict=True)]
-            if not (like and like.sampled) and time.monotonic() > deadline:
-                break
         return DataSample(length=length, sampled=len(hashes), digest=fingerprint_of(np.array(hashes, np.uint64)))
 
     def _requests(self, epoch: int, start: int, planned: deque[Planned]) -> Iterator[BatchRequest]:

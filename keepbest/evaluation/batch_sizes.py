@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from keepbest.data.splits import Split
-from keepbest.evaluation.evaluate import Task
-from keepbest.evaluation.restore import restoring
+from keepbest.evaluation.restore import Task, restoring
 from keepbest.evaluation.score import Scores, score
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
@@ -27,7 +26,7 @@ def score_at_two_sizes(task: Task, limit: int, code: UsersCode, context: WorkerC
     size = math.ceil(task.batch_size / context.peers.size)
     sizes = (size, max(size // 3, 1) if size > 1 else 2)
     checkpoint = context.peers.each(lambda: resolution.follow(task.checkpoint))
-    with restoring(code.value, task.params, task.snapshot, checkpoint, context) as recipe:
+    with restoring(code.value, task, checkpoint, context) as recipe:
         split = Split(recipe, task.split, context, size, limit=limit)
     both = []
     for split.batch_size in sizes:

@@ -14,7 +14,7 @@ from keepbest.distributed.parallel import sharded_modules
 from keepbest.evaluation import canary
 from keepbest.evaluation.intervals import SliceCheck, estimate, score_slices
 from keepbest.evaluation.previews import previews
-from keepbest.evaluation.restore import restoring
+from keepbest.evaluation.restore import Task, restoring
 from keepbest.evaluation.score import Scores, probe, score
 from keepbest.evaluation.serve import find_serving
 from keepbest.recipe.context import WorkerContext
@@ -27,27 +27,9 @@ from keepbest.results.tables import to_parquet
 from keepbest.state.traces import Traces
 from keepbest.store import resolution
 from keepbest.store.evaluations import Evaluation, Inputs
-from keepbest.store.records import Link
 from keepbest.store.runs import StoredCheckpoint
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Task:
-    """What to do with a checkpoint."""
-
-    checkpoint: Link
-    params: Mapping[str, Any]
-    snapshot: Any
-    split: str
-    batch_size: int  # Over all workers.
-    known: tuple[Evaluation, ...] = ()  # Earlier results with this code and these parameters, newest first.
-    slices: tuple[str, ...] = ()
-    needs_slices: bool = True
-    show_examples: bool = False
-    accepts_state: bool = False  # The loaded model may differ from the saved one.
-    is_as_trained: bool = False  # The code and the parameters are the run's own, so the canary must hold.
 
 
 @dataclass(frozen=True)
@@ -92,6 +74,7 @@ def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> 
         code=code.bundle.code,
         params=dict(task.params),
         snapshot=task.snapshot,
+        as_of=task.as_of,
         metrics=scores.metrics,
         intervals=intervals,
         resamples=resamples,
@@ -107,9 +90,7 @@ def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> 
 def _probed(task: Task, code: UsersCode, context: WorkerContext) -> tuple[StoredCheckpoint, Split, dict[str, float]]:
     peers = context.peers
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
-    with restoring(
-        code.value, task.params, task.snapshot, checkpoint, context, accepts_state=task.accepts_state
-    ) as recipe:
+    with restoring(code.value, task, checkpoint, context) as recipe:
         split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), slices=task.slices)
     if task.is_as_trained and not task.accepts_state:
         canary.check(checkpoint, split)

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from keepbest.data.parquet import ParquetRows
 from keepbest.data.splits import Split
 from keepbest.errors import InputError
-from keepbest.evaluation.evaluate import Task, counting
+from keepbest.evaluation.evaluate import counting
 from keepbest.evaluation.outputs import per_example
-from keepbest.evaluation.restore import restoring
+from keepbest.evaluation.restore import Task, restoring
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
 from keepbest.results.tables import to_arrow
@@ -36,9 +36,7 @@ def predict_checkpoint(
         context = dataclasses.replace(context, streams={task.split: ParquetRows(files, peers.rank, peers.size)})
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
     parts = _Parts(out, f"{prefix}{peers.share(uuid.uuid4().hex[:4])}-r{peers.rank:03d}")  # New for each attempt.
-    with restoring(
-        code.value, task.params, task.snapshot, checkpoint, context, accepts_state=task.accepts_state
-    ) as recipe:
+    with restoring(code.value, task, checkpoint, context) as recipe:
         split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), purpose="prediction")
     for block, output in split.run(recipe.predict_step, counting(split)):
         parts.add(to_table(block.ids, output))

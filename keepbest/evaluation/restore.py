@@ -3,6 +3,8 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from keepbest.checkpoint.items import kind_of
@@ -17,21 +19,35 @@ from keepbest.state.authors import OwnCode
 from keepbest.state.initial import FirstState
 from keepbest.state.loose import LOOSE_ITEM, LooseState
 from keepbest.state.snapshot import scope_of
+from keepbest.store.evaluations import Evaluation
+from keepbest.store.records import Link
 from keepbest.store.runs import StoredCheckpoint
-from keepbest.system.secrets import alike
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Task:
+    """What to do with a checkpoint."""
+
+    checkpoint: Link
+    params: Mapping[str, Any]
+    snapshot: Any
+    as_of: datetime | None
+    split: str = ""
+    batch_size: int = 1  # Over all workers.
+    has_own_params: bool = True
+    known: tuple[Evaluation, ...] = ()  # Earlier results with this code and these parameters, newest first.
+    slices: tuple[str, ...] = ()
+    needs_slices: bool = True
+    show_examples: bool = False
+    accepts_state: bool = False  # The loaded model may differ from the saved one.
+    is_as_trained: bool = False  # The code and the parameters are the run's own, so the canary must hold.
+
+
 @contextlib.contextmanager
 def restoring(
-    recipe_type: type[Recipe],
-    params: Mapping[str, Any],
-    snapshot: Any,
-    checkpoint: StoredCheckpoint,
-    context: WorkerContext,
-    *,
-    accepts_state: bool = False,
+    recipe_type: type[Recipe], task: Task, checkpoint: StoredCheckpoint, context: WorkerContext
 ) -> Iterator[Recipe]:
     """The recipe with its modules and its plain state. Optimizers and schedulers are never read.
 
@@ -39,9 +55,10 @@ def restoring(
     data was opened before they had moved.
     """
     saved, peers = checkpoint.saved, context.peers
-    run = Run(context, snapshot, saved.step, saved.epoch or 0, checkpoint.run.state.total_steps or max(saved.step, 1))
+    total_steps = checkpoint.run.state.total_steps or max(saved.step, 1)
+    run = Run(context, task.snapshot, saved.step, saved.epoch or 0, total_steps, task.as_of)
     run._first_state = FirstState.of_run([checkpoint], peers.rank)
-    recipe = build(recipe_type, params, run)
+    recipe = build(recipe_type, task.params, run)
     rng.seed_all(checkpoint.manifest.seed or 0, context.device)
     recipe.setup(run)
     items = check_items(recipe)
@@ -56,7 +73,7 @@ def restoring(
         name: item for name, item in items.items() if kind_of(name, item) == "state" and name in checkpoint.item_names
     }
     generators = {name: state.pop(name) for name in list(state) if isinstance(state[name], GENERATORS)}
-    restore(checkpoint, weights | state, peers, grown=alike(params, checkpoint.params), device=context.device)
+    restore(checkpoint, weights | state, peers, grown=task.has_own_params, device=context.device)
     yield recipe
     restore(checkpoint, generators, peers)
     loose, nowhere = peers.each(lambda: read_own_item(checkpoint, LOOSE_ITEM, peers.rank, context.device)), []
@@ -66,7 +83,7 @@ def restoring(
         )
         run._left_by_scoring = result.left_by_scoring
         nowhere = result.nowhere if peers.rank < checkpoint.manifest.workers else []
-    if not accepts_state and (paths := sorted({path for some in peers.gather(nowhere) for path in some})):
+    if not task.accepts_state and (paths := sorted({path for some in peers.gather(nowhere) for path in some})):
         raise InputError(
             f"{checkpoint} holds state for {listing(paths, 6)}, and {type(recipe).__name__}.setup makes nothing there "
             "that could take it. Use the code that it was trained with, or add accept=state to do without that state."

@@ -12,16 +12,17 @@ from typing import Any
 
 from keepbest.config.loading import Source
 from keepbest.errors import InputError, StoppedError
-from keepbest.planning import outcomes
+from keepbest.planning import nights, outcomes
 from keepbest.planning.jobs import (
     Overrides,
     find_checkpoint,
     find_checkpoints,
+    handing_over,
     plan_prediction,
     plan_training,
     unique_run_name,
 )
-from keepbest.planning.spec import Job
+from keepbest.planning.spec import Job, TrainJob
 from keepbest.planning.suites import plan_suite
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.location import survives_forks
@@ -54,7 +55,31 @@ def evaluate(
 
 
 def train_here(config: Source, overrides: Overrides) -> dict[str, Any]:
-    job = plan_training(config, overrides).named(unique_run_name())
+    return _train(plan_training(config, overrides).named(unique_run_name()))
+
+
+def retrain_here(config: str, overrides: Overrides, alias: str) -> dict[str, Any]:
+    with nights.tonight(), handing_over(job := nights.plan_night(config, overrides, alias).named(unique_run_name())):
+        same = nights.unchanged_run(job, run_here)
+        run = same.to_json() | _NO_LINKS if same else _train(job)
+        result = {"train": run, "evaluate": None, "promote": None, "skipped": same is not None}
+        if step := nights.plan_judging(job, run, alias, skipped=same is not None, same_workers=False):
+            result["evaluate"] = evaluate_here(step.ref, step.storage, step.evaluating, config)
+            result["promote"] = promote_here(step.ref, step.storage, step.promoting, config, alias)
+        return result
+
+
+def backfill_here(config: str, first: str, last: str, overrides: Overrides) -> dict[str, Any]:
+    return {"runs": [train_here(config, day) for day in nights.missing_days(config, first, last, overrides)]}
+
+
+def monitor_here(ref: str, storage: str | None, overrides: Overrides, config: str | None) -> dict[str, Any]:
+    from keepbest.planning.monitor import plan_watch, watch
+
+    return watch(plan_watch(ref, storage, config, overrides), run_here, _reported) | _NO_LINKS
+
+
+def _train(job: TrainJob) -> dict[str, Any]:
     log.info("Training %s/%s in %s", job.config.experiment, job.config.run, job.config.storage)
     try:
         return outcomes.trained(job, run_here).to_json() | _NO_LINKS
@@ -78,13 +103,13 @@ def predict_here(
 
 def compare_here(a: str, b: str, storage: str | None, overrides: Overrides, config: str | None) -> dict[str, Any]:
     from keepbest.planning.compare import plan_comparison, score_side_by_side
-    from keepbest.results.comparison import at_their_best
+    from keepbest.results.comparison import as_asked
 
     pair = [find_checkpoint(ref, storage, config) for ref in (a, b)]
-    ours, theirs = score_side_by_side(pair, plan_comparison(pair, config, overrides), run_here)
+    [(ours, theirs)] = score_side_by_side(pair, plan_comparison(pair, config, overrides), run_here)
     for evaluation in (*theirs.values(), *ours.values()):
         _reported(evaluation)
-    return at_their_best(ours, theirs).to_json()
+    return as_asked(ours, theirs).to_json()
 
 
 def sweep_here(config: Source, overrides: Overrides) -> dict[str, Any]:
@@ -131,7 +156,14 @@ def check_here(config: Source, overrides: Overrides) -> dict[str, Any]:
 
 
 def promote_here(
-    ref: str, storage: str | None, overrides: Overrides, config: str | None, name: str, force: bool, rollback: bool
+    ref: str,
+    storage: str | None,
+    overrides: Overrides,
+    config: str | None,
+    name: str,
+    force: bool = False,
+    rollback: bool = False,
+    dry_run: bool = False,
 ) -> dict[str, Any]:
     """`serve` has only the command that tells MLflow of the decision, since MLflow's address is not known here."""
     from keepbest.planning import promote
@@ -140,17 +172,17 @@ def promote_here(
 
     if rollback:
         alias = promote.alias_to_roll_back(ref, storage, config, name, force)
-        decision = alias.roll_back(user=user_name())
+        decision = alias.roll_back(dry_run=dry_run, user=user_name())
     else:
         alias = Alias.beside(checkpoint := find_checkpoint(ref, storage, config), name)
         if force:
-            decision = promote.force(checkpoint, alias)
+            decision = promote.force(checkpoint, alias, dry_run=dry_run)
         else:
-            decision = promote.challenge(checkpoint, alias, config, overrides, run_here, _reported)
-    result = promote.decision_json(alias, decision)
+            decision = promote.challenge(checkpoint, alias, config, overrides, run_here, _reported, dry_run=dry_run)
+    result = promote.decision_json(alias, decision, dry_run=dry_run)
     note_run(run_folder(alias.storage, alias.experiment, result["checkpoint"]["run"]).uri)
     sync = shlex.join(["keepbest", "sync", alias.experiment, "--storage", alias.storage.uri])
-    return result | {"links": {"mlflow": None}, "serve": [sync]}
+    return result | {"links": {"mlflow": None}, "serve": [] if dry_run else [sync]}
 
 
 def _reported(evaluation: StoredEvaluation) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from keepbest.recipe.packages import imported_by
 from keepbest.store import resolution
 from keepbest.store.location import Location
 from keepbest.store.ownership import Claim, wait_until_free
-from keepbest.store.records import Start
+from keepbest.store.records import Start, as_json
 from keepbest.system.provenance import package_versions
 from keepbest.training.average import Averaging, average_checkpoints
 
@@ -28,17 +28,17 @@ def average(job: AverageJob, executor: Executor) -> dict[str, Any]:
     with code.entered():
         recipe = load_recipe(code, job.needs)
         own = first.start.code is not None and first.start.code.name == job.bundle.code.name
-        task = task_of(
-            job.but(snapshot=first.start.snapshot) if own else job, recipe
-        )  # So that its score is ranked with theirs.
+        # It is scored on the ingredient's own data, so that its score is ranked with theirs.
+        task = task_of(job.but(snapshot=first.start.snapshot, as_of=first.start.as_of) if own else job, recipe)
         executor.check(job.resources)
         refuse_taken(previous := wait_until_free(folder))
         names = {"experiment": folder.parent.parent.name, "run": folder.name, "function": None}
         start = Start(
             time=time.time(),
-            config=first.start.config | dict.fromkeys(_NOT_INHERITED) | names,
+            config=first.start.config | dict.fromkeys(_NOT_INHERITED) | names | {"as_of": as_json(task.as_of)},
             seed=first.start.seed,
-            code=job.bundle.code,
+            code=job.bundle.code.but(root=job.bundle.origin),
+            project=first.start.project,
             snapshot=task.snapshot,
             packages=package_versions(imported_by(code)),
             user=job.user,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from keepbest.errors import InputError, listing
 from keepbest.evaluation.batch_sizes import AtTwoSizes, is_near, score_at_two_sizes
-from keepbest.evaluation.evaluate import Task
+from keepbest.evaluation.restore import Task
 from keepbest.jobs.claim import claimed
 from keepbest.jobs.executor import Executor, RayData
 from keepbest.planning.spec import TrainJob
@@ -64,7 +64,7 @@ def _score(run: StoredRun, job: Assignment, code: UsersCode, executor: Executor,
         return None
     log.info("Evaluating the checkpoint at two batch sizes.")
     link = Link(uri=checkpoint.uri, id=checkpoint.saved.id)
-    task = Task(link, config.params, job.start.snapshot, "val", config.batch_size)
+    task = Task(link, config.params, job.start.snapshot, job.start.as_of, "val", config.batch_size)
     rows = RayData(config.params, ["val"], config.batch_size) if by_ray else None
     return executor.run(functools.partial(score_at_two_sizes, task, SCORED_EXAMPLES), code, config, rows)
 

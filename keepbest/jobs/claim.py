@@ -13,14 +13,25 @@ from keepbest.config.params import settle_params
 from keepbest.config.schema import Config
 from keepbest.errors import InputError, KeepbestError, RecipeError, StoppedError, SupersededError, WorkerLostError
 from keepbest.jobs.executor import Executor, RayData
-from keepbest.jobs.resume_checks import accepted_changes, changes_since, check_training_data, has_nothing_to_do
+from keepbest.jobs.resume_checks import (
+    accepted_changes,
+    changes_since,
+    check_training_data,
+    has_nothing_to_do,
+    is_repeat,
+    refuse_changed_files,
+)
 from keepbest.planning.spec import TrainJob
 from keepbest.recipe.base import Recipe
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import check_function, load_recipe, take_snapshot, uses_ray_data
 from keepbest.recipe.packages import imported_by
+from keepbest.recipe.relocation import relocated
 from keepbest.recipe.source import tell_of_withheld
 from keepbest.store import liveness, resolution
+from keepbest.store.data_files import changed_files
+from keepbest.store.finding import survey
+from keepbest.store.leaderboards import newest_dated
 from keepbest.store.location import open_storage
 from keepbest.store.ownership import Claim, wait_until_free
 from keepbest.store.pins import pinned
@@ -72,7 +83,7 @@ def check_run(job: TrainJob, code: UsersCode) -> bool:
     if _checked_lineage(job.but(config=config), recipe, previous) is None:
         return False
     if recipe and previous and not job.ray_address:  # A cluster's nodes may see other files than this machine does.
-        check_training_data(previous, recipe, config, whatever_it_takes=False)
+        check_training_data(previous, recipe, job.but(config=config), whatever_it_takes=False)
     return True
 
 
@@ -91,11 +102,18 @@ def claimed(job: TrainJob, executor: Executor) -> Iterator[Claimed | None]:
         if lineage.last and not lineage.parent:  # A resumed fork need not name its parent again.
             config = config.model_copy(update={"fork_from": lineage.last.start.config.get("fork_from")})
             job = job.but(config=config)
-        snapshot = failure = None
-        try:
-            snapshot = _snapshot(job, recipe, lineage)
-        except RecipeError as error:  # The run is claimed all the same, so that it records the failure.
-            failure = error
+        earlier, snapshot, failure = _earlier_start(job, lineage), None, None
+        as_of = earlier.as_of if earlier else config.date or (lineage.last.start.as_of if lineage.last else None)
+        job = job.but(config=(config := config.model_copy(update={"as_of": as_of})))
+        if earlier:
+            snapshot = relocated(earlier.snapshot, earlier, job.project)
+            if lineage.last and not lineage.parent:
+                refuse_changed_files(lineage.last.run, snapshot, config)
+        elif recipe:
+            try:
+                snapshot = take_snapshot(recipe, config.params, as_of)
+            except RecipeError as error:  # The run is claimed all the same, so that it records the failure.
+                failure = error
         start = _start(job, code, lineage, snapshot)
     executor.check(config)
     splits = ["train", "val"] if config.validates else ["train"]
@@ -140,20 +158,39 @@ def _checked_lineage(job: TrainJob, recipe: type[Recipe] | None, previous: Store
     if not has_nothing_to_do(previous, config):
         return _Lineage(previous, last, None, _resume_history(last, what))
     if recipe is not None:
-        check_training_data(previous, recipe, config, whatever_it_takes=True)
+        check_training_data(previous, recipe, job, whatever_it_takes=True)
     log.info("%s has already finished. Raise epochs or steps to extend it.", previous)
     return None
 
 
-def _snapshot(job: TrainJob, recipe: type[Recipe] | None, lineage: _Lineage) -> Any:
-    """A run keeps the snapshot of its data that it began with, even if it died before its first save."""
+def _earlier_start(job: TrainJob, lineage: _Lineage) -> Start | None:
+    """The one whose snapshot and date hold. A run keeps those that it began with, even if it died before a save."""
     config, previous, last = job.config, lineage.previous, lineage.last
-    if last and not config.accepts("data"):
-        return last.start.snapshot
+    if last and not config.accepts("data") and not (lineage.parent and config.date not in (None, last.start.as_of)):
+        return last.start
     began = previous if previous and previous.state.attempts and not last else None
     if began and began.start.code == job.bundle.code and alike(began.state.params, config.params):
-        return began.start.snapshot
-    return take_snapshot(recipe, config.params) if recipe else None
+        holds = (job.is_now or config.date == began.start.as_of) and not changed_files(began.start.snapshot)
+        return began.start if holds else None
+    return None
+
+
+def repeated_run(job: TrainJob, executor: Executor) -> str | None:
+    """The URI of the last finished run, if the job has its code, snapshot and config."""
+    with _importing, (code := executor.code(job.bundle)).entered():
+        recipe, config = checked_recipe(job, code)
+        assert recipe is not None
+        if (snapshot := take_snapshot(recipe, config.params, config.date)) is None:
+            raise InputError(
+                f"skip_unchanged needs {recipe.__name__}.snapshot(), or new data would go unseen. Give it one that "
+                'returns keepbest.files("data/*"), or remove skip_unchanged.'
+            )
+    finished = [run for run in survey(job.folder.parent).runs if run.state.status == "finished" and run.latest]
+    # By date, so that a backfill or a trial by hand is not taken for the last night.
+    last = newest_dated(finished) or next(reversed(finished), None)
+    return (
+        last.folder.uri if last and last.latest and is_repeat(last.latest, job.but(config=config), snapshot) else None
+    )
 
 
 def _start(job: TrainJob, code: UsersCode, lineage: _Lineage, snapshot: Any) -> Start:
@@ -170,6 +207,7 @@ def _start(job: TrainJob, code: UsersCode, lineage: _Lineage, snapshot: Any) -> 
         config=job.config.as_given(),
         seed=next(seed for seed in seeds if isinstance(seed, int)),
         code=job.bundle.code,
+        project=job.project,
         snapshot=snapshot,
         parent=link,
         git=job.git,

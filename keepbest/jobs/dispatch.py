@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from keepbest.errors import KeepbestError
-from keepbest.jobs.claim import check_run
+from keepbest.jobs.claim import check_run, repeated_run
 from keepbest.jobs.executor import Executor
 from keepbest.jobs.train import train
 from keepbest.planning.spec import AverageJob, CompareJob, EvaluateJob, Job, PredictJob, SuiteJob, SweepJob, TrainJob
@@ -17,6 +17,8 @@ def perform(job: Job, executor: Executor) -> dict[str, Any]:
         from keepbest.jobs.check import rehearse
 
         return rehearse(job, executor)
+    if job.kind == "train" and job.only_asks_if_unchanged:
+        return {"same_as": repeated_run(job, executor)}
     if job.kind == "train":
         return train(job, executor)
     if job.kind == "sweep":
@@ -49,11 +51,9 @@ def refuse_bad_input(job: Job, executor: Executor) -> bool:
         with (code := executor.code(job.bundle)).entered():
             needed = bool(checked_study(job, code).next_pieces()[0])
     else:
-        needed = True
-        if job.kind != "compare" or (job.sides[0].current and not job.sides[0].stored):
-            was_scored = _check_scoring(job.first if isinstance(job, CompareJob | SuiteJob) else job, executor)
-            executor.check(job.resources)
-            return job.kind != "evaluate" or not was_scored
+        was_scored = _check_scoring(job.first if isinstance(job, CompareJob | SuiteJob) else job, executor)
+        executor.check(job.resources)
+        return job.kind != "evaluate" or not was_scored
     if needed:
         executor.check(job.resources)
     return needed

@@ -4,19 +4,21 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from keepbest.config.params import settle_params
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError, OtherResultsError, RecipeError
-from keepbest.evaluation.evaluate import Scored, Task, evaluate_checkpoint, recognize
+from keepbest.evaluation.evaluate import Scored, evaluate_checkpoint, recognize
+from keepbest.evaluation.restore import Task
 from keepbest.jobs.executor import Executor, RayData
-from keepbest.planning.jobs import is_own_code
+from keepbest.planning.code import is_own_code
 from keepbest.planning.spec import CheckpointJob, CompareJob, EvaluateJob, Side, SuiteJob
 from keepbest.recipe.base import Recipe
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import load_recipe, take_snapshot, uses_ray_data
+from keepbest.results.comparison import CODE_NAMES
 from keepbest.store import resolution
 from keepbest.store.evaluations import StoredEvaluation, find_evaluations, keep_evaluation
 from keepbest.system.provenance import warn_of_other_versions
@@ -36,9 +38,18 @@ def settled_params(job: CheckpointJob, recipe: type[Recipe]) -> dict[str, Any]:
 
 def task_of(job: CheckpointJob, recipe: type[Recipe]) -> Task:
     params = settled_params(job, recipe)
-    snapshot = take_snapshot(recipe, params) if job.snapshot is None else job.snapshot
+    snapshot = take_snapshot(recipe, params, job.as_of) if job.snapshot is None else job.snapshot
     asked = job.resources
-    return Task(job.checkpoint, params, snapshot, asked.split, asked.batch_size or 1, accepts_state=bool(asked.accept))
+    return Task(
+        job.checkpoint,
+        params,
+        snapshot,
+        job.as_of,
+        asked.split,
+        asked.batch_size or 1,
+        has_own_params=alike(params, job.own_params),
+        accepts_state=bool(asked.accept),
+    )
 
 
 def earlier_results(job: EvaluateJob, params: Mapping[str, Any]) -> list[StoredEvaluation]:
@@ -66,7 +77,7 @@ def evaluate(job: EvaluateJob, executor: Executor) -> Result:
             slices=job.slices,
             needs_slices=job.needs_slices,
             show_examples=job.show_examples,
-            is_as_trained=alike(task.params, checkpoint.params) and is_own_code(checkpoint, job.bundle),
+            is_as_trained=task.has_own_params and is_own_code(checkpoint, job.bundle),
         )
         executor.check(job.resources)
         rows = RayData(task.params, [task.split], task.batch_size) if uses_ray_data(recipe) else None
@@ -80,7 +91,12 @@ def evaluate(job: EvaluateJob, executor: Executor) -> Result:
         stored = keep_evaluation(
             checkpoint.run, scored.record.but(flow_run=job.flow_run, user=job.user), scored.table, scored.inputs
         )
-    return {"folder": stored.folder.uri, "reused": scored.record is None, "snapshot": task.snapshot}
+    return {
+        "folder": stored.folder.uri,
+        "reused": scored.record is None,
+        "snapshot": task.snapshot,
+        "data": stored.record.data,
+    }
 
 
 def _recognized(task: Task, code: UsersCode, resources: Resources, executor: Executor) -> Scored | None:
@@ -104,47 +120,66 @@ def suite(job: SuiteJob, executor: Executor) -> Result:
 
 def compare(job: CompareJob, executor: Executor) -> Result:
     """Each side's result under each code that can score it, all on the first one's snapshot of the data."""
+    rounds = [_round(job, None, executor)]
+    if job.on_both and len(job.sides) > 1 and (snapshot := _other_data(job, rounds[0], executor)) is not None:
+        log.info("The two runs choose other data, so both are scored on that of %s too.", job.sides[1].name)
+        rounds.append(_round(job, snapshot, executor))
+    return {"rounds": rounds}
+
+
+def _round(job: CompareJob, snapshot: Any, executor: Executor) -> list[dict[str, Result]]:
     sides: list[dict[str, Result]] = []
     for side in job.sides:
-        snapshot = next(iter(sides[0].values()))["snapshot"] if sides else None
-        sides.append(_under_each_code(side, {"snapshot": snapshot, "flow_run": job.flow_run}, executor))
-    return {"sides": sides}
+        shared = {"snapshot": snapshot, "flow_run": job.flow_run}
+        sides.append(_under_each_code(side, shared, executor, may_look_itself=bool(sides)))
+        snapshot = next(iter(sides[0].values()))["snapshot"]
+    return sides
 
 
-def _under_each_code(side: Side, shared: dict[str, Any], executor: Executor) -> dict[str, Result]:
+def _under_each_code(
+    side: Side, shared: dict[str, Any], executor: Executor, *, may_look_itself: bool
+) -> dict[str, Result]:
+    """Code that cannot read another's snapshot takes its own, if it `may_look_itself`. Pairing shows what it saw."""
     found: dict[str, Result] = {}
-    failures: list[KeepbestError] = [InputError(side.trouble)] if side.trouble else []
-    if side.current is not None:
-        try:
-            found["current"] = evaluate(side.current.but(**shared), executor)
-            shared = shared | {"snapshot": found["current"]["snapshot"]}
-        except OtherResultsError:
-            raise
-        except (InputError, RecipeError) as error:
-            failures.append(error)
-    if side.stored and (result := next(_with_own_copy(side.stored.but(**shared), executor, failures), None)):
-        found["stored"] = result
-    if not found:
-        raise failures[0]
-    if failures and len(found) == 1:
-        unable = "The current recipe" if "stored" in found else "The copy of the recipe that its run keeps"
-        log.warning("%s cannot score %s, so only the other counts. %s", unable, side.name, failures[0])
+    for code, job in side.jobs.items():
+        snapshots = [shared["snapshot"], *[None] * (may_look_itself and shared["snapshot"] is not None)]
+        result = _first_that_works([job.but(**shared | {"snapshot": one}) for one in snapshots], executor)
+        if not isinstance(result, KeepbestError):
+            found[code] = result
+        elif not found:
+            raise InputError(side.unscored(result)) if side.is_champion else result
+        else:
+            log.info("%s cannot be scored with %s, so only its own counts. %s", side.name, CODE_NAMES[code], result)
     return found
 
 
-def _with_own_copy(job: EvaluateJob, executor: Executor, failures: list[KeepbestError]) -> Iterator[Result]:
-    """Ways to its own code's score, best first: on the shared snapshot, on one of its own, or as it was once scored."""
-    for snapshot in [None] if job.snapshot is None else [job.snapshot, None]:
+def _first_that_works(jobs: Sequence[EvaluateJob], executor: Executor) -> Result | KeepbestError:
+    """Or else the first one's error, where that is the code's own."""
+    failures: list[KeepbestError] = []
+    for job in jobs:
         try:
-            yield evaluate(job.but(snapshot=snapshot), executor)
+            return evaluate(job, executor)
         except OtherResultsError:
             raise
         except (InputError, RecipeError) as error:
             failures.append(error)
-    checkpoint = resolution.follow(job.checkpoint)
-    for known in find_evaluations(checkpoint, job.resources.split, checkpoint.params, job.bundle.code.digest):
-        if known.record.accepted and not job.resources.accept:
-            continue
-        if all(known.record.opened.get(path, was) == was for path, was in job.bundle.opened.items()):
-            log.warning("The copy of its recipe cannot score %s now, so its earlier score counts.", checkpoint)
-            yield {"folder": known.folder.uri, "reused": True, "snapshot": known.record.snapshot}
+    return failures[0]
+
+
+def _other_data(job: CompareJob, first: list[dict[str, Result]], executor: Executor) -> Any:
+    """The second side's own snapshot, if it gives other examples than the first round's. Otherwise None."""
+    own, scored = next(iter(job.sides[1].jobs.values())), next(iter(first[1].values()))
+    try:
+        with (code := executor.code(own.bundle)).entered():
+            snapshot = task_of(own, load_recipe(code, own.needs)).snapshot
+        if snapshot is None or snapshot == scored["snapshot"]:
+            return None
+        result = evaluate(own.but(snapshot=snapshot, flow_run=job.flow_run), executor)
+    except OtherResultsError:
+        raise
+    except (InputError, RecipeError) as error:
+        log.warning(
+            "The data that %s itself would choose cannot be read, so it does not count. %s", job.sides[1].name, error
+        )
+        return None
+    return snapshot if result["data"] != scored["data"] else None

@@ -16,6 +16,7 @@ from keepbest.planning.spec import PredictJob
 from keepbest.recipe.inspection import load_recipe, uses_ray_data
 from keepbest.store import resolution
 from keepbest.store.location import Location
+from keepbest.store.records import as_json
 from keepbest.system.provenance import warn_of_other_versions
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ def _sum_up(job: PredictJob, workers: list[dict[str, Any]], prefix: str) -> dict
     if not set(parts) <= set(out.names()):
         raise InputError(f"The workers wrote to another {out} than the driver sees. Use a bucket, or a shared mount.")
     result: dict[str, Any] = {"input": job.input} if job.input else {"split": job.resources.split}
+    result |= {"as_of": as_json(job.as_of), "code": job.code_used, "code_digest": job.bundle.code.digest}
     result |= {"out": job.out, "rows": sum(found["examples"] for found in workers), "files": parts, "workers": workers}
     if not (out / SUMMARY).create(json.dumps({"checkpoint": dict(job.checkpoint)} | result).encode()):
         raise InputError(f"Another prediction has finished into {out} meanwhile. Choose another folder.")

@@ -3,23 +3,26 @@
 import difflib
 import logging
 from pathlib import Path
+from typing import Any
 
 from keepbest.config.schema import Config
 from keepbest.data.feeds import open_feed
 from keepbest.data.fetching import open_dataset, opens_validation_first
-from keepbest.errors import DamagedCheckpointError, InputError
+from keepbest.errors import DamagedCheckpointError, InputError, listing
 from keepbest.planning.spec import TrainJob
 from keepbest.recipe.base import Recipe, Run
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.inspection import build, find_items, uses_ray_data
+from keepbest.recipe.relocation import relocated
 from keepbest.recipe.source import as_they_are_now, essence, means_the_same
 from keepbest.state.authors import OwnCode
 from keepbest.state.initial import FirstState
 from keepbest.state.rng import seed_all
+from keepbest.store.data_files import changed_files
 from keepbest.store.differences import accepting, differences, in_lines, refuse_differences
-from keepbest.store.records import DataSample, Difference, opened_path, stored_path
+from keepbest.store.records import DataSample, Difference, as_json, opened_path, stored_path
 from keepbest.store.runs import StoredCheckpoint, StoredRun
-from keepbest.system.secrets import hide
+from keepbest.system.secrets import alike, hide
 from keepbest.training.resume import data_change
 
 log = logging.getLogger(__name__)
@@ -34,14 +37,34 @@ def changes_since(checkpoint: StoredCheckpoint, job: TrainJob) -> dict[str, Diff
         raise InputError(f"{checkpoint.run} was not trained from a config. Choose another run name.")
     then = {
         "seed": start.seed,
-        "params": hide(checkpoint.params, "params"),
+        "params": relocated(hide(checkpoint.params, "params"), start, job.project),
         "batch_size": start.config.get("batch_size"),
     }
     now = config.model_dump(mode="json", include=set(then)) | ({"seed": start.seed} if config.seed is None else {})
     found = differences(then, now)
     if not means_the_same(checkpoint.run.folder, start.code, bundle) or _edited_files(checkpoint, job):
         found["code"] = Difference(then=start.code.digest[:16], now=bundle.code.digest[:16])
+    if config.date not in (None, start.as_of) and (config.accepts("data") or not job.is_now):
+        found["data"] = Difference(then={"as_of": as_json(start.as_of)}, now={"as_of": as_json(config.date)})
     return found
+
+
+def is_repeat(last: StoredCheckpoint, job: TrainJob, snapshot: Any) -> bool:
+    """Whether the job differs from the checkpoint's run in nothing but its date and name."""
+    start, apart = last.start, dict.fromkeys(("as_of", "run", "skip_unchanged", "params", "recipe", "storage"))
+    if start.code is None or changes_since(last, job.but(is_now=True)).keys() - {"data"}:
+        return False
+    then = relocated([start.config | apart, start.snapshot], start, job.project)
+    return alike(then, [hide(job.config.as_given()) | apart, snapshot])
+
+
+def refuse_changed_files(run: StoredRun, snapshot: Any, config: Config) -> None:
+    if changed := changed_files(snapshot):
+        raise InputError(
+            f"{run} was trained on data files that have since changed or gone: {listing(changed, 5)}. So continuing "
+            f"would not be the same run. Choose another run name, or add {accepting([*config.accept, 'data'])} to go "
+            "on with today's files, which is then recorded."
+        )
 
 
 def accepted_changes(last: StoredCheckpoint, job: TrainJob) -> dict[str, Difference]:
@@ -93,29 +116,29 @@ def has_nothing_to_do(run: StoredRun, config: Config) -> bool:
     return (config.epochs or 0) <= (before.get("epochs") or 0)
 
 
-def check_training_data(run: StoredRun, recipe: type[Recipe], config: Config, *, whatever_it_takes: bool) -> None:
+def check_training_data(run: StoredRun, recipe: type[Recipe], job: TrainJob, *, whatever_it_takes: bool) -> None:
     """Compare the data here, with no worker. Unless `whatever_it_takes`, a `dataset` that needs the model is left
     for the workers to compare."""
-    before = run.last_saved.training_data if run.last_saved else None
+    config, before = job.config, run.last_saved.training_data if run.last_saved else None
     if before is None or before.length is None or uses_ray_data(recipe) or config.accepts("data"):
         return  # A stream's place is the workers' to find.
     try:
         try:
-            if _sample(run, recipe, config, before, set_up=False) == before:
+            if _sample(run, recipe, job, before, set_up=False) == before:
                 return
         except AttributeError:
             if not whatever_it_takes:
                 return
-        now = _sample(run, recipe, config, before, set_up=True)  # It may be that `setup` makes the difference.
+        now = _sample(run, recipe, job, before, set_up=True)  # It may be that `setup` makes the difference.
     except Exception as error:  # The data may be only where the workers are.
         log.warning("Could not check from here that the training data is unchanged: %s", error)
         return
     data_change(str(run), before, now, config)
 
 
-def _sample(run: StoredRun, recipe_type: type[Recipe], config: Config, like: DataSample, *, set_up: bool) -> DataSample:
-    context = WorkerContext()
-    view = Run(context, run.start.snapshot, total_steps=run.state.total_steps or run.state.step)
+def _sample(run: StoredRun, recipe_type: type[Recipe], job: TrainJob, like: DataSample, *, set_up: bool) -> DataSample:
+    context, config, snapshot = WorkerContext(), job.config, relocated(run.start.snapshot, run.start, job.project)
+    view = Run(context, snapshot, total_steps=run.state.total_steps or run.state.step, as_of=run.start.as_of)
     view._first_state = FirstState.of_run(run.checkpoints, 0)
     recipe = build(recipe_type, config.params, view)
     if set_up:

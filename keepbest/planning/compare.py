@@ -1,74 +1,92 @@
 """Scoring two checkpoints so that an edit to the recipe cannot handicap either of them.
 
-Today's code may wreck the score of weights that were trained with other preprocessing. So where the code differs,
-a checkpoint is scored with the copy that its run keeps as well.
+Each is scored by its own code. An edit may also change what a metric means or what an example is, so the second
+is scored by the first one's code as well, which puts the two on one footing.
 """
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError
-from keepbest.planning.jobs import Overrides, is_own_code, plan_evaluation
+from keepbest.planning.code import is_own_code
+from keepbest.planning.jobs import Overrides, plan_evaluation, with_latest_date
 from keepbest.planning.outcomes import Runner, evaluation_from, in_use
 from keepbest.planning.spec import CompareJob, EvaluateJob, Side
-from keepbest.recipe.source import WithheldFileError
+from keepbest.recipe.source import as_they_are_now
 from keepbest.results.wording import CodeUsed
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.runs import StoredCheckpoint
 
-Showings = dict[CodeUsed, StoredEvaluation]
+Showings = dict[CodeUsed, StoredEvaluation]  # The first is the one that was asked for.
+Round = list[Showings]  # Of each checkpoint, on one snapshot of the data.
 
 
 def plan_comparison(
     checkpoints: Sequence[StoredCheckpoint], config: str | None, overrides: Overrides, *, challenge: bool = False
 ) -> CompareJob:
-    """The first decides the split and the workers. In a `challenge` it is scored only as it was asked to be."""
-    changes = dict(overrides or {})
-    if challenge:
-        sides = [Side(name=str(checkpoints[0]), current=plan_evaluation(checkpoints[0], config, changes))]
-    else:
-        sides = [_side(checkpoints[0], config, changes)]
-    first = CompareJob(sides=sides).first
+    """The first decides the split and the workers. In a `challenge` the second is the champion."""
+    changes = with_latest_date(checkpoints, config, overrides)
+    first = plan_evaluation(checkpoints[0], config, changes)
     shared = first.resources.model_dump(mode="json", include={*Resources.model_fields, "split", "accept"})
     shared |= {"slices": list(first.slices), "show_examples": first.show_examples}
-    sides += [_side(other, config, shared | changes, needs_own_code=challenge) for other in checkpoints[1:]]
-    sides[1:] = [
-        side.but(**{code: job.but(needs_slices=False) for code, job in side if isinstance(job, EvaluateJob)})
-        for side in sides[1:]
-    ]
-    return CompareJob(sides=sides, cluster=first.cluster, user=first.user)
+    sides = [Side(name=str(checkpoints[0]), jobs={first.code_used: first})]
+    sides += [_rival(other, first, config, shared | changes, challenge) for other in checkpoints[1:]]
+    is_dated = all(checkpoint.start.as_of for checkpoint in checkpoints)
+    return CompareJob(sides=sides, on_both=challenge and not is_dated, cluster=first.cluster, user=first.user)
 
 
-def score_side_by_side(checkpoints: Sequence[StoredCheckpoint], job: CompareJob, run: Runner) -> list[Showings]:
+def score_side_by_side(checkpoints: Sequence[StoredCheckpoint], job: CompareJob, run: Runner) -> list[Round]:
     with in_use(*checkpoints):
-        sides = run(job)["sides"]
+        rounds = run(job)["rounds"]
     return [
-        {code: evaluation_from(checkpoint, result) for code, result in side.items()}
-        for checkpoint, side in zip(checkpoints, sides, strict=True)
+        [
+            {code: evaluation_from(checkpoint, result) for code, result in side.items()}
+            for checkpoint, side in zip(checkpoints, sides, strict=True)
+        ]
+        for sides in rounds
     ]
 
 
-def _side(
-    checkpoint: StoredCheckpoint, config: str | None, changes: dict[str, object], *, needs_own_code: bool = False
+def _rival(
+    checkpoint: StoredCheckpoint, first: EvaluateJob, config: str | None, changes: dict[str, Any], is_champion: bool
 ) -> Side:
-    own, current, stored, troubles = checkpoint.start.recipe, None, None, []
-    has_copy = own is not None and bool(own.files)
-    if changes.get("recipe") != "stored" or not has_copy:
+    recorded, name = checkpoint.start.recipe, str(checkpoint)
+
+    def planned(recipe: str | None) -> EvaluateJob:
+        job = plan_evaluation(checkpoint, config, changes | {"recipe": recipe}, needs_data=False)
+        return job.but(inherited=sorted(job.params))  # An override may name a parameter that came later.
+
+    if is_champion and recorded:
         try:
-            current = plan_evaluation(checkpoint, config, changes)
+            main = planned("stored" if changes.get("recipe") == "stored" else None)
         except InputError as error:
-            troubles.append(error)
-    if has_copy and not (current and is_own_code(checkpoint, current.bundle)):
-        try:
-            stored = plan_evaluation(checkpoint, config, changes | {"recipe": "stored"}, needs_data=False)
-            stored = stored.but(inherited=sorted(stored.params))  # An override may name a parameter that came later.
-        except InputError as error:
-            if needs_own_code and isinstance(error, WithheldFileError):
-                raise InputError(
-                    f"The champion, {checkpoint}, cannot be scored with its own code, so nothing is promoted without "
-                    f"--force. {error}"
-                ) from None
-            troubles.append(error)
-    if not (current or stored):
-        raise troubles[0]
-    return Side(name=str(checkpoint), current=current, stored=stored, trouble=str(troubles[0]) if troubles else None)
+            raise InputError(Side(name=name, jobs={}, is_champion=True).unscored(error)) from None
+    else:
+        main = plan_evaluation(checkpoint, config, changes, needs_data=False)
+    jobs: dict[CodeUsed, EvaluateJob] = {main.code_used: main}
+    is_named = first.resources.recipe not in (None, "stored", "current")
+    if (
+        first.resources.recipe != "stored"
+        and (is_named or first.bundle.code.name == main.bundle.code.name)
+        and _identity(first) != _identity(main)
+    ):
+        bundle = (
+            first.bundle
+            if first.bundle.is_copy
+            else as_they_are_now(first.bundle, [*first.bundle.opened, *checkpoint.manifest.opened])
+        )
+        code: CodeUsed = "current" if first.code_used == "current" and "current" not in jobs else "challenger"
+        jobs[code] = main.but(bundle=bundle, inherited=sorted(main.params))
+    if is_champion and recorded and recorded.files and not is_own_code(checkpoint, main.bundle):
+        # A file that only `dataset` reads may still be preprocessing, so the champion has its old one as well.
+        with contextlib.suppress(InputError):
+            if (original := planned("stored")).bundle.opened != main.bundle.opened:
+                jobs["original" if "stored" in jobs else "stored"] = original
+    jobs = {code: job.but(needs_slices=False) for code, job in jobs.items()}
+    return Side(name=name, jobs=jobs, is_champion=is_champion)
+
+
+def _identity(job: EvaluateJob) -> object:
+    return job.bundle.code.meaning or job.bundle.code.digest, job.bundle.opened

@@ -2,32 +2,29 @@
 
 import contextlib
 import logging
+import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
-from keepbest.config.loading import Source, load_config, stale_direction, with_overrides
+from keepbest.config import dates
+from keepbest.config.dates import AsOf
+from keepbest.config.loading import Loaded, Source, load_config, stale_direction, with_overrides
 from keepbest.config.origins import Origin, origin_of, validate
 from keepbest.config.schema import Cluster, Config, Evaluating, Promotion, Scoring, Sliced
 from keepbest.config.values import Block, Parameters
-from keepbest.errors import InputError, listing
+from keepbest.errors import InputError
+from keepbest.planning.code import blaming, code_for, find_named
 from keepbest.planning.spec import EvaluateJob, Job, PredictJob, TrainJob
-from keepbest.recipe.source import (
-    Bundle,
-    as_they_are_now,
-    find_again,
-    find_code,
-    including,
-    means_the_same,
-    stored_copy,
-)
+from keepbest.recipe.relocation import project_folder, relocated
+from keepbest.recipe.source import including
 from keepbest.store import resolution
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.ownership import check_writable
-from keepbest.store.records import Link
+from keepbest.store.records import Link, as_json
 from keepbest.store.runs import StoredCheckpoint, read_run, run_folder
 from keepbest.system.provenance import git_state, user_name
 
@@ -45,25 +42,27 @@ def unique_run_name() -> str:
 
 def plan_training(config: Source, overrides: Overrides) -> TrainJob:
     """A config that names no run gives a job that has yet to be `named`."""
-    return TrainJob(**config_job_fields(config, overrides))
-
-
-def config_job_fields(config: Source, overrides: Overrides) -> dict[str, Any]:
-    """Read the config, find the recipe's code, and try the store. A run and a sweep need the same."""
     loaded = load_config(config, overrides)
     if as_trial := _settings_as_a_trial(loaded.config):
         loaded = load_config(config, as_trial | dict(overrides or {}))
+    return TrainJob(**config_job_fields(config, loaded))
+
+
+def config_job_fields(config: Source, loaded: Loaded) -> dict[str, Any]:
+    """Find the recipe's code, and try the store. A run and a sweep need the same."""
     settings = loaded.config
     origin = origin_of(loaded.origins, "recipe" if settings.recipe else "function")
-    bundle = _find(str(settings.recipe or settings.function), origin)
+    bundle = find_named(str(settings.recipe or settings.function), origin)
     if settings.include:
         named = origin_of(loaded.origins, "include")
-        with _blaming(named):
+        with blaming(named):
             bundle = including(bundle, settings.include, Path(named.folder))
     check_writable(Location(str(settings.storage)))
     return {
         "config": settings,
-        "config_file": None if isinstance(config, Mapping) else str(Path(config).expanduser().absolute()),
+        "config_file": None if isinstance(config, Mapping) else _absolute(config),
+        "project": project_folder(loaded.origins[""].folder),
+        "is_now": loaded.is_now,
         "bundle": bundle,
         "origins": dict(loaded.origins),
         "cluster": settings.cluster,
@@ -119,13 +118,13 @@ def plan_evaluation(
     checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides, *, needs_data: bool = True
 ) -> EvaluateJob:
     """Unless it `needs_data` as it was, stored code reads today's version of the data files that its run withheld."""
-    request, origins = _request(_Use, ["evaluate"], checkpoint, config, overrides)
+    request, origins = _request(Use, "evaluate", checkpoint, config, overrides)
     return EvaluateJob(**_job_fields(checkpoint, request, origins, needs_data=needs_data))
 
 
 def splits_of(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> tuple[list[str], bool]:
     """Those to evaluate, and whether they were given as a list."""
-    split = _request(_Suite, ["evaluate"], checkpoint, config, overrides)[0].split
+    split = _request(_Suite, "evaluate", checkpoint, config, overrides)[0].split
     return ([split], False) if isinstance(split, str) else (list(dict.fromkeys(split)), True)
 
 
@@ -134,7 +133,15 @@ def plan_prediction(
 ) -> PredictJob:
     if source and "split" in (overrides or {}):
         raise InputError("Predict over a split or over Parquet input, not both.")
-    request, origins = _request(_Use, ["predict"], checkpoint, config, overrides)
+    request, origins = _request(Use, "predict", checkpoint, config, overrides)
+    # People predict for the present, so a dated run's own date is no default here.
+    if as_of := dates.resolved(
+        request.as_of or ("now" if checkpoint.start.as_of or dates.PLACEHOLDER in out + (source or "") else None)
+    ):
+        if dates.is_scheduled() and dates.PLACEHOLDER not in out:  # Or every night but the first would find it full.
+            out = f"{out.rstrip('/')}/{dates.stamp(as_of)}"
+        out, source = dates.filled_in(out, as_of), source and dates.filled_in(source, as_of)
+        request = request.model_copy(update={"as_of": as_of})
     fields, folder = _job_fields(checkpoint, request, origins, needs_data=not source), Location(absolute_uri(out))
     job = PredictJob(out=folder.uri, input=source and absolute_uri(source), **fields)
     # On a cluster, parts may be those of this flow's own job, which a retry reattaches to. A new driver checks again.
@@ -153,34 +160,26 @@ def find_checkpoints(ref: str, storage: str | None, config: str | None = None) -
 
 def plan_use(checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides) -> dict[str, Any]:
     """The fields of a job that scores the checkpoint."""
-    return _job_fields(checkpoint, *_request(_Use, ["evaluate"], checkpoint, config, overrides))
+    return _job_fields(checkpoint, *_request(Use, "evaluate", checkpoint, config, overrides))
 
 
-def plan_promotion(
-    checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides
-) -> tuple[Promotion, dict[str, Any]]:
-    """The settings, and the overrides with which to evaluate both challenger and champion."""
-    request, _ = _request(_Promote, ["evaluate", "promote"], checkpoint, config, overrides)
-    if request.metric is None:
-        state = checkpoint.run.state
-        if state.metric is None:
-            raise InputError(f"{checkpoint.run} has no metric to judge by. Give one: metric=test_loss mode=min.")
-        request = request.model_copy(
-            update={"metric": f"{request.split}_{state.metric.removeprefix('val_')}", "mode": state.mode}
-        )
-    # In full, so that the champion's own config has no say in how it is scored.
-    shared = request.model_dump(mode="json", include={*Scoring.model_fields, "cluster", "show_examples"})
-    reported = _request(_Use, ["evaluate"], checkpoint, config, None)[0].slices
-    shared["slices"] = list(dict.fromkeys([*reported, *request.slices]))
-    return request, shared | {key: value for key, value in (overrides or {}).items() if key.split(".")[0] == "params"}
+def with_latest_date(
+    checkpoints: Sequence[StoredCheckpoint], config: str | None, overrides: Overrides
+) -> dict[str, Any]:
+    """Checkpoints that are set side by side are scored as of one time: the one asked for, or else the latest of all."""
+    changes = dict(overrides or {})
+    asked = _request(_Suite, "evaluate", checkpoints[0], config, changes)[0].as_of
+    times = [dates.resolved(asked), *(() if changes.get("as_of") else (one.start.as_of for one in checkpoints))]
+    return changes | {"as_of": as_json(max(filter(None, times), default=None))}
 
 
 class _Code(Block):
     params: Parameters = {}
     cluster: Cluster | None = None
+    as_of: AsOf | None = None
 
 
-class _Use(Sliced, _Code):
+class Use(Sliced, _Code):
     """What may be overridden when a checkpoint is used."""
 
 
@@ -188,40 +187,62 @@ class _Suite(Evaluating, _Code):
     pass
 
 
-class _Promote(Promotion, _Code):
+class UseOfAlias(Promotion, _Code):
     pass
 
 
-def _request(
-    model: type[Block], blocks: list[str], checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides
+def settings_of(checkpoint: StoredCheckpoint, config: str | None) -> tuple[dict[str, Any], dict[str, Origin]]:
+    """The config that says how a checkpoint is used: the given one, or else its run's, whose date says nothing here."""
+    if not config:
+        origin = Origin(label=f"the config of {checkpoint.run}", folder=str(Path.cwd()))
+        start = checkpoint.run.start
+        return relocated(start.config, start, origin.folder) | {"as_of": None}, {"": origin}
+    if (job := handed_over(TrainJob)) and job.config_file == _absolute(config):
+        # A night's later steps go by the config as it was trained with, overrides included.
+        return job.config.as_given(), {"": job.origins[""]}
+    loaded = load_config(config)
+    return loaded.config.as_given(), {"": loaded.origins[""]}
+
+
+def checked_request(
+    model: type[Block],
+    values: Mapping[str, Any],
+    checkpoint: StoredCheckpoint,
+    source: Mapping[str, Any],
+    origins: dict[str, Origin],
+    overrides: Overrides,
 ) -> tuple[Any, dict[str, Origin]]:
-    origins = {"": Origin(label=f"the config of {checkpoint.run}", folder=str(Path.cwd()))}
-    source = checkpoint.run.start.config
-    if config:
-        loaded = load_config(config)
-        source, origins = loaded.config.as_given(), {"": loaded.origins[""]}
-    values = {key: value for block in blocks for key, value in (source.get(block) or {}).items()}
-    if model is not _Suite and isinstance(values.get("split"), list):  # What takes one split takes the first.
-        values["split"] = values["split"][0]
-    guarded = (source.get("promote") or {}).get("slices", ())
-    # Slices that are only reported guard nothing. Those that guard are reported too, so one evaluation serves both.
-    values["slices"] = guarded if model is _Promote else list(dict.fromkeys([*values.get("slices", ()), *guarded]))
-    values |= {"cluster": source.get("cluster"), "params": checkpoint.params or {}}
+    """A block's `values`, with the overrides laid over them and over the checkpoint's parameters."""
+    values = {**values, "cluster": source.get("cluster"), "as_of": source.get("as_of"), "params": _params(checkpoint)}
     changed, origins = with_overrides(values, origins, overrides or {})
     if doubt := stale_direction(values, changed, origins, ""):
         raise InputError(doubt)
     return validate(model, changed, origins), origins
 
 
+def _request(
+    model: type[Block], block: str, checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides
+) -> tuple[Any, dict[str, Origin]]:
+    source, origins = settings_of(checkpoint, config)
+    values = dict(source.get(block) or {})
+    if model is not _Suite and isinstance(values.get("split"), list):  # What takes one split takes the first.
+        values["split"] = values["split"][0]
+    # The slices that guard a promotion are reported too, so that one evaluation serves both.
+    values["slices"] = list(
+        dict.fromkeys([*values.get("slices", ()), *(source.get("promote") or {}).get("slices", ())])
+    )
+    return checked_request(model, values, checkpoint, source, origins, overrides)
+
+
 def _job_fields(
-    checkpoint: StoredCheckpoint, request: _Use, origins: dict[str, Origin], *, needs_data: bool = True
+    checkpoint: StoredCheckpoint, request: Use, origins: dict[str, Origin], *, needs_data: bool = True
 ) -> dict[str, Any]:
     resources = Scoring(**{name: getattr(request, name) for name in Scoring.model_fields})
     if resources.batch_size is None:  # What one training worker took is known to fit.
         batch, workers = checkpoint.start.config.get("batch_size"), checkpoint.start.config.get("workers", 1)
         each = batch // (workers if isinstance(workers, int) else checkpoint.manifest.workers) if batch else 32
         resources = resources.model_copy(update={"batch_size": each * resources.sizes[0]})
-    bundle = _recipe_for(checkpoint, request.recipe, origin_of(origins, "recipe"), needs_data)
+    bundle = code_for(checkpoint, request.recipe, origin_of(origins, "recipe"), needs_data=needs_data)
     own = checkpoint.start.recipe
     overridden = {key.split(".")[1] for key in origins if key.startswith("params.")}
     inherited = set() if own and own.name == bundle.code.name else set(request.params) - overridden
@@ -234,56 +255,16 @@ def _job_fields(
         "resources": resources,
         "cluster": request.cluster,
         "params": request.params,
+        "own_params": _params(checkpoint),
+        "as_of": dates.resolved(request.as_of) or checkpoint.start.as_of,
         "origins": origins,
         "user": user_name(),
     }
 
 
-def is_own_code(checkpoint: StoredCheckpoint, bundle: Bundle) -> bool:
-    """Whether this is the code that trained the checkpoint, with the files that it read as they were."""
-    recorded, opened = checkpoint.start.recipe, checkpoint.manifest.opened
-    same_files = bundle.opened == {path: file.checksum for path, file in opened.items()}
-    return recorded is not None and same_files and means_the_same(checkpoint.run.folder, recorded, bundle)
+def _params(checkpoint: StoredCheckpoint) -> dict[str, Any]:
+    return relocated(checkpoint.params or {}, checkpoint.start, str(Path.cwd()))
 
 
-def _recipe_for(checkpoint: StoredCheckpoint, spec: str | None, origin: Origin, needs_data: bool) -> Bundle:
-    run, recorded = checkpoint.run, checkpoint.start.recipe
-    if spec not in (None, "stored"):
-        bundle = _find(str(spec), origin)
-        if recorded and (recorded.file, recorded.name) == (bundle.code.file, bundle.code.name):
-            bundle = find_again(recorded.but(root=bundle.code.root)) or bundle  # With what it includes.
-    elif recorded is None:
-        raise InputError(f"{run} has no recipe of its own. Name one that builds its model: recipe=file.py:ClassName.")
-    elif spec == "stored" and recorded.files:
-        return stored_copy(run.folder, recorded, checkpoint.manifest.opened, needs_data=needs_data)
-    elif found := find_again(recorded):
-        bundle = found
-    else:
-        copy = "Add recipe=stored to run the copy kept with the run, or" if recorded.files else "Install it, or"
-        raise InputError(
-            f"The recipe of {run}, {recorded}, cannot be read here. {copy} name it: recipe=file.py:{recorded.name}."
-        )
-    bundle = as_they_are_now(bundle, checkpoint.manifest.opened)
-    if recorded and recorded.name == bundle.code.name and not is_own_code(checkpoint, bundle):
-        edited = [path for path, file in checkpoint.manifest.opened.items() if bundle.opened.get(path) != file.checksum]
-        what = (
-            bundle.code
-            if not means_the_same(run.folder, recorded, bundle)
-            else f"{listing(edited)}, which the recipe reads,"
-        )
-        advice = " Add recipe=stored to run the code as it was." if recorded.files else ""
-        log.warning("%s has changed since %s was trained.%s", what, run, advice)
-    return bundle
-
-
-def _find(spec: str, origin: Origin) -> Bundle:
-    with _blaming(origin):
-        return find_code(spec, Path(origin.folder))
-
-
-@contextlib.contextmanager
-def _blaming(origin: Origin) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{origin.label}: {error}") from None
+def _absolute(config: str | os.PathLike[str]) -> str:
+    return str(Path(config).expanduser().absolute())

@@ -3,14 +3,18 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keepbest.errors import DamagedCheckpointError, KeepbestError
 from keepbest.planning.spec import Job, PredictJob, TrainJob
+from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.evaluations import StoredEvaluation, read_evaluation
 from keepbest.store.location import Location
 from keepbest.store.pins import pinned
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run, repair_advice
+
+if TYPE_CHECKING:
+    from keepbest.results.comparison import Comparison
 
 log = logging.getLogger(__name__)
 
@@ -61,3 +65,15 @@ def reported(evaluation: StoredEvaluation) -> dict[str, Any]:
     except KeepbestError as error:
         log.warning("The report was not written. %s", error)
     return evaluation.to_json() | {"report": evaluation.report_file.uri}
+
+
+def report_decision(
+    challenger: StoredEvaluation, alias: Alias, verdict: Verdict, deciding: "Comparison | None"
+) -> None:
+    """In place of the report that the evaluation may have had since before the champion was scored."""
+    from keepbest.results.report import Decided, render_report
+
+    try:
+        challenger.report_file.replace(render_report(challenger, Decided(str(alias), verdict, deciding)).encode())
+    except KeepbestError as error:
+        log.warning("The report does not show the decision. %s", error)

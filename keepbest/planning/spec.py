@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -12,6 +13,7 @@ from keepbest.config.schema import Cluster, Config, Scoring
 from keepbest.config.sweep import Sweep
 from keepbest.errors import InputError
 from keepbest.recipe.source import Bundle
+from keepbest.results.wording import CodeUsed
 from keepbest.store.documents import Record
 from keepbest.store.location import Location
 from keepbest.store.records import FlowRun, Link, Trial
@@ -80,6 +82,8 @@ class _ConfigJob(_Job):
     bundle: Bundle
     config: Config  # With its storage filled in.
     config_file: str | None = None  # An absolute path, or None for a config that was given as a mapping.
+    project: str | None = None  # The folder that the job was started in, or else that of its config.
+    is_now: bool = True  # The config's date, if it has one, is only the present, so a run that exists keeps its own.
     git: dict[str, Any] | None = None
     rehearse_in: str | None = None  # A temporary store, for `keepbest check`.
 
@@ -100,6 +104,7 @@ class TrainJob(_ConfigJob):
     kind: Literal["train"] = "train"
     trial: Trial | None = None
     pause_at: int | None = None  # It stops at its first validation from this step on.
+    only_asks_if_unchanged: bool = False  # For `skip_unchanged`: it trains nothing, and names the run that it repeats.
 
     @property
     def folder(self) -> Location:
@@ -135,6 +140,12 @@ class CheckpointJob(_Job):
     params: dict[str, Any] = {}
     inherited: list[str] = []  # Parameters of other code than this recipe, which takes only those it declares.
     snapshot: Any = None  # Another evaluation's, to score the very same data.
+    as_of: datetime | None = None
+    own_params: dict[str, Any] | None = None  # The checkpoint's, with their paths leading into today's project.
+
+    @property
+    def code_used(self) -> CodeUsed:
+        return "stored" if self.bundle.is_copy else "current"
 
     @property
     def storage(self) -> Location:
@@ -182,12 +193,19 @@ class AverageJob(CheckpointJob):
 
 
 class Side(Record):
-    """One checkpoint of a comparison, with a job for each code that may be able to score it."""
+    """One checkpoint of a comparison, with a job for each code that is to score it. Only the first must succeed."""
 
     name: str
-    current: EvaluateJob | None = None
-    stored: EvaluateJob | None = None
-    trouble: str | None = None  # Why one of them is missing.
+    jobs: dict[CodeUsed, EvaluateJob]
+    is_champion: bool = False
+
+    def unscored(self, cause: Exception) -> str:
+        if not self.is_champion:
+            return str(cause)
+        return (
+            f"The champion, {self.name}, cannot be scored with its own code, and code that has changed could "
+            f"handicap it. So nothing is promoted without --force. {cause}"
+        )
 
 
 class _OfParts(_Job):
@@ -213,10 +231,11 @@ class _OfParts(_Job):
 class CompareJob(_OfParts):
     kind: Literal["compare"] = "compare"
     sides: list[Side]
+    on_both: bool = False  # If the second one's own snapshot gives other examples, both are scored on those too.
 
     @property
     def parts(self) -> list[EvaluateJob]:
-        return [job for side in self.sides for job in (side.current, side.stored) if job]
+        return [job for side in self.sides for job in side.jobs.values()]
 
 
 class SuiteJob(_OfParts):

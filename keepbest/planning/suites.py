@@ -6,10 +6,11 @@ from typing import Any
 
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError
-from keepbest.planning.jobs import Overrides, plan_evaluation, splits_of
+from keepbest.planning.jobs import Overrides, plan_evaluation, splits_of, with_latest_date
 from keepbest.planning.outcomes import Runner, evaluation_from, in_use
 from keepbest.planning.spec import EvaluateJob, SuiteJob
 from keepbest.store.evaluations import StoredEvaluation
+from keepbest.store.records import as_json
 from keepbest.store.resolution import is_plural
 from keepbest.store.runs import StoredCheckpoint
 
@@ -22,6 +23,12 @@ class Suite:
     job: EvaluateJob | SuiteJob
     is_plural: bool  # As it was asked for, though it may come to one.
 
+    def _facts(self, checkpoint_id: str) -> dict[str, Any]:
+        """What the job knows, and a stored evaluation that it has reused does not."""
+        jobs = self.job.parts if self.job.kind == "suite" else [self.job]
+        job = next(job for job in jobs if job.checkpoint.id == checkpoint_id)
+        return {"code": job.code_used, "as_of": as_json(job.as_of)}
+
     def scored(self, run: Runner) -> list[tuple[StoredEvaluation, bool]]:
         """Each evaluation, and whether it is an earlier one that still holds."""
         by_id = {checkpoint.saved.id: checkpoint for checkpoint in self.checkpoints}
@@ -32,6 +39,7 @@ class Suite:
 
     def answer(self, results: list[dict[str, Any]]) -> dict[str, Any]:
         """A script that asks for `@all` finds its list even on a day when that is one."""
+        results = [result | self._facts(result["checkpoint"]["id"]) for result in results]
         return (results[0] if len(results) == 1 else {}) | ({"evaluations": results} if self.is_plural else {})
 
 
@@ -42,7 +50,7 @@ def plan_suite(
     splits, is_list = splits_of(checkpoints[0], config, overrides)
     if (count := len(checkpoints) * len(splits)) > _MOST_EVALUATIONS:
         raise InputError(f"That would be {count:,} evaluations, and the limit is {_MOST_EVALUATIONS:,}. Ask for fewer.")
-    changes = {**(overrides or {}), "split": splits[0]}
+    changes = with_latest_date(checkpoints, config, overrides) | {"split": splits[0]}
     first = plan_evaluation(checkpoints[0], config, changes)
     shared = first.resources.model_dump(mode="json", include={*Resources.model_fields, "accept"}) | {
         "slices": list(first.slices),

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -24,14 +25,21 @@ class Run:
 
     step: int  #: During a step, its number, from 1. Before the first, the steps already taken.
     epoch: int  #: The epoch that `step` is in, from 1.
+    as_of: datetime | None  #: The time that the job's data is cut at, in UTC. `Recipe.snapshot` may read it too.
 
     def __init__(
-        self, context: WorkerContext, snapshot: Any = None, step: int = 0, epoch: int = 0, total_steps: int = 0
+        self,
+        context: WorkerContext,
+        snapshot: Any = None,
+        step: int = 0,
+        epoch: int = 0,
+        total_steps: int = 0,
+        as_of: datetime | None = None,
     ) -> None:
         self.device = context.device
         self.rank = context.peers.rank
         self.world_size = context.peers.size
-        self._snapshot = snapshot
+        self._snapshot, self.as_of = snapshot, as_of
         self.step, self.epoch = step, epoch
         self._total_steps = total_steps
         self._context = context

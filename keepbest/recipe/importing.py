@@ -17,9 +17,9 @@ from typing import Any
 
 from keepbest.errors import InputError, did_you_mean, listing
 from keepbest.recipe.opened import OpenedFiles
-from keepbest.recipe.source import Bundle, read_matching, source_checksum
+from keepbest.recipe.source import Bundle, installed_root, read_matching, source_checksum
 from keepbest.recipe.tracebacks import from_users_frames, user_traceback
-from keepbest.state.authors import is_users_file
+from keepbest.state.authors import is_library_file, is_users_file
 
 _ALIAS = "_keepbest_recipe"
 _LEVELS_ABOVE = 2
@@ -35,18 +35,18 @@ class UsersCode:
         self.libraries: set[str] = set()  # Modules that importing it has brought in.
         self.has_run = False  # Its globals may then have changed.
         self._copy: tempfile.TemporaryDirectory[str] | None = None
-        if bundle.code.file and not (root := _own_folder(bundle)):
+        if bundle.code.file and not (own := _own_folder(bundle)):
             self._copy = tempfile.TemporaryDirectory(prefix="keepbest-code-", dir=os.environ.get("KEEPBEST_SCRATCH"))
-            root = _unpack(bundle, Path(self._copy.name))
-        if bundle.code.file:
-            self.root = root
+            self.root = _unpack(bundle, Path(self._copy.name))
+        elif bundle.code.file and not bundle.code.is_installed:  # A library that is unchanged is imported as any other.
+            self.root = own
         self._folder = _current_folder(bundle, self.root) if self.root else None
         self._paths = [str(self.root)] if self.root else []  # And whatever the code itself adds to `sys.path`.
         self._hosts_own = set(sys.path)
         self._modules: dict[str, ModuleType] = {}
         self._main: ModuleType | None = None
         self._is_entered = False
-        files = (path for path in bundle.checksums if path.endswith(".py"))
+        files = (path for path in bundle.checksums if path.endswith(".py") and self.root)
         self._tops = {path.split("/")[0].removesuffix(".py") for path in files} - {"keepbest", *sys.stdlib_module_names}
 
     @property
@@ -162,12 +162,15 @@ class _FromSource(importlib.machinery.SourceFileLoader):
 
 
 def _own_folder(bundle: Bundle) -> Path | None:
-    root = Path(bundle.code.root or "")
+    code = bundle.code
+    if (folder := installed_root(code.module) if code.is_installed else code.root) is None:
+        return None
+    root = Path(folder)
     try:
         same = all(source_checksum((root / path).read_bytes()) == wanted for path, wanted in bundle.checksums.items())
     except OSError:
         return None
-    return root if bundle.code.root and same else None
+    return root if same else None
 
 
 def _unpack(bundle: Bundle, top: Path) -> Path:
@@ -175,8 +178,12 @@ def _unpack(bundle: Bundle, top: Path) -> Path:
     origin = Path(bundle.origin or "/code")
     source = origin.parents[:_LEVELS_ABOVE][-1] if origin.parents else origin
     root, files = top / origin.relative_to(source), bundle.files
+    is_package = "." in bundle.code.module and not bundle.code.module.startswith("keepbest.")
+    installed = installed_root(bundle.code.module) if is_package or bundle.code.is_installed else None
     for path, expected in bundle.checksums.items():
-        if (data := files[path] if path in files else read_matching(path, expected, bundle.origin)) is None:
+        if (
+            data := files[path] if path in files else read_matching(path, expected, bundle.origin or installed)
+        ) is None:
             raise InputError(
                 f"{path} was not sent to the cluster, since git ignores it, only its owner may read it, or it holds a "
                 "secret or is named like one. Name it under include, or put the same file on the nodes, as "
@@ -184,12 +191,20 @@ def _unpack(bundle: Bundle, top: Path) -> Path:
             )
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_bytes(data)
-    for made in [top, *(path for path in top.rglob("*") if path.is_dir())] if bundle.origin else ():
-        with contextlib.suppress(OSError):
-            for other in (source / made.relative_to(top)).iterdir():
-                if other.name != "__pycache__" and not (made / other.name).exists():
-                    (made / other.name).symlink_to(other)
+    folders = [top, *(path for path in top.rglob("*") if path.is_dir())]
+    for made in folders if bundle.origin and not is_library_file(f"{origin}/") else ():
+        _link_the_rest(made, source / made.relative_to(top))
+    if installed and is_package:  # Such as its compiled modules and its data, which a cluster has only as installed.
+        for made in (made for made in folders if root in made.parents):
+            _link_the_rest(made, installed / made.relative_to(root))
     return root
+
+
+def _link_the_rest(made: Path, original: Path) -> None:
+    with contextlib.suppress(OSError):
+        for other in original.iterdir():
+            if other.name != "__pycache__" and not (made / other.name).exists():
+                (made / other.name).symlink_to(other)
 
 
 def _current_folder(bundle: Bundle, root: Path) -> Path | None:

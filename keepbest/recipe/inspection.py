@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from keepbest.config.params import Params, revealed
 from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
 from keepbest.recipe.base import Recipe, Run
+from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.tracebacks import users_code
 from keepbest.state.attributes import is_metric
@@ -64,9 +66,9 @@ def build(recipe: type[Recipe], params: Mapping[str, Any], run: Run | None = Non
     return instance
 
 
-def take_snapshot(recipe: type[Recipe], params: Mapping[str, Any]) -> Any:
+def take_snapshot(recipe: type[Recipe], params: Mapping[str, Any], as_of: datetime | None) -> Any:
     with users_code(f"{recipe.__name__}.snapshot()"):
-        snapshot = build(recipe, params).snapshot()
+        snapshot = build(recipe, params, Run(WorkerContext(), as_of=as_of)).snapshot()
     try:
         # Its names are not searched, since a snapshot is full of keys and tokens that only name data.
         return secrets.hide(json.loads(json.dumps(snapshot, allow_nan=False)), "snapshot", by_name=False)

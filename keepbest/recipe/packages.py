@@ -14,12 +14,13 @@ def imported_by(code: UsersCode) -> set[str]:
     sources = [data for path, data in bundle.files.items() if path.endswith(".py")]
     names = set(code.libraries)
     if not bundle.code.file:
-        names.add(bundle.code.module)
         file = getattr(sys.modules.get(bundle.code.module), "__file__", None) or ""
         sources += [Path(file).read_bytes()] if file.endswith(".py") else []
     names.update(name for data in sources for name in _imports(data))
     local = {path.split("/")[0].removesuffix(".py") for path in bundle.code.files}
-    return {name.partition(".")[0] for name in names} - local - sys.stdlib_module_names - {"keepbest", ""}
+    is_installed = bundle.code.is_installed or not bundle.code.file
+    own = {bundle.code.module.partition(".")[0]} if is_installed else set()
+    return ({name.partition(".")[0] for name in names} - local | own) - sys.stdlib_module_names - {"keepbest", ""}
 
 
 def _imports(data: bytes) -> Iterator[str]:

@@ -18,6 +18,7 @@ from typing import Any
 from keepbest.config.loading import IN_A_NOTEBOOK
 from keepbest.errors import InputError, KeepbestError, did_you_mean, listing
 from keepbest.recipe.private_files import private_among
+from keepbest.state.authors import is_library_file
 from keepbest.store.documents import Record, checksum
 from keepbest.store.location import Location
 from keepbest.store.manifest import OpenedFile
@@ -42,6 +43,7 @@ class Bundle(Record):
     opened: dict[str, str] = {}  # The checksums of further files in `contents`, which the recipe is known to read.
     private: tuple[str, ...] = ()  # The files that their owner does not share.
     included: tuple[str, ...] = ()  # The files that `include` names, which are shared whatever they hold.
+    is_copy: bool = False  # It is the one that a run keeps.
     origin: str | None = None  # The folder that the code came from, where its data may still lie.
     started_in: str | None = None  # The user's current folder, relative to that, if it is inside.
 
@@ -149,7 +151,9 @@ def as_they_are_now(bundle: Bundle, opened: Iterable[str]) -> Bundle:
     return bundle.with_opened({path: file.read_bytes() for path, file in present.items()})
 
 
-def _local(root: Path, file: Path, name: str) -> Bundle:
+def _local(root: Path, file: Path, name: str, *, is_installed: bool = False) -> Bundle:
+    """Of an installed recipe only its own package is followed, since the others beside it are libraries."""
+    package = file.relative_to(root).parts[0]
     files: dict[str, bytes] = {}
     waiting = [file]
     while waiting:
@@ -162,13 +166,18 @@ def _local(root: Path, file: Path, name: str) -> Bundle:
         files[relative.as_posix()] = data = path.read_bytes()
         modules = [relative.parts[:-1], *_imports(data, path, relative.parts[:-1])]
         for parts in (module[:depth] for module in modules for depth in range(1, len(module) + 1)):
-            if parts[0] != "keepbest" and (found := _module_file(root, parts)):
+            if (
+                parts[0] != "keepbest"
+                and (parts[0] == package or not is_installed)
+                and (found := _module_file(root, parts))
+            ):
                 waiting.append(found)
     main = file.relative_to(root)
     code = Code(
         name=name,
         module=".".join(main.with_suffix("").parts).removesuffix(".__init__"),
-        root=str(root),
+        root=None if is_installed else str(root),
+        is_installed=is_installed,
         file=main.as_posix(),
         **_identity(name, files),
     )
@@ -176,17 +185,36 @@ def _local(root: Path, file: Path, name: str) -> Bundle:
 
 
 def _installed(module: str, name: str) -> Bundle:
+    if (file := _installed_file(module)) is None:
+        raise InputError(f'There is no module "{module}". Install its package, or name a file: recipe.py:{name}.')
+    if (root := installed_root(module)) is None:  # It is compiled, so there is no source to keep.
+        return Bundle(code=_by_its_module(module, name, file.name, file.read_bytes()))
+    is_installed = is_library_file(str(file)) or module.startswith("keepbest.")
+    return _local(Path(root), file, name, is_installed=is_installed)
+
+
+def _by_its_module(module: str, name: str, file: str, data: bytes) -> Code:
+    digest = checksum([name.encode(), source_checksum(data).encode()])
+    return Code(name=name, module=module, digest=digest, meaning=_meaning(name, {file: data}))
+
+
+def _installed_file(module: str) -> Path | None:
     top, *rest = module.split(".")
-    spec = importlib.util.find_spec(top)
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
     for part in rest:  # By path, since `find_spec` would import the parents.
         paths = spec.submodule_search_locations if spec else None
         spec = importlib.machinery.PathFinder.find_spec(part, list(paths)) if paths else None
-    if spec is None or not spec.has_location or spec.origin is None:
-        raise InputError(f'There is no module "{module}". Install its package, or name a file: recipe.py:{name}.')
-    data = Path(spec.origin).read_bytes()
-    digest = checksum([name.encode(), source_checksum(data).encode()])
-    meaning = _meaning(name, {Path(spec.origin).name: data})
-    return Bundle(code=Code(name=name, module=module, digest=digest, meaning=meaning))
+    return Path(spec.origin).absolute() if spec and spec.has_location and spec.origin else None
+
+
+def installed_root(module: str) -> str | None:
+    """The folder from which this machine would import the module's source."""
+    parts, file = module.split("."), _installed_file(module)
+    roots = file.parents[len(parts) - 1 : len(parts) + 1] if file else ()
+    return next((str(root) for root in roots if _module_file(root, parts) == file), None)
 
 
 def _module_file(root: Path, parts: Sequence[str]) -> Path | None:
@@ -260,19 +288,20 @@ def stored_copy(
     """
     if not code.files:
         raise InputError(f"The run has no copy of {code}, which is an installed module. Install its package.")
+    home = installed_root(code.module) if code.is_installed else code.root
 
     opened, files, private = opened or {}, {}, []
     places = {path: (opened_path(path, file.checksum), file.checksum) for path, file in opened.items()}
     places |= {path: (stored_path(code, path), expected) for path, expected in code.files.items()}
     for path, (place, expected) in places.items():
         if (data := (run / place).read_if_present()) is None:
-            if (data := read_matching(path, expected, code.root)) is None:
+            if (data := read_matching(path, expected, home)) is None:
                 if needs_data or path in code.files or not opened[path].is_data:
                     raise WithheldFileError(
                         f"The run at {run} keeps only the checksum of {path}, which its code needs, and that file is "
-                        f"gone from {code.root} or has changed. Put it back as it was, there or in the current folder, "
-                        f"or run today's code: recipe={code.file}:{code.name}. Runs keep a copy of a private file "
-                        "only if include names it."
+                        f"gone from {home} or has changed. Put it back as it was, there or in the current folder, "
+                        "or run today's code with recipe=current. Runs keep a copy of a private file only if include "
+                        "names it."
                     )
                 continue
             private.append(path)
@@ -280,7 +309,7 @@ def stored_copy(
             raise InputError(f"The stored recipe was altered: {run / place} has the wrong checksum.")
         files[path] = data
     own = Bundle.of(code.but(root=None), {path: files[path] for path in code.files})
-    return own.but(private=tuple(private)).coming_from(code.root).with_opened(files)
+    return own.but(private=tuple(private), is_copy=True).coming_from(code.root).with_opened(files)
 
 
 def read_matching(path: str, expected: str, project: str | None) -> bytes | None:
@@ -296,6 +325,10 @@ def means_the_same(run: Location, recorded: Code, bundle: Bundle) -> bool:
     """The run's copy decides where no meaning was recorded, or another Python's."""
     if recorded.digest == bundle.code.digest or (recorded.meaning and recorded.meaning == bundle.code.meaning):
         return True
+    if not recorded.files:  # An earlier release knew an installed recipe by its one module.
+        file = str(bundle.code.file)
+        alone = _by_its_module(bundle.code.module, bundle.code.name, Path(file).name, bundle.files.get(file, b""))
+        return alone.digest == recorded.digest or alone.meaning == recorded.meaning
     try:
         return _meaning(recorded.name, stored_copy(run, recorded).files) == bundle.code.meaning
     except KeepbestError:

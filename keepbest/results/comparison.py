@@ -23,7 +23,6 @@ from keepbest.results.intervals import (
 from keepbest.results.tables import read_columns
 from keepbest.results.wording import CodeUsed
 from keepbest.store.evaluations import Evaluation, Interval, SliceScores, StoredEvaluation
-from keepbest.store.ranking import cost
 from keepbest.store.records import Mode
 from keepbest.store.runs import json_numbers
 from keepbest.system.secrets import alike
@@ -33,6 +32,8 @@ SHOWN_EXAMPLES = 10
 CODE_NAMES: dict[CodeUsed, str] = {
     "current": "the current recipe",
     "stored": "the copy of the recipe kept with its run",
+    "challenger": "the challenger's recipe",
+    "original": "its own recipe and data files as they were",
 }
 
 
@@ -120,17 +121,9 @@ def compare_each(
     return {codes: comparison for codes, comparison in found.items() if comparison.differences}
 
 
-def at_their_best(a: Mapping[CodeUsed, StoredEvaluation], b: Mapping[CodeUsed, StoredEvaluation]) -> Comparison:
-    """Each under the code that suits it better by its run's metric; without one, under its own."""
-
-    def rank(evaluation: StoredEvaluation, code: CodeUsed) -> tuple[float, bool]:
-        state, record = evaluation.run.state, evaluation.record
-        value = record.metrics.get(f"{record.split}_{(state.metric or '').removeprefix('val_')}", math.nan)
-        if state.mode is None or not math.isfinite(value):
-            return math.inf, code != "stored"
-        return float(f"{cost(value, state.mode):.6g}"), code != "current"
-
-    return min(compare_each(a, b).values(), key=lambda c: (rank(c.b, c.code[1]), rank(c.a, c.code[0])))
+def as_asked(a: Mapping[CodeUsed, StoredEvaluation], b: Mapping[CodeUsed, StoredEvaluation]) -> Comparison:
+    """Each under the first of its codes that gives a common metric. The others show that the examples are the same."""
+    return next(iter(compare_each(a, b).values()))
 
 
 def _independent(a: Evaluation, b: Evaluation) -> dict[str, Difference]:

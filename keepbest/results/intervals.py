@@ -3,12 +3,13 @@
 An interval describes the luck of which examples are in the split, not the luck of training.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import bdtr, ndtri, stdtrit
+from scipy.special import bdtr, ndtri, stdtr, stdtrit
 
 from keepbest.store.evaluations import Interval
 
@@ -106,6 +107,8 @@ class Evidence:
     flips: tuple[int, int] | None = None  # Of zeros and ones: how many examples were gained, and how many lost.
     differing: float = math.inf  # How many examples differ at all.
     doubt: float = 0  # Two standard errors of the skew. A sample that looks too good has missed some of it.
+    parts: np.ndarray | None = field(default=None, compare=False)  # Each example's part in the difference.
+    resamples: np.ndarray | None = field(default=None, compare=False)  # Or else the difference in each resample.
 
     def bounds(self, chance: float) -> Interval:
         """The truth lies below the first with about this chance at most, and likewise above the second."""
@@ -120,6 +123,23 @@ class Evidence:
         # The interval is an approximation, so it may leave out 0 only where the exact sign test does too.
         is_sure = wins + losses > 0 and bdtr(min(wins, losses), wins + losses, 0.5) <= chance
         return (low, high) if is_sure else (min(low, 0), max(high, 0))
+
+    def chance_of_such_harm(self, sign: int) -> float:
+        """How often luck alone makes the difference times `sign` look this far below zero. More harm never raises it.
+
+        One very bad example widens Student's interval by more than it moves it. So the harms are also tried capped
+        at each of their values, and the strongest case counts: no lesser harm can then make a stronger one.
+        """
+        if self.flips is not None:
+            helped, harmed = self.flips if sign > 0 else self.flips[::-1]
+            return float(bdtr(helped, helped + harmed, 0.5)) if harmed else 1
+        if (values := self.resamples if self.parts is None else self.parts) is None:
+            return 1
+        harms = -sign * values
+        score = _best_capped(harms) * (1 if self.parts is None else math.sqrt(len(harms)))
+        # So few examples all fall the same way by luck too often, however alike they are.
+        harmed = self.examples if self.parts is None else int(np.count_nonzero(harms > 0))
+        return max(float(stdtr(self.freedom, -score)), 0.5**harmed)
 
     def examples_to_show(self, gap: float, chance: float) -> int | None:
         """With how many a true gap of this size would show four times in five. Rounded, since it is a guess."""
@@ -141,7 +161,9 @@ def of_means(first: Scored, second: Scored) -> Evidence | None:
     differing = int(np.count_nonzero((first[0] != second[0]) | (counts[0] != counts[1])))
     root, cubes = math.sqrt(size), _cubes(terms)
     skew, doubt = float(cubes.mean()) / root, 2 * float(cubes.std()) / size
-    return Evidence(mean_a - mean_b, spread / root, size, size - 1, skew, flips(first, second), differing, doubt)
+    # With equal counts the plain differences have the sign of the ratios', and each depends on one example alone.
+    parts = first[0] - second[0] if np.array_equal(counts[0], counts[1]) else terms + mean_a - mean_b
+    return Evidence(mean_a - mean_b, spread / root, size, size - 1, skew, flips(first, second), differing, doubt, parts)
 
 
 def of_resamples(centre: float, resampled: np.ndarray, examples: int) -> Evidence | None:
@@ -150,7 +172,13 @@ def of_resamples(centre: float, resampled: np.ndarray, examples: int) -> Evidenc
         return None
     freedom = min(len(resampled), examples) - 1
     return Evidence(
-        centre, float(resampled.std(ddof=1)), examples, freedom, float(_cubes(resampled).mean()), differing=examples
+        centre,
+        float(resampled.std(ddof=1)),
+        examples,
+        freedom,
+        float(_cubes(resampled).mean()),
+        differing=examples,
+        resamples=resampled,
     )
 
 
@@ -163,16 +191,28 @@ def of_interval(centre: float, interval: Interval | None, examples: int) -> Evid
     )
 
 
-def surely_below_zero(evidence: dict[str, Evidence], sign: int, chance: float) -> list[str]:
-    """Those whose difference times `sign` is, by Holm's method: all are right but with this chance."""
-    found: list[str] = []
-    while len(found) < len(evidence):
-        each = chance / (len(evidence) - len(found))
-        more = [name for name, one in evidence.items() if max(sign * bound for bound in one.bounds(each)) < 0]
-        if len(more) <= len(found):
-            break
-        found = more
-    return found
+def by_holm(chances: Mapping[str, float], chance: float) -> list[str]:
+    """Those that are too unlikely to be luck, such that all are right but with this chance."""
+    ordered = enumerate(sorted(chances, key=chances.__getitem__))
+    return [
+        name
+        for _, name in itertools.takewhile(lambda one: chances[one[1]] <= chance / (len(chances) - one[0]), ordered)
+    ]
+
+
+def _best_capped(values: np.ndarray) -> float:
+    """The greatest ratio of mean to spread that capping the values at any height gives, or 0."""
+    ordered = np.sort(values.astype(np.float64))
+    if ordered[0] > 0:
+        return math.inf
+    size, above = len(ordered), np.arange(len(ordered) - 1, 0, -1)
+    with np.errstate(all="ignore"):
+        sums, squares = np.cumsum(ordered)[:-1], np.cumsum(ordered**2)[:-1]
+        # Between two neighbours, the best cap is the lower values' sum of squares over their sum.
+        caps = np.clip(np.where(sums > 0, squares / sums, np.inf), ordered[:-1], ordered[1:])
+        means = (sums + above * caps) / size
+        spreads = np.sqrt(np.maximum(squares + above * caps**2 - size * means**2, 0) / (size - 1))
+        return float(np.max(means / spreads, initial=0, where=means > 0))
 
 
 def _unskewed(quantile: float, skew: float) -> float:

@@ -7,9 +7,9 @@ from fractions import Fraction
 
 from keepbest.errors import InputError, did_you_mean, listing
 from keepbest.results.comparison import CODE_NAMES, Comparison, Difference, by_slice
-from keepbest.results.intervals import surely_below_zero
+from keepbest.results.intervals import by_holm
 from keepbest.results.wording import interval, number
-from keepbest.store.aliases import Charge, Verdict
+from keepbest.store.aliases import Charge, Standing, Verdict
 from keepbest.store.ranking import cost
 from keepbest.store.records import Mode
 
@@ -36,29 +36,54 @@ class Rule:
         return FALSE_PROMOTIONS / self.decisions if self.decisions else ONE_SIDE
 
 
-def check_floors(rule: Rule, metrics: Mapping[str, float]) -> Verdict | None:
-    """A refusal, if the challenger fails on its own scores."""
+def require_metrics(rule: Rule, metrics: Mapping[str, float]) -> None:
     for name in (rule.metric, *rule.floors):
         if name not in metrics:
             raise InputError(
                 f'The promotion rule names "{name}", which the evaluation does not report.'
-                f"{did_you_mean(name, metrics)} Its metrics: {listing(metrics)}."
+                f"{did_you_mean(name, metrics)} Its metrics: {listing(metrics)}. An alias keeps its rule until "
+                "promote is given --config, or overrides such as metric=NAME mode=min or floors.NAME=null."
             )
-    if not math.isfinite(metrics[rule.metric]):
-        return Verdict(promoted=False, reason=f"Its {rule.metric} is {metrics[rule.metric]}.", metric=rule.metric)
-    for name, (least, most) in rule.floors.items():
+
+
+def missed_floors(rule: Rule, metrics: Mapping[str, float]) -> dict[str, str]:
+    """How, by metric. The rule's own metric must at least be finite, and one that is not reported misses nothing."""
+    missed = {}
+    if not math.isfinite(metrics.get(rule.metric, 0)):
+        missed[rule.metric] = f"{rule.metric} is {metrics[rule.metric]}"
+    for name, (least, most) in ((name, floor) for name, floor in rule.floors.items() if name in metrics):
         if least is not None and not metrics[name] >= least:
-            return Verdict(
-                promoted=False, reason=f"Its {name} is {number(metrics[name])}, below the floor of {least:g}."
-            )
-        if most is not None and not metrics[name] <= most:
-            return Verdict(
-                promoted=False, reason=f"Its {name} is {number(metrics[name])}, above the limit of {most:g}."
-            )
-    return None
+            missed.setdefault(name, f"{name} is {number(metrics[name])}, below the floor of {least:g}")
+        elif most is not None and not metrics[name] <= most:
+            missed.setdefault(name, f"{name} is {number(metrics[name])}, above the limit of {most:g}")
+    return missed
 
 
-def decide_under_each(rule: Rule, comparisons: Iterable[Comparison]) -> Verdict:
+def check_floors(rule: Rule, metrics: Mapping[str, float]) -> Verdict | None:
+    """A refusal, if the challenger fails on its own scores."""
+    require_metrics(rule, metrics)
+    missed = missed_floors(rule, metrics)
+    return (
+        Verdict(promoted=False, reason=f"Its {'; its '.join(missed.values())}.", metric=rule.metric) if missed else None
+    )
+
+
+def with_champion(rule: Rule, verdict: Verdict, metrics: Mapping[str, float]) -> Verdict:
+    """The champion's own scores, which matter most on a night when nothing is good enough to replace it."""
+    missed, reason = missed_floors(rule, metrics), verdict.reason
+    if missed:
+        who = (
+            "The former champion missed a floor" if verdict.promoted else "The champion stays, though it misses a floor"
+        )
+        reason += f" {who}: its {'; its '.join(missed.values())}."
+    elif verdict.difference is None and (
+        names := [name for name in {rule.metric: 0, **rule.floors} if name in metrics]
+    ):
+        reason += f" The champion has {' and '.join(f'{name} {number(metrics[name])}' for name in names)}."
+    return verdict.but(reason=reason, champion=Standing(metrics=dict(metrics), missed_floors=tuple(missed)))
+
+
+def decide_under_each(rule: Rule, comparisons: Iterable[Comparison]) -> tuple[Verdict, Comparison]:
     """The challenger must win them all. The answer is that of the champion's best showing among those that decide."""
     relevant = [found for found in comparisons if rule.metric in found.differences]
     if not relevant:
@@ -73,7 +98,7 @@ def decide_under_each(rule: Rule, comparisons: Iterable[Comparison]) -> Verdict:
     if verdict.promoted and rule.slices:
         verdict = _unless_a_slice_suffers(rule, verdict, sorted(relevant, key=lambda other: other is not found))
     if len(judged) == 1 and code == "current":
-        return verdict.but(code=code)
+        return verdict.but(code=code), found
     unpaired = "" if found.paired else ", whose examples cannot be paired with the challenger's"
     others = "".join(
         f" With {CODE_NAMES[other.code[1]]}, it scores {number(other.differences[rule.metric].b)}."
@@ -82,7 +107,7 @@ def decide_under_each(rule: Rule, comparisons: Iterable[Comparison]) -> Verdict:
     )
     return verdict.but(
         code=code, reason=f"{verdict.reason} That is the champion's score with {CODE_NAMES[code]}{unpaired}.{others}"
-    )
+    ), found
 
 
 def decide(rule: Rule, difference: Difference | None) -> Verdict:
@@ -108,7 +133,10 @@ def decide(rule: Rule, difference: Difference | None) -> Verdict:
             " It is worse." if is_worse else f" It would take about {needed:,} examples to tell." if needed else ""
         )
     elif rule.decisions:
-        promoted, reason = False, f"{found}: the score has no interval, which promote.decisions needs."
+        promoted, reason = (
+            False,
+            f"{found}: the score has no interval, which promote.decisions needs. Give decisions=false and a margin.",
+        )
     elif rule.margin:
         promoted = gain > rule.margin
         reason = f"{found}: it is {'' if promoted else 'not '}better{margin}. The score has no interval."
@@ -127,8 +155,10 @@ def decide(rule: Rule, difference: Difference | None) -> Verdict:
 
 def check_slices(rule: Rule, verdict: Verdict, differences: Mapping[str, Difference]) -> Verdict:
     """For a challenger that has won overall. `differences` are by slice, over all the keys together."""
-    evidence = {name: one.evidence for name, one in differences.items() if one.evidence}
-    if not (worse := surely_below_zero(evidence, rule.sign, ONE_SIDE)):
+    chances = {
+        name: one.evidence.chance_of_such_harm(rule.sign) if one.evidence else 1 for name, one in differences.items()
+    }
+    if not (worse := by_holm(chances, ONE_SIDE)):
         return verdict.but(reason=f"{verdict.reason} It is not surely worse on any of {len(differences)} slices.")
     worse.sort(key=lambda name: rule.sign * differences[name].value)
     named = (f"{name} ({number(differences[name].a)} against {number(differences[name].b)})" for name in worse)
@@ -150,27 +180,20 @@ def _unless_a_slice_suffers(rule: Rule, verdict: Verdict, comparisons: Iterable[
     return verdict.but(promoted=False, reason=reason)
 
 
-def charge_for(charged: Mapping[str, Mapping[str, int]], examples: str, question: str, decisions: int) -> Charge | None:
-    """None once the budget is spent. A decision made under another number of `decisions` counts at its own rate."""
-    asked = {**charged.get(examples, {}), question: decisions}
+def charge_for(charges: Sequence[Charge], question: str, decisions: int, now: float) -> Charge | None:
+    """None once the year's budget is spent. A decision under another number of `decisions` counts at its own rate."""
+    asked = {one.question: one.decisions for one in charges if one.counts_at(now)} | {question: decisions}
     rest = 1 - sum(Fraction(1, each) for each in asked.values())
     return (
         None
         if rest < 0
-        else Charge(examples=examples, question=question, decisions=decisions, left=math.floor(rest * decisions))
+        else Charge(question=question, decisions=decisions, left=math.floor(rest * decisions), time=now)
     )
-
-
-def remark(charged: Mapping[str, Mapping[str, int]], charge: Charge) -> str:
-    """The sentence about the budget that ends a decision's reason."""
-    if charged and charge.examples not in charged:
-        return f"These examples are new, so a new budget of {charge.decisions:,} decisions begins."
-    return f"{charge.left:,} of {charge.decisions:,} decisions on these examples are left."
 
 
 def spent(alias: str) -> str:
     """The reason for a rejection once the budget is spent."""
     return (
-        f"The budget of {alias} for decisions on these examples is spent, so no more is promoted by them. "
-        "Give the split new examples, which begins a new budget, or decide by hand with --force."
+        f"The budget of {alias} for decisions is spent, so nothing is promoted until some are a year old. "
+        "Decide by hand with --force, or do without a budget: decisions=false."
     )

@@ -2,7 +2,7 @@
 
 import time
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -11,15 +11,23 @@ from keepbest.errors import InputError, KeepbestError, shortened
 from keepbest.results import wording
 from keepbest.results.charts import learning_curve
 from keepbest.results.columns import ID, Columns
-from keepbest.results.comparison import Comparison, compare, notes_at, per_example, worst_rows
+from keepbest.results.comparison import CODE_NAMES, Comparison, compare, notes_at, per_example, worst_rows
 from keepbest.results.tables import read_columns
-from keepbest.store.aliases import Alias
+from keepbest.store.aliases import Alias, Verdict
+from keepbest.store.data_files import files_in
 from keepbest.store.evaluations import StoredEvaluation, find_evaluations
+from keepbest.store.records import shown
 
 _MOST_CLASSES = 25
 
 
-def render_report(evaluation: StoredEvaluation) -> str:
+class Decided(NamedTuple):
+    alias: str
+    verdict: Verdict
+    comparison: Comparison | None
+
+
+def render_report(evaluation: StoredEvaluation, decided: Decided | None = None) -> str:
     record, run, columns = evaluation.record, evaluation.run, read_columns(evaluation)
     if not record.shows_examples:  # Of the notes, only the numbers of classes are sure to be no example's content.
         columns = {
@@ -36,7 +44,11 @@ def render_report(evaluation: StoredEvaluation) -> str:
         when=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(record.time)),
         curve=learning_curve(run, record.checkpoint.step),
         slices=[wording.slice_table(key, some) for key, some in evaluation.to_json()["slices"].items()],
-        champion=_against_champion(evaluation),
+        decided=decided,
+        champion=decided.comparison if decided else _against_champion(evaluation),
+        code_names=CODE_NAMES,
+        as_of=record.as_of and shown(record.as_of),
+        files=files_in(record.snapshot),
         worst=_worst(evaluation, columns),
         confusion=_confusion(columns),
     )
@@ -76,13 +88,13 @@ def _worst(evaluation: StoredEvaluation, columns: Columns) -> dict[str, Any] | N
         return None
     (key, rows), previews = worst, evaluation.read_inputs().previews if evaluation.record.shows_examples else {}
     values, ids = per_example(columns, key), columns[ID][rows].tolist()
-    shown = [
+    listed = [
         (name, previews.get(str(name), []), float(values[row]), notes_at(columns, row))
         for name, row in zip(ids, rows, strict=True)
     ]
-    for _, parts, _, notes in shown:  # A label has a column of its own.
+    for _, parts, _, notes in listed:  # A label has a column of its own.
         parts[:] = [part for part in parts if part.png or part.text != notes.get(part.name or "label")]
-    return {"key": key, "rows": shown, "has_inputs": bool(previews)}
+    return {"key": key, "rows": listed, "has_inputs": bool(previews)}
 
 
 def _confusion(columns: Columns) -> dict[str, Any] | None:
@@ -93,10 +105,10 @@ def _confusion(columns: Columns) -> dict[str, Any] | None:
     if any(side.dtype.kind == "O" for side in sides):
         sides = [side.astype(str) for side in sides]
     classes, codes, counts = np.unique(np.concatenate(sides), return_inverse=True, return_counts=True)
-    shown = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CLASSES])
-    position = np.full(len(classes), len(shown))
-    position[shown] = np.arange(len(shown))
-    names = [shortened(str(name), 40) for name in classes[shown]] + ["all others"] * (len(classes) > len(shown))
+    kept = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CLASSES])
+    position = np.full(len(classes), len(kept))
+    position[kept] = np.arange(len(kept))
+    names = [shortened(str(name), 40) for name in classes[kept]] + ["all others"] * (len(classes) > len(kept))
     labels, predictions = position[codes].reshape(2, -1)
     matrix = np.bincount(labels * len(names) + predictions, minlength=len(names) ** 2).reshape(len(names), -1)
     return {"names": names, "rows": matrix.tolist()}

@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from keepbest.errors import shortened
 
-CodeUsed = Literal["current", "stored"]  # The recipe as it is now or as it was named, or the copy that a run keeps.
+# The recipe as it is now or as it was named; the copy that a run keeps; and for a champion, the code that its
+# challenger was scored with, or its own copy with the data files that it was trained with.
+CodeUsed = Literal["current", "stored", "challenger", "original"]
 
 
 def number(value: float | None, *, signed: bool = False) -> str:
@@ -52,6 +54,22 @@ def suite_table(evaluations: Sequence[Mapping[str, Any]]) -> tuple[list[str], li
     for one in evaluations:
         cells.setdefault(reference(one["checkpoint"]), {}).update({name: _cell(one, name) for name in one["metrics"]})
     return ["checkpoint", *names], [[label, *(own.get(name, "") for name in names)] for label, own in cells.items()]
+
+
+def health_table(history: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """The last two weeks of what `monitor` has found, oldest first."""
+    days = history[-14:]
+    names = list(dict.fromkeys(name for day in days for name in day["metrics"]))
+    rows = [
+        [
+            day["as_of"][:10],
+            day["holder"],
+            *(number(day["metrics"][name]) if name in day["metrics"] else "" for name in names),
+            ", ".join(day["missed_floors"]),
+        ]
+        for day in days
+    ]
+    return ["as of", "holder", *names, "missed floors"], rows
 
 
 def _cell(scores: Mapping[str, Any], name: str) -> str:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal
 
 from keepbest.errors import AccessDeniedError, KeepbestError
@@ -79,6 +80,7 @@ class Evaluation(Document):
     code: Code
     params: dict[str, Any]
     snapshot: Any = None
+    as_of: datetime | None = None  # Of the job that made it. A later job may find that it still holds.
     metrics: dict[str, float]
     intervals: dict[str, Interval | None]
     resamples: dict[str, list[float]] = {}  # Bootstrap values of the whole-split metrics, for paired comparisons.

@@ -120,7 +120,7 @@ class Claim:
         self.token = owner.token
         record = f"starts/{self.token}.json"
         facts: dict[str, Any] = {"owner": owner, "start": record, "params": params, "metric": metric, "mode": mode}
-        facts |= more
+        facts |= {"as_of": start.as_of, **more}
 
         def claim(state: RunState | None) -> RunState:
             self._previous = state

@@ -1,5 +1,6 @@
 """What a run's journal and its start records hold. docs/format.md describes each field."""
 
+from datetime import datetime
 from typing import Any, Literal
 
 from keepbest.store.documents import Document, Record, RelativePath
@@ -136,6 +137,8 @@ class RunState(Record):
     params: dict[str, Any] | None = None
     metric: str | None = None
     mode: Mode | None = None
+    as_of: datetime | None = None  # A copy of the start's.
+    is_import: bool = False
     total_steps: int | None = None
     training_data: DataSample | None = None
     fork: Fork | None = None
@@ -176,7 +179,8 @@ class Code(Record):
 
     name: str
     module: str
-    root: str | None = None  # The folder that `files` are relative to; None for an installed module.
+    root: str | None = None  # The folder that `files` are relative to; None for an installed module or a run's copy.
+    is_installed: bool = False  # Its package is among the libraries, and `files` are relative to their folder.
     file: RelativePath | None = None
     files: dict[RelativePath, str] = {}  # With their checksums.
     include: tuple[str, ...] = ()  # The patterns, relative to `root`, that added to `files`.
@@ -208,6 +212,7 @@ class Start(Document):
     config: dict[str, Any] = {}
     seed: int | None = None
     code: Code | None = None
+    project: str | None = None  # The folder that the job was started in, or else that of its config.
     snapshot: Any = None
     parent: Link | None = None
     git: dict[str, Any] | None = None
@@ -218,6 +223,10 @@ class Start(Document):
     mode: Mode | None = None
 
     @property
+    def as_of(self) -> datetime | None:
+        return datetime.fromisoformat(given) if (given := self.config.get("as_of")) else None
+
+    @property
     def records_metric(self) -> bool:
         """In format 1, only the journal had that of someone's own loop."""
         return "metric" in self.model_fields_set or "checkpoint" in self.config
@@ -226,3 +235,12 @@ class Start(Document):
     def recipe(self) -> Code | None:
         """None for a run of a training function or of someone's own loop."""
         return None if self.config.get("function") else self.code
+
+
+def shown(as_of: datetime) -> str:
+    """As a config would give it."""
+    return as_of.replace(tzinfo=None).isoformat().removesuffix("T00:00:00")
+
+
+def as_json(as_of: datetime | None) -> str | None:
+    return as_of.isoformat() if as_of else None

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from keepbest.errors import InputError, KeepbestError, listing
 from keepbest.store.aliases import Alias, aliases_of
 from keepbest.store.finding import look_for_runs
+from keepbest.store.leaderboards import Preference
 from keepbest.store.location import Location, open_storage
-from keepbest.store.ranking import cost, ranked
+from keepbest.store.preferences import read_preference
+from keepbest.store.ranking import cost
 from keepbest.store.records import Link, Mode, Saved
 from keepbest.store.recovery import is_mended, mended
 from keepbest.store.references import Address, Reference, parse_reference
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run, repair_advice
-from keepbest.store.selection import Choice, choose_best, rank_runs
+from keepbest.store.selection import Choice, Ranking, rank_runs, required_ranking
 
 MOST_CHECKPOINTS = 500
 
@@ -40,22 +42,32 @@ def resolve(text: str, storage: str | os.PathLike[str] | None = None, *, as_list
     if reference.step is not None:
         return Choice(_at_step(runs[0], reference.step, reference.id_prefix))
     if reference.kind == "best":
+        preference = preference_among(runs)
         if not as_listed:
-            runs, gone = without_deleted(runs, reference.metric, reference.mode)
+            runs, gone = without_deleted(runs, preference, reference.metric, reference.mode)
             notes += gone
         try:
-            best = choose_best(runs, scope, reference.metric, reference.mode)
+            ranking = required_ranking(runs, preference, scope, reference.metric, reference.mode)
         except InputError as error:
             raise InputError(" ".join([str(error), *notes])) from None
-        return Choice(best.checkpoint, (*notes, *best.notes))
+        return Choice(ranking.entries[0], (*notes, *ranking.notes))
     latest = [checkpoint for run in runs if (checkpoint := run.latest)]
     if not latest:
         raise InputError(f'"{scope}" has no checkpoints yet. See "keepbest show {runs[-1]}".')
     return Choice(max(latest, key=lambda checkpoint: checkpoint.saved.time), tuple(notes))
 
 
+def preference_among(runs: Sequence[StoredRun]) -> Preference | None:
+    """That of their experiment. A single run needs none, which saves a request."""
+    return read_preference(runs[0].home) if len(runs) > 1 else None
+
+
 def without_deleted(
-    runs: Sequence[StoredRun], metric: str | None = None, mode: Mode | None = None, top: int = 1
+    runs: Sequence[StoredRun],
+    preference: Preference | None,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    top: int = 1,
 ) -> tuple[list[StoredRun], list[str]]:
     """The runs, less any checkpoint that would be among the best and whose manifest is gone; and a note of those."""
     present, checked, gone = {run.folder: run for run in runs}, set[tuple[Location, str]](), list[StoredCheckpoint]()
@@ -67,7 +79,7 @@ def without_deleted(
             checked.add(key)
         return key in checked
 
-    while ranking := rank_runs(list(present.values()), metric, mode):
+    while ranking := rank_runs(list(present.values()), preference, metric, mode):
         lacking, whole = [], 0
         for entry in ranking.entries:
             whole += (found := is_there(entry))
@@ -162,9 +174,10 @@ def resolve_all(text: str, storage: str | os.PathLike[str] | None) -> tuple[list
     if selector == "all":
         found = [checkpoint for run in runs for checkpoint in run.checkpoints]
     elif re.fullmatch(r"top=[1-9]\d{0,8}", selector):
-        runs, gone = without_deleted(runs, top=(count := int(selector[4:])))
-        notes += [*gone, *choose_best(runs, scope, None, None).notes]
-        found = _top(runs, count)
+        runs, gone = without_deleted(runs, preference := preference_among(runs), top=(count := int(selector[4:])))
+        ranking = required_ranking(runs, preference, scope, None, None)
+        notes += [*gone, *ranking.notes]
+        found = _top(ranking, count)
         notes += [f"{scope} has only {len(found)} checkpoints that can be ranked."] * (len(found) < count)
     else:
         raise InputError(f'"{text[:300]}" needs a count from 1 up, as in {scope}@top=3.')
@@ -174,18 +187,12 @@ def resolve_all(text: str, storage: str | os.PathLike[str] | None) -> tuple[list
     return found, notes
 
 
-def _top(runs: Sequence[StoredRun], count: int) -> list[StoredCheckpoint]:
+def _top(ranking: Ranking, count: int) -> list[StoredCheckpoint]:
     """The best of each run, and where the runs are too few, their next best. Best first."""
-    ranking = rank_runs(runs)
-    assert ranking is not None
-    metric, mode, chosen = ranking.metric, ranking.mode, ranking.entries[:count]
+    board, chosen = ranking.board, ranking.entries[:count]
 
     def order(checkpoint: StoredCheckpoint) -> float:
-        return cost(checkpoint.saved.metrics[metric], mode)
+        return cost(checkpoint.saved.metrics[board.metric], board.mode)
 
-    others = [
-        StoredCheckpoint(best.run, saved)
-        for best in chosen
-        for saved in ranked(best.run.state.checkpoints, metric, mode, best.saved.data)[1:]
-    ]
+    others = [StoredCheckpoint(best.run, saved) for best in chosen for saved in board.ranked(best.run)[1:]]
     return sorted([*chosen, *sorted(others, key=order)[: count - len(chosen)]], key=order)

@@ -26,7 +26,7 @@ from keepbest.store.location import Location
 from keepbest.store.manifest import File, Index, Item, Manifest
 from keepbest.store.names import attempt_of, check_name, step_folder
 from keepbest.store.ranking import best_of_run
-from keepbest.store.records import Change, DataSample, RunState, Saved, Start
+from keepbest.store.records import Change, DataSample, RunState, Saved, Start, as_json
 
 _ID_PREFIX = 8
 
@@ -64,6 +64,11 @@ class StoredRun:
     @property
     def storage(self) -> Location:
         return self.folder.parent.parent.parent
+
+    @property
+    def home(self) -> Location:
+        """The folder of its experiment."""
+        return self.storage / self.experiment
 
     def __str__(self) -> str:
         return f"{self.experiment}/{self.name}"
@@ -140,6 +145,7 @@ class StoredRun:
             "params": self.state.params,
             "metric": self.state.metric,
             "mode": self.state.mode,
+            "as_of": as_json(self.state.as_of),
             "best": best.to_json() if best else None,
             "latest": latest.to_json() if latest else None,
             "ingredients": [found.model_dump(mode="json") for found in self.state.ingredients],

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from keepbest.errors import InputError, did_you_mean, listing
-from keepbest.store.ranking import cost, ranked, scored
+from keepbest.store.leaderboards import Leaderboard, Preference, current, leaderboards
+from keepbest.store.ranking import cost, scored
 from keepbest.store.records import Mode
 from keepbest.store.runs import StoredCheckpoint, StoredRun
+
+_MOST_LINES = 8
 
 
 @dataclass(frozen=True)
@@ -20,63 +23,89 @@ class Choice:
 
 @dataclass(frozen=True)
 class Ranking:
-    metric: str
-    mode: Mode
+    board: Leaderboard
     entries: list[StoredCheckpoint]  # The best of each comparable run, best first.
     notes: list[str]
-    judge: StoredRun  # Which decided the metric, its direction and the data.
 
 
-def choose_best(runs: Sequence[StoredRun], scope: str, metric: str | None, mode: Mode | None) -> Choice:
-    ranking = rank_runs(runs, metric, mode)
-    if ranking is None:
-        raise _nothing_scored(runs, scope, metric)
-    return Choice(ranking.entries[0], tuple(ranking.notes))
+def rank_runs(
+    runs: Sequence[StoredRun], preference: Preference | None, metric: str | None = None, mode: Mode | None = None
+) -> Ranking | None:
+    """On the current leaderboard. None if there is no leaderboard, or if none of several is current."""
+    found = current(leaderboards(runs, metric, mode), preference)
+    return ranking_on(*found, runs) if found else None
 
 
-def rank_runs(runs: Sequence[StoredRun], metric: str | None = None, mode: Mode | None = None) -> Ranking | None:
-    """The newest finished run, else the newest scored one, decides the metric, its direction and the data."""
-    judges = [run for run in runs if scored(run.state.checkpoints, metric or run.state.metric or "")]
-    if not judges:
-        return None
-    judge = max(judges, key=lambda run: (run.state.status == "finished", run.state.created))
-    metric, mode = metric or judge.state.metric, mode or judge.state.mode
-    assert metric and mode
-    data = scored(judge.state.checkpoints, metric)[-1].data
+def required_ranking(
+    runs: Sequence[StoredRun], preference: Preference | None, scope: str, metric: str | None, mode: Mode | None
+) -> Ranking:
+    if ranking := rank_runs(runs, preference, metric, mode):
+        return ranking
+    boards = leaderboards(runs, metric, mode)
+    raise InputError(undecided(boards, scope)) if boards else _nothing_scored(runs, scope, metric)
 
-    entries, notes = [], []
+
+def ranking_on(board: Leaderboard, judge: StoredRun, runs: Sequence[StoredRun]) -> Ranking:
+    """The notes name the `judge` as the run whose data counts."""
+    entries, notes = board.entries(runs), []
     left_out: dict[str, list[str]] = {}
     for run in runs:
-        candidates, comparable = (
-            scored(run.state.checkpoints, metric),
-            ranked(run.state.checkpoints, metric, mode, data),
-        )
+        candidates, comparable = scored(run.state.checkpoints, board.metric), board.ranked(run)
         if comparable:
-            entries.append(StoredCheckpoint(run, comparable[0]))
-            if steps := [saved.step for saved in candidates if saved.data != data]:
+            if steps := [saved.step for saved in candidates if saved.data != comparable[0].data]:
                 notes.append(f"Left out, scored on other validation data: steps {listing(steps)} of {run}.")
-        else:
-            reason = f"scored on other validation data than {judge}" if candidates else f"with no finite {metric}"
+        elif not (candidates and run.state.as_of and board.as_of and run.state.as_of < board.as_of):
+            # An earlier night is no news, so only other runs are named.
+            reason = f"scored on other validation data than {judge}" if candidates else f"with no finite {board.metric}"
             left_out.setdefault(reason, []).append(run.name)
     notes += [f"Left out, {reason}: {listing(names)}." for reason, names in left_out.items()]
-    entries.sort(key=lambda entry: (cost(entry.saved.metrics[metric], mode), entry.saved.time))
-    return Ranking(metric, mode, entries, notes + _better_but_gone(runs, entries[0], metric, mode), judge)
+    return Ranking(board, entries, notes + _better_but_gone(runs, entries[0], board))
 
 
-def _better_but_gone(runs: Sequence[StoredRun], winner: StoredCheckpoint, metric: str, mode: Mode) -> list[str]:
-    data, best = winner.saved.data, cost(winner.saved.metrics[metric], mode)
+def undecided(boards: Sequence[Leaderboard], scope: str) -> str:
+    """Why nothing is best, and the ways out."""
+    experiment = boards[0].runs[0].experiment
+    lines = [
+        f"  {board.metric} ({board.mode}) on {described(board)}: {listing((run.name for run in board.runs), 5)}"
+        for board in boards[-_MOST_LINES:]
+    ]
+    lines += [f"  and {len(boards) - _MOST_LINES} earlier ones"] * (len(boards) > _MOST_LINES)
+    differing = (
+        "validation data" if len({board.data for board in boards}) > 1 else "metric, on the same validation data"
+    )
+    return (
+        f'The runs of "{scope}" differ in their {differing}, so none is the best of all:\n'
+        + "\n".join(lines)
+        + f'\nSay which count with "keepbest rank {experiment}/RUN", or name a run, as in {experiment}/RUN@best. '
+        "Where the data moves on, train with as_of=now, and the newest data counts."
+    )
+
+
+def described(board: Leaderboard) -> str:
+    """Its validation data, in a few words."""
+    if len(board.data) > 1:
+        return "the examples of a sweep"
+    (data,) = board.data
+    count, _, digest = (data or "").partition("-")
+    return f"{int(count):,} examples ({digest[-8:]})" if count.isdigit() else "data that was not recorded"
+
+
+def _better_but_gone(runs: Sequence[StoredRun], winner: StoredCheckpoint, board: Leaderboard) -> list[str]:
+    metric, mode = board.metric, board.mode
     gone = [
         (extreme.value, f"{run}@step={extreme.step}", "was pruned")
         for run in runs
         for extreme in run.state.pruned
-        if (extreme.metric, extreme.mode, extreme.data) == (metric, mode, data)
+        if (extreme.metric, extreme.mode) == (metric, mode) and extreme.data in board.data
     ] + [
         (saved.metrics[metric], f"{run}@step={saved.step}", "is damaged")
         for run in runs
-        for saved in ranked((damaged.checkpoint for damaged in run.state.damaged), metric, mode, data)
+        for saved in scored((damaged.checkpoint for damaged in run.state.damaged), metric)
+        if saved.data in board.data
     ]
     value, name, fate = min(gone, key=lambda found: cost(found[0], mode), default=(math.nan, "", ""))
-    return [f"{name} had a better {metric} ({value:.6g}) but {fate}."] if cost(value, mode) < best else []
+    is_better = cost(value, mode) < cost(winner.saved.metrics[metric], mode)
+    return [f"{name} had a better {metric} ({value:.6g}) but {fate}."] if is_better else []
 
 
 def _nothing_scored(runs: Sequence[StoredRun], scope: str, metric: str | None) -> InputError:

@@ -14,8 +14,7 @@ from keepbest.config.schema import Checkpointing
 from keepbest.data.splits import Split
 from keepbest.errors import InputError, listing
 from keepbest.evaluation import batch_norm
-from keepbest.evaluation.evaluate import Task
-from keepbest.evaluation.restore import restoring
+from keepbest.evaluation.restore import Task, restoring
 from keepbest.evaluation.score import Scores, score
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
@@ -89,9 +88,7 @@ class _Mix:
 
     def __init__(self, job: Averaging, first: StoredCheckpoint, code: UsersCode, context: WorkerContext) -> None:
         task, self._first, self._context = job.task, first, context
-        with restoring(
-            code.value, task.params, task.snapshot, first, context, accepts_state=task.accepts_state
-        ) as self._recipe:
+        with restoring(code.value, task, first, context) as self._recipe:
             self._split = (
                 Split(self._recipe, "val", context, task.batch_size, purpose="validation", slices=task.slices)
                 if job.is_scored

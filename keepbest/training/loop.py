@@ -59,7 +59,7 @@ class TrainingRun(Run):
     _validation_limit: int | None = None
 
     def __init__(self, job: Assignment, code: UsersCode, context: WorkerContext, first: FirstState) -> None:
-        super().__init__(context, job.start.snapshot)
+        super().__init__(context, job.start.snapshot, as_of=job.start.as_of)
         self._first_state = first
         self.recipe = build(code.value, job.config.params, self)
         self.traces = Traces(self.recipe)

@@ -18,11 +18,18 @@ from keepbest.store.writer import AttemptWriter
 class Writer:
     """One attempt at a run. Its checkpoints hold a model whose bias is the step."""
 
-    def __init__(self, storage, run="first", *, mode="min", metric="val_loss", experiment="toy", **retention):
+    def __init__(
+        self, storage, run="first", *, mode="min", metric="val_loss", experiment="toy", as_of=None, **retention
+    ):
         self.folder = run_folder(open_storage(storage), experiment, run)
         previous = wait_until_free(self.folder)
         self.claim = Claim(
-            self.folder, previous, Start(time=0), params={"lr": 0.1}, metric=metric, mode=metric and mode
+            self.folder,
+            previous,
+            Start(time=0, config={"as_of": f"{as_of}T00:00Z"} if as_of else {}),
+            params={"lr": 0.1},
+            metric=metric,
+            mode=metric and mode,
         )
         self.attempt = AttemptWriter(self.folder, self.claim.token, Retention(**retention))
         self.step = self.attempt.state.step

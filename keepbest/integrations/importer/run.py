@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import cast
 
 from keepbest.checkpoint.items import capture, refuse_unreadable
 from keepbest.checkpoint.reading import PARALLEL_FILES
@@ -15,9 +16,10 @@ from keepbest.errors import InputError, MissingFileError, did_you_mean, listing
 from keepbest.integrations.importer.contents import Contents
 from keepbest.integrations.importer.sources import Reader, find_checkpoints
 from keepbest.integrations.own_loop.run_writer import folder_of, open_run
+from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.names import check_metric_name
-from keepbest.store.records import Mode
+from keepbest.store.records import Mode, RunState
 from keepbest.store.runs import StoredRun, read_run
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ def import_run(path: str, name: str, storage: str | None, metric: str | None, mo
             raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
         keep_all = {"keep_best": None, "keep_last": None, "background": False}
         with open_run(name, storage=storage, metric=metric, mode=mode, params=params, **keep_all) as run:  # type: ignore[arg-type]
+            RunJournal(folder).append("import", lambda state: cast(RunState, state).but(is_import=True))
             for step, read in zip(steps, readers, strict=True):
                 found = read()
                 run.save_items(step, found.items, found.scores(metric), found.epoch)

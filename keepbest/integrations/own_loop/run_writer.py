@@ -72,6 +72,7 @@ class RunWriter:
     ) -> None:
         self._accepts_state, self._warnings = accepts_state, Warnings(speaks=writer.is_first)
         self.uri = writer.folder.uri
+        self.as_of = flow.config.date if flow else None
         self._writer, self._params, self._flow = writer, params, flow
         self._peers: Peers | None = None  # Made once all ranks are needed.
         self._asked: int | None = None

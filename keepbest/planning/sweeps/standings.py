@@ -34,7 +34,7 @@ class Standing:
 
 def standings(study: Study) -> list[Standing]:
     """Best first. Settings that were trained to the end come before the others."""
-    pruned, ranking = study.next_pieces()[1], rank_runs(list(study.runs.values()))
+    pruned, ranking = study.next_pieces()[1], rank_runs(list(study.runs.values()), None)
     comparable = {entry.run.name for entry in ranking.entries} if ranking else set()
     found = []
     for setting in study.settings:
@@ -57,8 +57,8 @@ def standings(study: Study) -> list[Standing]:
 
 def summary(study: Study) -> dict[str, Any]:
     ranked, pruned = standings(study), study.next_pieces()[1]
-    winners = rank_runs(ranked[0].runs) if ranked and ranked[0].scores else None
-    overall = rank_runs([run for run in study.runs.values() if run.best])
+    winners = rank_runs(ranked[0].runs, None) if ranked and ranked[0].scores else None
+    overall = rank_runs([run for run in study.runs.values() if run.best], None)
     runs = [run for _, run in sorted(study.runs.items())]
     stopped = [study.runs[number].state for number in pruned]
     saved = (

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keepbest.config.loading import Source, with_overrides
+from keepbest.config import dates
+from keepbest.config.loading import Source, load_config, with_overrides
 from keepbest.config.origins import validate
 from keepbest.config.schema import Config
 from keepbest.errors import InputError
@@ -11,14 +12,15 @@ from keepbest.planning.jobs import Overrides, config_job_fields
 from keepbest.planning.spec import SweepJob, TrainJob
 from keepbest.planning.sweeps.sampling import Values, foresee
 from keepbest.planning.sweeps.study import Study, read_trials, trial_name, trial_of
-from keepbest.store.records import Trial
+from keepbest.store.records import Trial, shown
 from keepbest.system.secrets import hide
 
 
 def plan_sweep(config: Source, overrides: Overrides) -> SweepJob:
     if "run" in (overrides or {}):
         raise InputError("A sweep names its runs itself. Give its name as sweep.name=NAME.")
-    job = SweepJob(**config_job_fields(config, {**(overrides or {}), "run": None}))
+    loaded = load_config(config, {**(overrides or {}), "run": None})
+    job = SweepJob(**config_job_fields(config, loaded))
     settings = job.config
     if settings.sweep is None:
         raise InputError("The config has no sweep block. Add one, such as sweep: {space: {params.lr: [0.1, 0.01]}}.")
@@ -29,8 +31,23 @@ def plan_sweep(config: Source, overrides: Overrides) -> SweepJob:
     if isinstance(settings.sweep.space.get("batch_size"), dict) and settings.workers != 1:
         raise InputError("A batch_size must split evenly over the workers, so list its values in sweep.space.")
     list(extreme_trials(job))
-    read_study(job)
-    return job
+    return _dated(job, has_dated_name=loaded.has_dated_sweep)
+
+
+def _dated(job: SweepJob, *, has_dated_name: bool) -> SweepJob:
+    """All trials have one date, which a sweep that exists has fixed. A schedule starts a new sweep each time."""
+    as_of, design = job.config.date or (dates.now() if has_dated_name else None), job.design
+    if as_of and dates.is_scheduled() and not has_dated_name:
+        design = design.model_copy(update={"name": f"{design.name[:72]}-{dates.stamp(as_of)}"})
+    if trials := list(read_trials(job.runs, design).values()):
+        then = trials[0].state.as_of
+        if as_of != then and not job.is_now:
+            raise InputError(
+                f'The sweep "{design.name}" exists, as of {shown(then) if then else "no date"}. '
+                "Leave as_of out to continue it, or choose another name: sweep.name=NAME."
+            )
+        as_of = then
+    return job.but(config=job.config.model_copy(update={"as_of": as_of, "sweep": design}), is_now=True)
 
 
 def read_study(job: SweepJob) -> Study:

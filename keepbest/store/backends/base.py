@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import IO, Any, NamedTuple, cast
 
 from fsspec.core import strip_protocol
+from fsspec.utils import tokenize
 
 from keepbest.errors import AccessDeniedError, InputError
 
@@ -19,6 +20,7 @@ class Listed(NamedTuple):
     size: int
     modified: float  # By the store's own clock.
     identity: object = None  # Equal for two names of one file. An unfinished upload has its id here.
+    version: str = ""  # In a bucket: text that changes whenever the content does.
 
 
 class ReadOnlyError(InputError, AccessDeniedError):
@@ -71,7 +73,10 @@ class Backend:
         """Every file below a folder."""
         root = strip_protocol(uri).rstrip("/")
         found = self.fs.find(uri, detail=True)
-        return [Listed(path[len(root) + 1 :], facts["size"] or 0, time.time()) for path, facts in found.items()]
+        return [
+            Listed(path[len(root) + 1 :], facts["size"] or 0, time.time(), version=str(tokenize(facts)))
+            for path, facts in found.items()
+        ]
 
     def unfinished_uploads(self, uri: str) -> list[Listed]:
         """Those below a folder, where the store keeps and bills them for ever."""

@@ -87,7 +87,12 @@ class BlobBackend(RetryingBackend):
         store, key = self._place(uri)
         found = self._retrying(uri, lambda: store.list(key or None, chunk_size=5000).collect())
         return [
-            Listed(entry["path"][len(key) :].lstrip("/"), entry["size"], entry["last_modified"].timestamp())
+            Listed(
+                entry["path"][len(key) :].lstrip("/"),
+                entry["size"],
+                entry["last_modified"].timestamp(),
+                version=str(entry["e_tag"]).strip('"'),
+            )
             for entry in found
         ]
 

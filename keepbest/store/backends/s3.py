@@ -85,7 +85,9 @@ class S3Backend(RetryingBackend):
         start = len(self._object(uri + "/")["Key"])
         entries = (entry for page in self._answers(uri) for entry in page.get("Contents", []))
         return [
-            Listed(entry["Key"][start:], entry["Size"], entry["LastModified"].timestamp())
+            Listed(
+                entry["Key"][start:], entry["Size"], entry["LastModified"].timestamp(), version=entry["ETag"].strip('"')
+            )
             for entry in entries
             if not entry["Key"].endswith("/")
         ]

@@ -49,8 +49,8 @@ def _of_experiment(folder: Location) -> Iterator[tuple[str, str, Listed]]:
             yield run, _kind_of(path), file
         else:
             yield (
-                {"shared": "(shared weights)", "aliases": "(aliases)"}.get(top, "(other)"),
-                {"shared": "shared", "aliases": "journal"}.get(top, "other"),
+                {"shared": "(shared weights)", "aliases": "(aliases)", "ranking": "(ranking)"}.get(top, "(other)"),
+                {"shared": "shared", "aliases": "journal", "ranking": "journal"}.get(top, "other"),
                 file,
             )
 

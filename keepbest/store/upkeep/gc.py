@@ -11,16 +11,16 @@ from keepbest.errors import AccessDeniedError, InputError, KeepbestError, StoreE
 from keepbest.store.backends.base import Listed
 from keepbest.store.deletion import last_entry_if_removed, remove_empty_folders
 from keepbest.store.finding import each, no_such_experiment, survey
+from keepbest.store.leaderboards import Preference, current, leaderboards
 from keepbest.store.links import in_words, link_on_the_way, link_to_run
 from keepbest.store.location import Location
 from keepbest.store.names import check_name, is_manifest, is_of_a_run, is_temporary
 from keepbest.store.pool import Pool, not_needed
 from keepbest.store.pruning import Pruner
-from keepbest.store.ranking import cost, scored
+from keepbest.store.ranking import cost
 from keepbest.store.recovery import Sparing, ahead_of_journal, as_found, is_half_copied, mended
-from keepbest.store.resolution import without_deleted
+from keepbest.store.resolution import preference_among, without_deleted
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
-from keepbest.store.selection import rank_runs
 from keepbest.store.upkeep.idle import DAY, ChangedError, change_idle, is_live, present_time, silence_of
 from keepbest.store.upkeep.plan import Removal, RemovalPlan, freed
 from keepbest.store.upkeep.protection import Protection
@@ -131,7 +131,9 @@ def _add_experiment(plan: RemovalPlan, folder: Location, policy: Policy, protect
             _add_files(plan, f"leftovers in {folder.name}/{vacant.name}", vacant, ours)
     plan.add_shared(pool, shared, going)
     outside = [
-        file._replace(path=f"{top}/{file.path}") for top in ("aliases", "shared") for file in (folder / top).files()
+        file._replace(path=f"{top}/{file.path}")
+        for top in ("aliases", "ranking", "shared")
+        for file in (folder / top).files()
     ]
     _add_files(
         plan,
@@ -147,34 +149,37 @@ def _most_wanted(runs: list[StoredRun], now: float) -> dict[Location, str]:
     sweeps = {run.state.trial.sweep for run in asleep if run.state.trial}
     wanted = {run.folder: "its sweep is running" for run in runs if run.state.trial and run.state.trial.sweep in sweeps}
     wanted |= {run.folder: "it is being trained, or was less than a day ago" for run in asleep}
-    present = without_deleted(list(map(mended, runs)))[0]
-    ranking = rank_runs(present)
+    preference = preference_among(runs)
+    present = without_deleted(list(map(mended, runs)), preference)[0]
+    boards = leaderboards(present)
+    if chosen := current(boards, preference):
+        if len(boards) > 1:
+            wanted[chosen[1].folder] = "it makes its leaderboard the current one"
+        bests = {chosen[0].entries(present)[0].run.folder: f"it holds {runs[0].experiment}@best"}
+    else:
+        why = f'it is the best of its leaderboard, and none is current. See "keepbest rank {runs[0].experiment}"'
+        bests = {board.entries(board.runs)[0].run.folder: why for board in boards}
     latest = max((found for run in present if (found := run.latest)), key=lambda found: found.saved.time, default=None)
-    if ranking:
-        wanted[ranking.judge.folder] = "it decides the metric and the data by which the runs are ranked"
-    named = {"latest": latest, "best": ranking.entries[0] if ranking else None}
     spare = {
-        found.run.folder: f"it holds the {name} checkpoint of {found.run.experiment} that is whole"
-        for name, found in _first_whole(runs, asleep).items()
-        if found
+        whole.run.folder: f"it holds the {name} checkpoint of {whole.run.experiment} that is whole"
+        for name, order in _candidates(runs, asleep, preference)
+        if (whole := next(filter(StoredCheckpoint.is_whole, order), None))
     }
-    return (
-        wanted
-        | spare
-        | {found.run.folder: f"it holds {found.run.experiment}@{name}" for name, found in named.items() if found}
-    )
+    return wanted | spare | ({latest.run.folder: f"it holds {latest.run.experiment}@latest"} if latest else {}) | bests
 
 
-def _first_whole(runs: list[StoredRun], asleep: list[StoredRun]) -> dict[str, StoredCheckpoint | None]:
+def _candidates(
+    runs: list[StoredRun], asleep: list[StoredRun], preference: Preference | None
+) -> Iterator[tuple[str, list[StoredCheckpoint]]]:
     """In a copy, what a reference names may never have arrived, and what has arrived may be a stray."""
     drafts = each(runs[0].folder, lambda run: as_found(run, with_strays=run not in asleep), runs)
     every = sorted((found for run in drafts for found in run.checkpoints), key=lambda found: found.saved.time)
-    orders = {"latest": every[::-1]}
-    if ranking := rank_runs(drafts):
-        metric, data = ranking.metric, ranking.entries[0].saved.data
-        rivals = (found for found in every if found.saved.data == data and scored([found.saved], metric))
-        orders["best"] = sorted(rivals, key=lambda found: cost(found.saved.metrics[metric], ranking.mode))
-    return {name: next(filter(StoredCheckpoint.is_whole, order), None) for name, order in orders.items()}
+    yield "latest", every[::-1]
+    boards = leaderboards(drafts)
+    for board in [found[0]] if (found := current(boards, preference)) else boards:
+        rivals = [(one.saved.metrics.get(board.metric, math.nan), one) for one in every if one.saved.data in board.data]
+        costs = [(cost(score, board.mode), one) for score, one in rivals if math.isfinite(score)]
+        yield "best", [one for _, one in sorted(costs, key=lambda pair: pair[0])]
 
 
 def _strays_of(run: StoredRun, manifests: list[str], now: float) -> dict[str, str]:

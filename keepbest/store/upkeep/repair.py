@@ -265,7 +265,7 @@ def _with_later_starts(folder: Location, state: RunState, manifests: list[tuple[
         return state
     changes = (*state.changes, *(change for change in now.changes if change.attempt > state.attempt))
     watched = {"metric": now.metric, "mode": now.mode} if now.metric else {}
-    return state.but(start=now.start, params=now.params, changes=changes, **watched)
+    return state.but(start=now.start, params=now.params, as_of=now.as_of, changes=changes, **watched)
 
 
 def _starts(folder: Location) -> dict[str, Start]:
@@ -312,6 +312,7 @@ def _from_nothing(folder: Location, manifests: list[tuple[Manifest, Saved]]) -> 
         params=newest.params if newest else start.config.get("params"),
         metric=watched.get("metric"),
         mode=watched.get("mode"),
+        as_of=start.as_of,
         changes=tuple(changes),
     )
 

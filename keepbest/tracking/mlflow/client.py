@@ -2,8 +2,9 @@
 
 import itertools
 import json
+import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import mlflow
@@ -14,22 +15,33 @@ from mlflow.exceptions import MlflowException
 
 from keepbest.errors import KeepbestError
 from keepbest.store.documents import checksum
+from keepbest.store.links import real
+from keepbest.store.location import Location
 from keepbest.system.home import home_folder
 from keepbest.system.secrets import hide
 from keepbest.tracking.mlflow import database
 from keepbest.tracking.servers import addresses
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+STORE_TAG, URI_TAG = "keepbest.store", "keepbest.uri"
 
 
 def milliseconds(seconds: float) -> int:
     return int(seconds * 1000)
 
 
+def store_of(home: Location) -> str:
+    """The store that has an experiment's folder, by whichever link it was reached."""
+    return real(home.parent).uri
+
+
 class Mlflow:
     """Each method changes only what differs, and `changes` counts what it changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, tell: Callable[[str], object] = log.warning, *, takes_over: bool = False) -> None:
         # By default one call to a server that is down blocks for four minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
@@ -41,7 +53,9 @@ class Mlflow:
                 "Point MLFLOW_TRACKING_URI at an open-source server, or unset it to use the embedded one."
             )
         self.changes = 0
-        self._experiments: dict[str, str] = {}
+        self.takes_over, self._tell = takes_over, tell
+        self._names: dict[Location, str] = {}
+        self._experiments: dict[Location, str] = {}
         if self.uri == addresses.embedded_mlflow_uri():
             database.create_if_absent()
         _set_global_uri(self.uri)
@@ -52,32 +66,64 @@ class Mlflow:
         """MLflow has no create-if-absent, so publishers on this machine take turns."""
         return FileLock(home_folder("mlflow/locks") / checksum([name.encode()])[:2])
 
-    def experiment_id(self, name: str) -> str:
-        if name not in self._experiments:
-            found = self.client.get_experiment_by_name(name)
-            if found is not None and found.lifecycle_stage != "active":
+    def name_of(self, home: Location) -> str:
+        """Of the experiment and the registered model for a store's experiment. Each belongs to one store.
+
+        The first store to use a name has it, and any other gets the name with a hash of its own address.
+        """
+        if home not in self._names:
+            found, store = self.client.get_experiment_by_name(home.name), store_of(home)
+            if found is None:
+                return home.name
+            owner = store if self.takes_over else found.tags.get(STORE_TAG) or self._first_store(found) or store
+            if found.tags.get(STORE_TAG) != owner and found.lifecycle_stage == "active":
+                self.client.set_experiment_tag(found.experiment_id, STORE_TAG, owner)
+                self.changes += 1
+            self._names[home] = home.name if owner == store else f"{home.name}-{checksum([store.encode()])[:6]}"
+            if owner != store:
+                self._tell(
+                    f'In MLflow, "{home.name}" belongs to the store {owner}, so that of {store} is called '
+                    f'"{self._names[home]}". If the store has moved: keepbest sync {home.name} --take-over'
+                )
+        return self._names[home]
+
+    def find_experiment(self, home: Location) -> str | None:
+        found = self.client.get_experiment_by_name(self.name_of(home))
+        return found.experiment_id if found else None
+
+    def experiment_id(self, home: Location) -> str:
+        while home not in self._experiments:
+            found = self.client.get_experiment_by_name(name := self.name_of(home))
+            if found is None:
+                self._create_experiment(name, store_of(home))
+            elif found.lifecycle_stage != "active":
                 raise KeepbestError(
                     f'The MLflow experiment "{name}" was deleted. Restore it, or purge it with "mlflow gc".'
                 )
-            self._experiments[name] = found.experiment_id if found else self._create_experiment(name)
-        return self._experiments[name]
+            elif home in self._names:  # Otherwise another store may have just made it.
+                self._experiments[home] = found.experiment_id
+        return self._experiments[home]
 
-    def _create_experiment(self, name: str) -> str:
+    def _first_store(self, experiment: Any) -> str | None:
+        """An earlier release did not tag its experiments, but each of their runs has its URI."""
+        query, order = f"tags.`{URI_TAG}` LIKE '%'", ["attributes.start_time ASC"]
+        first = self.client.search_runs([experiment.experiment_id], query, max_results=1, order_by=order)
+        return store_of(Location(first[0].data.tags[URI_TAG]).parent.parent) if first else None
+
+    def _create_experiment(self, name: str, store: str) -> None:
         embedded = self.uri == addresses.embedded_mlflow_uri()
         artifacts = str(home_folder("mlflow/artifacts") / name) if embedded else None  # Else they go to ./mlruns.
         self.changes += 1
         try:
-            return str(
-                self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
-            )
+            tags = {"mlflow.experimentKind": "custom_model_development", STORE_TAG: store}
+            self.client.create_experiment(name, artifacts, tags)
         except MlflowException:
-            if found := self.client.get_experiment_by_name(name):  # Another process was quicker.
-                return str(found.experiment_id)
-            raise
+            if not self.client.get_experiment_by_name(name):  # Otherwise another process was quicker.
+                raise
 
-    def run_for(self, experiment: str, identity: str, name: str, started: float) -> Any:
+    def run_for(self, home: Location, identity: str, name: str, started: float) -> Any:
         """The run with this identity, created if need be. One that a user deleted is returned, and left alone."""
-        experiment_id, identity = self.experiment_id(experiment), checksum([identity.encode()])
+        experiment_id, identity = self.experiment_id(home), checksum([identity.encode()])
         query = f"tags.`keepbest.id` = '{identity}'"
         found = self.client.search_runs([experiment_id], query, ViewType.ALL, order_by=["attributes.run_id"])
         if found:

@@ -6,22 +6,25 @@ from mlflow.entities import LoggedModelInput, Metric
 
 from keepbest.results.columns import MISSING
 from keepbest.results.report import render_report
+from keepbest.store.documents import checksum
 from keepbest.store.evaluations import StoredEvaluation
+from keepbest.store.records import shown
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import names as mlflow_names
 from keepbest.tracking.mlflow.client import Mlflow, dataset_digest, milliseconds
 from keepbest.tracking.mlflow.models import describe_input
 from keepbest.tracking.mlflow.runs import RunMirror
 
+EVALUATION_TAG, _REPORT_TAG = "keepbest.evaluation", "keepbest.report_checksum"
+
 
 def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEvaluation) -> dict[str, str]:
     """Returns links to the run and its report. `training` is up to date."""
     record, checkpoint = evaluation.record, evaluation.checkpoint
     model = training.models.get(record.checkpoint.id)
-    name = f"evaluate {checkpoint.run.name}@step={record.checkpoint.step} on {record.split}"
     with mlflow.lock(record.id):
         run = mlflow.run_for(
-            evaluation.run.experiment, f"{evaluation.run.name}/{record.id}", name, record.time - record.seconds
+            evaluation.run.home, f"{evaluation.run.name}/{record.id}", _name(evaluation), record.time - record.seconds
         )
         experiment_id, run_id = run.info.experiment_id, run.info.run_id
         links = {
@@ -30,10 +33,13 @@ def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEv
         }
         if run.info.lifecycle_stage != "active":
             return links
-        if "keepbest.report" not in run.data.tags and (report := evaluation.report_file.read_if_present()):
+        # A decision rewrites the report.
+        if (report := evaluation.report_file.read_if_present()) and run.data.tags.get(_REPORT_TAG) != checksum(
+            [report]
+        ):
             page = render_report(evaluation) if record.shows_examples is None else report.decode()
             mlflow.client.log_text(run_id, page, "report.html")
-            mlflow.describe(run, {}, {"keepbest.report": evaluation.report_file.uri})
+            mlflow.describe(run, {}, {"keepbest.report": evaluation.report_file.uri, _REPORT_TAG: checksum([report])})
         if model:
             training.models[record.checkpoint.id] = describe_input(mlflow, evaluation, model)
         if run.info.status == "FINISHED":
@@ -45,11 +51,13 @@ def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEv
             else []
         )
         note.append(markdown.link(f"Training run {checkpoint.run.name}", training.url or ""))
+        note.append(markdown.link("Report", links["report"]))
         if record.flow_run:
             note.append(markdown.link(f"Prefect flow run {record.flow_run.name}", record.flow_run.url or ""))
         facts = {"checkpoint_uri": checkpoint.uri, "checkpoint_id": record.checkpoint.id, "split": record.split}
         tags = {
-            "keepbest.evaluation": evaluation.folder.uri,
+            EVALUATION_TAG: evaluation.folder.uri,
+            "as_of": shown(record.as_of) if record.as_of else None,
             "mlflow.user": record.user,
             "mlflow.source.name": str(record.code),
         }
@@ -83,3 +91,12 @@ def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEv
         mlflow.log_metrics(run_id, metrics)
         mlflow.set_status(run, "FINISHED", record.time)
         return links
+
+
+def _name(evaluation: StoredEvaluation) -> str:
+    """One checkpoint is scored on one split many times, so the name says on which data and with whose code."""
+    record, own = evaluation.record, evaluation.checkpoint.start.recipe
+    date = f" as of {shown(record.as_of)}" if record.as_of else ""
+    is_own = own is not None and (own.meaning or own.digest) == (record.code.meaning or record.code.digest)
+    what = f"{evaluation.run.name}@step={record.checkpoint.step} on {record.split}{date}"
+    return f"evaluate {what}{'' if is_own else ' with other code'} ({record.id[-4:]})"

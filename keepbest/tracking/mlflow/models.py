@@ -40,6 +40,15 @@ def find_models(mlflow: Mlflow, run: Any, checkpoint_id: str | None = None) -> d
             return models
 
 
+def find_model(mlflow: Mlflow, experiment_ids: list[str], checkpoint_id: str) -> Any:
+    """The logged model of a checkpoint, or None where MLflow does not have it."""
+    if not (experiment_ids and checkpoint_id.isalnum()):
+        return None
+    return next(
+        iter(mlflow.client.search_logged_models(experiment_ids, f"tags.`{CHECKPOINT_TAG}` = '{checkpoint_id}'")), None
+    )
+
+
 def create_model(mlflow: Mlflow, run: Any, checkpoint: StoredCheckpoint, params: Mapping[str, str]) -> Any:
     """It stays pending until `complete_model`, so that an interrupted publisher's work is finished by the next."""
     saved = checkpoint.saved

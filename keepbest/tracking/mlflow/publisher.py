@@ -8,7 +8,8 @@ import queue
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from typing import Any, Self
 
 from keepbest.errors import StoppedError
@@ -48,6 +49,7 @@ class Publisher:
         self._child.kill()
 
     def follow(self, run: Location) -> None:
+        self.has_linked = False
         self._send(do="follow", uri=run.uri)
 
     def new_link(self) -> str | None:
@@ -105,6 +107,8 @@ class Publisher:
     def _next_event(self, timeout: float) -> dict[str, Any]:
         event = self._events.get(timeout=timeout)
         self._gone |= event["kind"] == "gone"
+        if event["kind"] == "notice":
+            log.warning("%s", event["text"])
         if event["kind"] == "recovered":
             self._trouble = None
         if event["kind"] == "trouble":
@@ -130,6 +134,23 @@ class Publisher:
                 if event := events.decode(line):
                     self._events.put(event)
         self._events.put({"kind": "gone"})
+
+
+_shared: ContextVar[Publisher | None] = ContextVar("publisher", default=None)
+
+
+@contextlib.contextmanager
+def publishing() -> Iterator[Publisher]:
+    """A flow's parts share its publisher, since starting one takes seconds."""
+    if outer := _shared.get():
+        yield outer
+        return
+    with Publisher() as own:
+        token = _shared.set(own)
+        try:
+            yield own
+        finally:
+            _shared.reset(token)
 
 
 def publish_changes(runs: Collection[Location]) -> None:

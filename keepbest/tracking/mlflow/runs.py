@@ -3,25 +3,29 @@
 import functools
 import json
 import math
+import tempfile
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from mlflow.entities import LoggedModelInput, Metric
 
 from keepbest.store import curves
+from keepbest.store.data_files import files_in
 from keepbest.store.differences import in_brief
 from keepbest.store.journal import Entry, RunJournal
 from keepbest.store.location import Location
-from keepbest.store.records import RunState, Saved, Start
+from keepbest.store.records import Link, RunState, Saved, Start, as_json, shown, stored_path
 from keepbest.store.runs import StoredCheckpoint, StoredRun
-from keepbest.system.secrets import hide
+from keepbest.system.secrets import hide, holds_secret
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import models as mlflow_models
 from keepbest.tracking.mlflow import names as mlflow_names
-from keepbest.tracking.mlflow.client import Mlflow, dataset_digest, milliseconds
+from keepbest.tracking.mlflow.client import URI_TAG, Mlflow, dataset_digest, milliseconds
 from keepbest.tracking.mlflow.sweeps import parent_of
 
-URI_TAG, ID_TAG, REMOVED_TAG = "keepbest.uri", "keepbest.run", "keepbest.removed"
+ID_TAG, REMOVED_TAG, LINEAGE_TAG = "keepbest.run", "keepbest.removed", "keepbest.lineage"
 _LABEL = "tag."
 STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "lost": "KILLED"}
 
@@ -80,7 +84,7 @@ class RunMirror:
         if identity == self._identity:
             self.mlflow_run = self._mlflow.client.get_run(self.mlflow_run.info.run_id)
             return
-        self.mlflow_run = self._mlflow.run_for(run.experiment, identity, run.name, run.state.created)
+        self.mlflow_run = self._mlflow.run_for(run.home, identity, run.name, run.state.created)
         self._reached, self._scored = {}, {}
         for name in self.mlflow_run.data.metrics:
             points = self._mlflow.client.get_metric_history(self.mlflow_run.info.run_id, name)
@@ -92,12 +96,16 @@ class RunMirror:
 
     def _describe(self, run: StoredRun) -> None:
         start, state, git = run.start, run.state, run.start.git or {}
+        lineage = self.mlflow_run.data.tags.get(LINEAGE_TAG, "")
         if self.mlflow_run.data.tags.get("keepbest.start") != state.start and start.config:
+            lineage = self._publish_lineage(run)
             self._mlflow.client.log_dict(self.mlflow_run.info.run_id, hide(start.config), "config.yaml")
         changeable = {name: start.config.get(name) for name in ("epochs", "steps", "workers", "device", "strategy")}
         tags = {name: str(value) for name, value in changeable.items() if value is not None} | {
             URI_TAG: run.folder.uri,
             ID_TAG: state.id,
+            LINEAGE_TAG: lineage,
+            "as_of": start.as_of and shown(start.as_of),
             "keepbest.start": state.start,
             "keepbest.best": run.best and run.best.uri,
             "keepbest.latest": run.latest and run.latest.uri,
@@ -108,7 +116,7 @@ class RunMirror:
             "mlflow.source.name": start.code and str(start.code),
             "mlflow.source.git.commit": git.get("commit"),
             "mlflow.source.git.dirty": "true" if git.get("dirty") else None,
-            "mlflow.note.content": _note(run),
+            "mlflow.note.content": _note(run, lineage),
         }
         if state.trial and "mlflow.parentRunId" not in self.mlflow_run.data.tags:
             tags["mlflow.parentRunId"] = parent_of(self._mlflow, run).info.run_id
@@ -127,13 +135,54 @@ class RunMirror:
                 self.mlflow_run, "val", fingerprint, int(fingerprint.partition("-")[0]), "validation"
             )
 
+    def _model_of(self, link: Link) -> Any:
+        experiment = self._mlflow.find_experiment(Location(link.uri).parent.parent.parent.parent)
+        return mlflow_models.find_model(self._mlflow, [experiment] if experiment else [], link.id)
+
+    def _publish_lineage(self, run: StoredRun) -> str:
+        """Its code and its list of data files become artifacts. Returns links to those and its parent, one a line."""
+        start, client, info = run.start, self._mlflow.client, self.mlflow_run.info
+        lines, page = [], functools.partial(mlflow_names.run_url, info.experiment_id, info.run_id)
+        copies = (
+            {path: (run.folder / stored_path(code, path)).read_if_present() for path in code.files}
+            if (code := start.code)
+            else {}
+        )
+        # An earlier release recorded no project, and also stored private files, which must not spread.
+        if code and (
+            shared := {path: data for path, data in copies.items() if data is not None and not holds_secret(data)}
+            if start.project
+            else {}
+        ):
+            with tempfile.TemporaryDirectory() as folder:
+                for path, data in shared.items():
+                    Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+                    Path(folder, path).write_bytes(data)
+                client.log_artifacts(info.run_id, folder, "code")
+            main = f"/{quote(str(code.file))}" if code.file in shared else ""
+            commit = f" at commit {start.git['commit'][:12]}" if start.git else ""
+            lines.append(markdown.link(f"Code of {code.name}{commit}", page(f"/artifacts/code{main}")))
+        date, files = f" as of {shown(start.as_of)}" if start.as_of else "", files_in(start.snapshot)
+        if date or (start.project and start.snapshot is not None):
+            data_json = {"as_of": as_json(start.as_of), "snapshot": start.snapshot}
+            client.log_dict(info.run_id, data_json, "data.json")
+            names = [Location(file["path"]).name for file in files]
+            span = (
+                f": {len(names):,} files, {min(names)} to {max(names)}"
+                if len(names) > 1
+                else f": {names[0]}"
+                if names
+                else ""
+            )
+            lines.append(markdown.link(f"Data{date}{span}"[:300], page("/artifacts/data.json")))
+        if start.parent and (parent := self._model_of(start.parent)):
+            url = mlflow_names.run_url(parent.experiment_id, parent.source_run_id)
+            lines.append(markdown.link(f"Parent {parent.name}", url))
+        return "\n".join(lines)
+
     def _name_ingredients(self, run: StoredRun) -> None:
         """As its input models, where MLflow has them."""
-        names = {one.run.partition("/")[0] for one in run.state.ingredients}
-        found = [one.experiment_id for one in map(self._mlflow.client.get_experiment_by_name, names) if one]
-        ids = (one.id for one in run.state.ingredients if one.id.isalnum() and found)
-        queries = (f"tags.`{mlflow_models.CHECKPOINT_TAG}` = '{one}'" for one in ids)
-        models = [model for query in queries for model in self._mlflow.client.search_logged_models(found, query)[:1]]
+        models = list(filter(None, map(self._model_of, run.state.ingredients)))
         if models:
             self._mlflow.client.log_inputs(
                 self.mlflow_run.info.run_id, models=[LoggedModelInput(one.model_id) for one in models]
@@ -235,11 +284,12 @@ def _params(start: Start, given: dict[str, Any] | None) -> dict[str, str]:
     }
 
 
-def _note(run: StoredRun) -> str:
+def _note(run: StoredRun, lineage: str) -> str:
     start = run.start
     lines = (
         [markdown.link(f"Prefect flow run {start.flow_run.name}", start.flow_run.url or "")] if start.flow_run else []
     )
+    lines += lineage.splitlines()
     places = {"Best": run.best, "Latest": run.latest, "Forked from" if run.state.fork else "Started from": start.parent}
     lines += [f"{label}: {markdown.code(place.uri)}" for label, place in places.items() if place]
     lines += [f"Averaged: {markdown.code(one.uri)}" for one in run.state.ingredients[:20]]

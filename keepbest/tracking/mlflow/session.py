@@ -46,12 +46,12 @@ class Session:
         return result
 
     def connect(self) -> Any:
-        self._mlflow = self._mlflow or Mlflow()
+        self._mlflow = self._mlflow or Mlflow(lambda text: self.channel.send("notice", text=text))
         return self._mlflow
 
     def run(self, uri: str, *, final: bool = True) -> dict[str, Any]:
         if uri not in self._mirrors:
-            notice_dead_runs(self.connect(), Location(uri).parent.parent.name)
+            notice_dead_runs(self.connect(), Location(uri).parent.parent)
             catch_up(self.connect(), Location(uri).parent)
             self._mirrors[uri] = RunMirror(self.connect(), Location(uri))
         mirror = self._mirrors[uri]
@@ -70,11 +70,7 @@ class Session:
 
     def alias(self, storage: str, experiment: str, name: str) -> dict[str, Any]:
         mlflow = self.connect()
-        return {
-            "version": publish_alias(
-                mlflow, Alias(Location(storage), experiment, name), lambda run: mirror_of(mlflow, run)
-            )
-        }
+        return publish_alias(mlflow, Alias(Location(storage), experiment, name), lambda run: mirror_of(mlflow, run))
 
     def trial(self, uri: str) -> dict[str, Any]:
         self._mirrors[uri] = self._mirrors.get(uri) or RunMirror(self.connect(), Location(uri))

@@ -20,7 +20,7 @@ _SHOWN = 20
 def parent_of(mlflow: Mlflow, trial: StoredRun) -> Any:
     name, design = trial_of(trial).sweep, trial_of(trial).design
     identity = f"{trial.folder.parent}/{name}: {design['space']} {design['seeds']}"
-    return mlflow.run_for(trial.experiment, identity, f"sweep {name}", trial.state.created)
+    return mlflow.run_for(trial.home, identity, f"sweep {name}", trial.state.created)
 
 
 def publish_sweeps(mlflow: Mlflow, runs: Iterable[StoredRun]) -> dict[str, str]:

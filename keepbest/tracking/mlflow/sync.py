@@ -13,10 +13,10 @@ from keepbest.store.recovery import is_half_copied
 from keepbest.store.runs import StoredRun, read_run
 from keepbest.system.home import noted_runs
 from keepbest.tracking.mlflow import models
-from keepbest.tracking.mlflow.client import Mlflow
+from keepbest.tracking.mlflow.client import URI_TAG, Mlflow
 from keepbest.tracking.mlflow.evaluations import publish_evaluation
 from keepbest.tracking.mlflow.registry import publish_alias
-from keepbest.tracking.mlflow.runs import ID_TAG, REMOVED_TAG, URI_TAG, RunMirror
+from keepbest.tracking.mlflow.runs import ID_TAG, REMOVED_TAG, RunMirror
 from keepbest.tracking.mlflow.sweeps import publish_sweeps
 
 log = logging.getLogger(__name__)
@@ -68,10 +68,10 @@ def catch_up(mlflow: Mlflow, runs: Location) -> None:
 
 def mark_removed(mlflow: Mlflow, runs: Location, found: Survey) -> int:
     """MLflow keeps the record of a run that has left the store, and says so. Returns how many such it has."""
-    experiment = mlflow.client.get_experiment_by_name(runs.parent.name)
+    experiment = mlflow.find_experiment(runs.parent)
     ids = {run.folder.uri: run.state.id for run in found.runs}
     count, unknown = 0, {*found.unreadable, *filter(is_half_copied, found.vacant)}
-    for shown in mlflow.runs_of(experiment.experiment_id, f"tags.`{URI_TAG}` LIKE '%'") if experiment else ():
+    for shown in mlflow.runs_of(experiment, f"tags.`{URI_TAG}` LIKE '%'") if experiment else ():
         tags, folder = shown.data.tags, Location(shown.data.tags[URI_TAG])
         if folder.parent != runs or folder in unknown:
             continue
@@ -100,10 +100,10 @@ def _sync_aliases(mlflow: Mlflow, storage: Location, experiment: str) -> int:
     return len([publish_alias(mlflow, alias, lambda folder: mirror_of(mlflow, folder)) for alias in aliases])
 
 
-def notice_dead_runs(mlflow: Mlflow, experiment: str) -> None:
+def notice_dead_runs(mlflow: Mlflow, home: Location) -> None:
     """A run that was killed with its publisher cannot say so itself."""
-    if found := mlflow.client.get_experiment_by_name(experiment):
-        for shown in mlflow.client.search_runs([found.experiment_id], "attributes.status = 'RUNNING'"):
+    if found := mlflow.find_experiment(home):
+        for shown in mlflow.client.search_runs([found], "attributes.status = 'RUNNING'"):
             with contextlib.suppress(KeepbestError):  # Its store may be one that this machine cannot read.
                 run = read_run(Location(shown.data.tags[URI_TAG])) if URI_TAG in shown.data.tags else None
                 if run and run.status != "running":

@@ -18,7 +18,9 @@ from keepbest.results.charts import learning_curve
 from keepbest.store.documents import checksum
 from keepbest.store.finding import survey
 from keepbest.store.journal import RunJournal
+from keepbest.store.leaderboards import Preference
 from keepbest.store.location import Location
+from keepbest.store.resolution import preference_among
 from keepbest.store.runs import StoredCheckpoint, StoredRun, json_numbers
 from keepbest.store.selection import rank_runs
 from keepbest.system import logs
@@ -119,6 +121,7 @@ class LiveArtifacts(logging.Handler):
         self._recorded: dict[str, str] = {}
         self._shown: dict[str, UUID] = {}
         self._others: list[StoredRun] | None = None
+        self._preference: Preference | None = None
         self._bar = _Bar("Step")
         self._progress: logs.Progress | None = None
         self._due = {"journal": 0.0, "progress": 0.0, "latest": 0.0}
@@ -152,7 +155,8 @@ class LiveArtifacts(logging.Handler):
     def _record_uris(self, run: StoredRun, *, latest: bool) -> None:
         if self._others is None:
             self._others = [other for other in survey(run.folder.parent).runs if other.name != run.name]
-        overall = rank_runs([*self._others, run])
+            self._preference = preference_among([*self._others, run])
+        overall = rank_runs([*self._others, run], self._preference)
         for key, checkpoint, title in [
             (artifact_key("best", run.experiment, run.name), run.best, f"{run}@best"),
             (artifact_key("best", run.experiment), overall and overall.entries[0], f"{run.experiment}@best"),

@@ -92,6 +92,17 @@ def _report(client: Any, run: Any) -> None:
     client.set_flow_run_state(run.id, Crashed(message=message))
     if uri := (run.labels or {}).get(RUN):
         announce_run("lost", uri, "Its flow's process is gone. Retry the flow run to go on from the newest checkpoint.")
+    elif not run.parent_task_run_id:  # The flow that it is a part of speaks for it.
+        announce_flow(run, f"The flow run {run.name} was lost, since its process is gone. Retry it.")
+
+
+def announce_flow(run: Any, message: str) -> None:
+    from prefect.events import emit_event
+
+    resource = {"prefect.resource.id": f"keepbest.flow.{run.id}"}
+    emit_event(
+        "keepbest.flow.failed", resource, payload={"flow_run": str(run.id), "name": run.name, "message": message}
+    )
 
 
 def announce_run(fate: str, uri: str, reason: str) -> None:

@@ -8,6 +8,8 @@ import re
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
@@ -28,7 +30,8 @@ from prefect.settings import (
     temporary_settings,
 )
 
-from keepbest.errors import InputError, KeepbestError, RecipeError, StoppedError
+from keepbest.config import dates
+from keepbest.errors import InputError, KeepbestError, RecipeError, StoppedError, shortened
 from keepbest.store import liveness
 from keepbest.store.aliases import Alias
 from keepbest.store.location import Location
@@ -72,14 +75,44 @@ def _without_text(value: Any, path: str) -> Any:
     return secrets.reference_to(path) if is_parameter and not secrets.has_mark(value) else value
 
 
+@dataclass
+class _Outermost:
+    """The keepbest flow that was started first, of which any others are parts."""
+
+    id: UUID
+    has_announced_failure: bool = False
+
+
+_outermost: ContextVar[_Outermost | None] = ContextVar("outermost", default=None)
+
+
 def flow(function: Callable[P, R]) -> prefect.Flow[P, R]:
     @functools.wraps(function)
     def watched(*args: P.args, **kwargs: P.kwargs) -> R:
-        is_embedded = get_current_settings().api.url in _embedded_apis  # It ends with this process.
-        with lost.watched(_flow_run().id, with_guard=not is_embedded):
+        run, is_embedded = _flow_run(), get_current_settings().api.url in _embedded_apis  # It ends with this process.
+        with (
+            lost.watched(run.id, with_guard=not is_embedded),
+            dates.standing_at(run.expected_start_time or run.created, is_scheduled=run.auto_scheduled),
+            contextlib.nullcontext() if _outermost.get() else _announcing_a_failure(function.__name__),
+        ):
             return function(*args, **kwargs)
 
     return _Flow(watched, name=function.__name__, persist_result=False)
+
+
+@contextlib.contextmanager
+def _announcing_a_failure(name: str) -> Iterator[None]:
+    """One failure gives one event, however many flows it passes through."""
+    token = _outermost.set(outermost := _Outermost(_flow_run().id))
+    try:
+        yield
+    except Exception as error:
+        if not (isinstance(error, StoppedError) or outermost.has_announced_failure):
+            reason = secrets.redact(str(error).strip() or repr(error))
+            lost.announce_flow(_flow_run(), f"The {name} flow {_flow_run().name} failed: {shortened(reason, 1000)}")
+        raise
+    finally:
+        _outermost.reset(token)
 
 
 def task(function: Callable[P, R]) -> prefect.Task[P, R]:
@@ -120,7 +153,12 @@ def current_flow_run() -> FlowRun:
 
 
 def announce(event: str, checkpoint: StoredCheckpoint, **more: str) -> None:
-    """An event for the triggers in prefect.yaml. Its payload is the checkpoint's JSON, and `more`."""
+    """An event for the triggers in prefect.yaml. Its payload is the checkpoint's JSON, and `more`.
+
+    A part of another keepbest flow emits none, since that flow decides what comes next.
+    """
+    if (outermost := _outermost.get()) and outermost.id != _flow_run().id:
+        return
     run = checkpoint.run
     resource = {"prefect.resource.id": f"keepbest.run.{run.state.id}", "keepbest.experiment": run.experiment}
     emit_event(event, resource=resource, payload=_published(checkpoint.to_json()) | more)
@@ -130,6 +168,8 @@ def announce_failure(run: Location, error: BaseException) -> None:
     """A run whose driver died is lost. A stop is no failure."""
     if not isinstance(error, Exception) or isinstance(error, StoppedError):
         return
+    if outermost := _outermost.get():
+        outermost.has_announced_failure = True
     found = None
     with contextlib.suppress(KeepbestError):
         found = read_run(run)
@@ -139,10 +179,9 @@ def announce_failure(run: Location, error: BaseException) -> None:
     )
 
 
-def announce_decision(alias: Alias, decision: Mapping[str, Any], message: str) -> None:
+def announce_of_alias(event: str, alias: Alias, result: Mapping[str, Any]) -> None:
     resource = {"prefect.resource.id": f"keepbest.alias.{alias}", "keepbest.experiment": alias.experiment}
-    payload = {**decision, "checkpoint": _published(decision["checkpoint"]), "message": message}
-    emit_event("keepbest.promotion.decided", resource=resource, payload=payload)
+    emit_event(event, resource=resource, payload={**result, "checkpoint": _published(result["checkpoint"])})
 
 
 def _published(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
