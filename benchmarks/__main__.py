@@ -41,6 +41,7 @@ BENCHMARKS = {
     "inline": ("commands.inline", ["folder"]),
     "glued": ("commands.glued", ["folder"]),
     "second-job": ("commands.second_job", ["folder"]),
+    "retrain": ("commands.retrain", ["folder"]),
     "commands": ("commands.whole_commands", ["folder"]),
 }
 

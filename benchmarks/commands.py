@@ -3,6 +3,7 @@
 import compileall
 import contextlib
 import functools
+import itertools
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -39,6 +40,18 @@ def whole_commands(folder: Path) -> None:
     found = take_turns(contenders, 3, warm_up=False)
     for name, (_, target) in commands.items():
         found.report(name, name, f"{name}, first release", target)
+
+
+def retrain(folder: Path) -> None:
+    """A night with a champion to score, beside its training alone. Each has another seed, so nothing is reused."""
+    config, seeds = REPOSITORY / "configs/digits.yaml", itertools.count()
+
+    def timer(name: str) -> Callable[[], float]:
+        return lambda: _timer(folder, "-m", "keepbest", name, config, f"seed={next(seeds)}")()
+
+    timer("retrain")()
+    found = take_turns({name: timer(name) for name in ("retrain", "train")}, 3, warm_up=False)
+    found.report("a night", "retrain", "train", 1.4)
 
 
 def glued(folder: Path) -> None:

@@ -36,7 +36,7 @@ from tests.support.views import artifact_rows, mlflow_client, mlflow_runs
 PAGES = {file.stem: file for file in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]}
 FENCED = re.compile(r"(?ms)^ *(?:```|~~~)([^\n]*)\n(.*?)^ *(?:```|~~~)")
 COMMANDS = {name for name in app if not name.startswith("-")}
-JOBS = {"train", "evaluate", "predict", "compare", "promote", "sweep", "average"}
+JOBS = {"train", "evaluate", "predict", "compare", "promote", "sweep", "average", "retrain", "backfill", "monitor"}
 SERVERS = {"demo", "up", "doctor", "sync"}
 
 # How a command or a block of Python begins, and the test that does the same with real servers, if there is one.
@@ -124,7 +124,8 @@ class Reader:
                 words += [extra for word in words for extra in self.shorter.get(word, ())]
                 words += ["--inline"] if words[0] in JOBS and not {"--inline", "--help"} & set(words) else []
                 outcome = cli(*words)
-                assert outcome.status == 0, f"{line}\n{outcome.out}{outcome.err}"
+                status = re.search(rf"{re.escape(line)} +# Status (\d)", block)
+                assert outcome.status == (int(status[1]) if status else 0), f"{line}\n{outcome.out}{outcome.err}"
                 self.out = outcome.out
             elif program == "cd":
                 os.chdir(*words)
@@ -136,7 +137,7 @@ class Reader:
                     found = found[key]
                 self.out = found
             else:
-                assert program in ("cp", "find"), f"Nothing runs this. Name it in NOT_RUN, and check it: {line}"
+                assert program in ("cp", "find", "python"), f"Nothing runs this. Name it in NOT_RUN, and check it: {line}"
                 self.out = shell(line)
 
 
@@ -191,8 +192,8 @@ def check_command(program, words):
 
 
 def deployments():
-    listed = parsing.parse((REPOSITORY / "prefect.yaml").read_text(), "prefect.yaml")[0]["deployments"]
-    return {f"{one['entrypoint'].rpartition(':')[2]}/{one['name']}" for one in listed}
+    listed = parsing.parse((REPOSITORY / "keepbest/cli/project.yaml").read_text(), "prefect.yaml")[0]["deployments"]
+    return {f"{one['entrypoint'].rpartition(':')[2]}/my-project" for one in listed}
 
 
 @pytest.fixture(scope="module")
@@ -294,6 +295,20 @@ def test_the_page_on_evaluation(page, monkeypatch):
     monkeypatch.setenv("KEEPBEST_HOME", "/home/someone/.keepbest")
     served = "\n".join(serving_lines("digits", "champion")).replace("/home/someone", "$HOME")
     assert f"{served}\n" in blocks("docs/evaluation.md", "sh")
+
+
+@on_page("nights")
+def test_the_page_on_nights(page):
+    page.follow()
+    decisions = cli("ls", "daily@champion", "--json").json
+    assert [(one["candidate"][12:16], one["action"]) for one in decisions] == [
+        ("3-06", "promote"),
+        ("3-08", "promote"),
+        ("3-10", "reject"),
+        ("3-12", "promote"),
+    ]
+    assert decisions[2]["champion"]["missed_floors"] == ["test_accuracy"]
+    assert [run.name[-2:] for run in keepbest.runs("daily")] == ["06", "08", "12"]
 
 
 @on_page("storage")

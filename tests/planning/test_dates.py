@@ -70,7 +70,7 @@ def test_a_resume_keeps_its_date_and_checks_its_files(nights):
     assert "2026-03-03.parquet" in nights.train("a", None, "epochs=3", status=2)["error"]
     moved = nights.train("a", 6, "epochs=3", "accept=data")
     assert moved["as_of"][:10] == "2026-03-06" and last_test_file("daily/a@latest") == "2026-03-05.parquet"
-    assert resolve("daily/a@step=20").checkpoint.start.as_of.date() == day(5)
+    assert resolve("daily/a@step=40").checkpoint.start.as_of.date() == day(5)
     shutil.rmtree(resolve("daily/a").checkpoint.run.folder.uri + "/journal")
     assert cli("repair", "daily/a").status == 0 and keepbest.runs("daily")[0].as_of.date() == day(6)
 

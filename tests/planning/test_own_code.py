@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -42,6 +43,8 @@ def test_an_installed_package_is_kept_with_its_run(nights, monkeypatch, folder):
     assert {"daily.py", "signs.py"} <= kept and ("a_library.py" in kept) == (folder == "src")
     before = accuracy(nights)
     (package / "signs.py").write_text("SIGN = -1\n")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "shop"]:  # As in a new process.
+        del sys.modules[name]
     assert accuracy(nights, "--force") == before and accuracy(nights, "recipe=current") < 0.5
 
 
