@@ -148,3 +148,13 @@ def said(caplog):
     """What keepbest has told the user so far."""
     caplog.set_level("INFO", "keepbest")
     return lambda: "\n".join(record.getMessage() for record in caplog.records if record.name.startswith("keepbest"))
+
+
+@pytest.fixture
+def nights(tmp_path, monkeypatch):
+    from tests.support.nights import Nights
+
+    found = Nights(tmp_path / "nights")
+    monkeypatch.chdir(found.folder)
+    monkeypatch.setenv("KEEPBEST_STORAGE", str(tmp_path / "store"))
+    return found

@@ -137,7 +137,7 @@ class Reader:
                     found = found[key]
                 self.out = found
             else:
-                assert program in ("cp", "find", "python"), f"Nothing runs this. Name it in NOT_RUN, and check it: {line}"
+                assert program in ("cp", "find", "python"), f"Nothing runs this, so name it in NOT_RUN: {line}"
                 self.out = shell(line)
 
 

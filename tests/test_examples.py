@@ -10,7 +10,7 @@ import keepbest
 from keepbest.config.loading import load_config
 from keepbest.config.params import settle_params
 from keepbest.recipe.importing import UsersCode
-from keepbest.recipe.inspection import load_recipe
+from keepbest.recipe.inspection import build, load_recipe
 from keepbest.recipe.source import find_code
 from tests.support.commands import REPOSITORY, cli
 from tests.support.language import write_corpus
@@ -95,3 +95,17 @@ def test_the_regressor_learns_from_a_table_with_categories_and_gaps(project, tmp
     project.config = CONFIGS / "diamonds.yaml"
     project.train(params__data=tmp_path / "table.csv", params__target="target", batch_size=32, epochs=8)
     assert project.evaluate("diamonds@best").record.metrics["test_r2"] > 0.25
+
+
+def test_a_tables_rows_keep_their_split_and_their_ids_when_it_grows_by_a_row_of_gaps(tmp_path):
+    from keepbest.examples.table import Regressor
+
+    def ids():
+        recipe = build(Regressor, {"data": file, "target": "price"})
+        return [recipe.example_ids(split) for split in ("train", "val", "test")]
+
+    rows = "".join(f"{row % 7},{row % 2 == 0},{row // 2},{row}\n" for row in range(200))
+    (file := tmp_path / "homes.csv").write_text(f"rooms,garden,area,price\n{rows}")
+    before = ids()
+    file.write_text(f"{file.read_text()},,,260.5\n")
+    assert all(then and now[: len(then)] == then for then, now in zip(before, ids(), strict=True))

@@ -195,8 +195,9 @@ def test_a_champion_needs_its_private_code_but_not_yesterdays_data(project, priv
     assert not promote("second")["promoted"] and Model(Link(uri=champion.uri, id=champion.saved.id)).recipe.scale == 1
 
     (project.folder / "local.py").write_text("SCALE = -1")
+    project.train(recipe=private, run="third", epochs=1)
     with pytest.raises(InputError, match=r"cannot be scored with its own code.*local\.py"):
-        promote("second")
+        promote("third")
 
 
 def test_a_cluster_is_sent_no_secret_and_no_private_file(project, private, secret, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from keepbest.config.values import Block, Parameters
 from keepbest.errors import InputError
 from keepbest.planning.code import blaming, code_for, find_named
 from keepbest.planning.spec import EvaluateJob, Job, PredictJob, TrainJob
-from keepbest.recipe.relocation import project_folder, relocated
+from keepbest.recipe.relocation import project_folder, refuse_if_in_clone, relocated
 from keepbest.recipe.source import including
 from keepbest.store import resolution
 from keepbest.store.location import Location, absolute_uri
@@ -57,7 +57,8 @@ def config_job_fields(config: Source, loaded: Loaded) -> dict[str, Any]:
         named = origin_of(loaded.origins, "include")
         with blaming(named):
             bundle = including(bundle, settings.include, Path(named.folder))
-    check_writable(Location(str(settings.storage)))
+    refuse_if_in_clone(storage := Location(str(settings.storage)), "storage")
+    check_writable(storage)
     return {
         "config": settings,
         "config_file": None if isinstance(config, Mapping) else _absolute(config),
@@ -143,6 +144,7 @@ def plan_prediction(
         out, source = dates.filled_in(out, as_of), source and dates.filled_in(source, as_of)
         request = request.model_copy(update={"as_of": as_of})
     fields, folder = _job_fields(checkpoint, request, origins, needs_data=not source), Location(absolute_uri(out))
+    refuse_if_in_clone(folder, "out")
     job = PredictJob(out=folder.uri, input=source and absolute_uri(source), **fields)
     # On a cluster, parts may be those of this flow's own job, which a retry reattaches to. A new driver checks again.
     if not (job.is_submitted and all(name.startswith("part-") for name in folder.first_names())):

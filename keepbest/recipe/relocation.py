@@ -1,13 +1,37 @@
 """A project that is now in another folder, as after a Prefect pull step, which clones it anew for each flow run."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
+from keepbest.errors import InputError
+from keepbest.store.location import Location
 from keepbest.store.records import Code, Start
 
 T = TypeVar("T")
+
+_clone: ContextVar[Path | None] = ContextVar("clone", default=None)
+
+
+@contextlib.contextmanager
+def in_a_clone() -> Iterator[None]:
+    """The current folder is one that Prefect has made for this flow run."""
+    token = _clone.set(Path.cwd().resolve())
+    try:
+        yield
+    finally:
+        _clone.reset(token)
+
+
+def refuse_if_in_clone(place: Location, key: str) -> None:
+    if (clone := _clone.get()) and place.is_local and Path(place.uri).resolve().is_relative_to(clone):
+        raise InputError(
+            f"{key} is {place}, inside the copy of the project that a pull step has made, which Prefect removes after "
+            "the flow run. Give an absolute path outside the project, or a bucket."
+        )
 
 
 def project_folder(config_folder: str) -> str:

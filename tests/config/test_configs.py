@@ -233,11 +233,10 @@ def test_a_secret_in_the_cluster_block_is_refused_without_being_repeated(load, c
     assert "hush" not in str(refusal.value)
 
 
-def test_another_metric_does_not_silently_keep_the_old_direction(load, project, said):
+def test_another_metric_does_not_silently_keep_the_old_direction(load, project):
     load(CLEAN, "checkpoint.metric=val_accuracy", "checkpoint.mode=max")
-    assert not said()
-    load(CLEAN, "checkpoint.metric=val_accuracy")
-    assert "checkpoint.mode is still min" in said()
+    with pytest.raises(InputError, match="mode is still min"):
+        load(CLEAN, "checkpoint.metric=val_accuracy")
 
     project.train(epochs=1, promote={"metric": "test_loss", "mode": "min"})
     outcome = cli("promote", "toy", "metric=test_accuracy", "--storage", project.storage)

@@ -101,7 +101,7 @@ def test_nothing_is_checked_once_the_examples_or_the_recipe_are_others(project, 
         (file := project.folder / recipe.partition(":")[0]).write_text(file.read_text() + "    more = 1\n")
     elif change != "params":
         monkeypatch.setenv("TOY_DATA" if change == "data" else "GONE", "1")
-    project.evaluate(**({"params__lr": 1} if change == "params" else {}))
+    project.evaluate(**{"params": {"params__lr": 1}, "code": {"recipe": "current"}}.get(change, {}))
 
 
 def test_opening_the_validation_data_leaves_the_evaluated_split_as_it_was(project):

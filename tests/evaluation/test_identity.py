@@ -30,7 +30,8 @@ def test_a_small_file_beside_the_code_is_stored_and_is_part_of_the_recipe(projec
     assert project.evaluate(reuse=True) == before
 
     file.write_text("-1")
-    assert loss(project.evaluate(reuse=True)) > loss(before) + 0.5 and "scale.txt, which the recipe reads," in said()
+    assert project.evaluate(reuse=True) == before and "scale.txt, which the recipe reads," in said()
+    assert loss(project.evaluate(recipe="current", reuse=True)) > loss(before) + 0.5
     assert project.evaluate(recipe="stored", reuse=True) == before
     assert loss(project.evaluate(recipe="stored")) == loss(before)
     with pytest.raises(InputError, match=r"scale\.txt, which the recipe reads, has changed"):

@@ -112,9 +112,9 @@ def test_a_changed_recipe_warns_and_the_stored_copy_needs_no_project(project, sa
     assert "has changed since toy/first was trained" in said()
 
     shutil.rmtree(project.folder)
-    with pytest.raises(InputError, match="Add recipe=stored"):
-        project.evaluate()
-    assert project.evaluate(recipe="stored", workers=2).record.metrics == pytest.approx(expected, rel=1e-6)
+    with pytest.raises(InputError, match="Leave recipe=current out"):
+        project.evaluate(recipe="current")
+    assert project.evaluate(workers=2).record.metrics == pytest.approx(expected, rel=1e-6)
 
 
 def test_an_unknown_split_is_bad_input(project):

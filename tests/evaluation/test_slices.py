@@ -99,7 +99,7 @@ def test_decisions_are_counted_until_the_budget_is_spent_or_the_examples_change(
     assert promoted(project, "worse")["reading"] == "worse"
     assert "is spent" in (refused := promoted(project, "better"))["reason"] and not refused["promoted"]
     assert "new budget" in (fresh := promoted(project, "better", "params.scored=70"))["reason"] and fresh["promoted"]
-    assert len(Alias(Location(project.storage), "toy", "champion").state().charged) == 2
+    assert len(Alias(Location(project.storage), "toy", "champion").state().spent) == 2
 
 
 def test_a_suite_scores_checkpoints_by_splits_and_reuses_what_is_stored(project):

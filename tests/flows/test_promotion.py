@@ -7,6 +7,7 @@ from keepbest.errors import InputError
 from keepbest.executors.calls import run_here
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
+from tests.support.stores import record
 from tests.support.views import mlflow_client, mlflow_runs, prefect_rows
 
 pytestmark = pytest.mark.slow
@@ -26,7 +27,8 @@ def jobs(monkeypatch, tmp_path_factory):
 
     def run_job(job):
         result = run_here(job)
-        scored = [found for side in result.get("sides", ()) for found in side.values()] + result.get("parts", [])
+        sides = [side for one in result.get("rounds", ()) for side in one]
+        scored = [found for side in sides for found in side.values()] + result.get("parts", [])
         started.extend(found["folder"].split("/")[-4] for found in scored if not found["reused"])
         return result
 
@@ -51,7 +53,7 @@ def test_a_champion_is_made_defended_replaced_and_rolled_back(project, jobs, mon
     assert attempt("toy/poor") == (True, "It is the first candidate, and meets the floors.")
     assert "does not show it to be better" in attempt("toy/twin")[1]
     assert jobs == ["poor", "twin"]  # The champion's stored result served.
-    assert "below the floor of 0.999" in attempt("toy/good", overrides={"floors.test_accuracy": 0.999})[1]
+    assert "below the floor of 0.999" in attempt("toy/good", overrides={"floors.test_accuracy": 0.999}, dry_run=True)[1]
 
     monkeypatch.setenv("EXAMPLES", "220")  # New data has arrived, so the champion is scored on it too.
     assert attempt("toy/good")[0] and jobs[-2:] == ["good", "poor"]
@@ -73,7 +75,7 @@ def test_of_two_promotions_at_once_the_loser_compares_again_with_the_new_champio
 
     def while_the_other_wins(job):
         if not jobs:
-            alias.record(alias.state(), good, Verdict(promoted=True, reason="It came first."), forced=False)
+            record(alias, good, Verdict(promoted=True, reason="It came first."))
         return run_job(job)
 
     monkeypatch.setattr(evaluation, "run_job", while_the_other_wins)
@@ -102,7 +104,7 @@ def test_the_flows_score_the_champion_with_its_own_code_too(project, jobs):
 """
     good = project.train(run="good", recipe=(recipe := project.add(source))).best
     alias = Alias(Location(project.storage), "toy", "champion")
-    alias.record(alias.state(), good, Verdict(promoted=True, reason=""), forced=True)
+    record(alias, good, Verdict(promoted=True, reason=""), forced=True)
     (file := project.folder / "variant0.py").write_text(file.read_text().replace("1 *", "-1 *"))
     project.train(run="untrained", recipe=recipe, params__lr=1e-6)
 
@@ -130,5 +132,6 @@ def test_the_flows_of_a_suite_an_average_and_gc(project, jobs):
     shown = {run.info.run_name: run for run in mlflow_runs(mlflow_client(home()), "soups")}
     assert len(shown["soup"].inputs.model_inputs) == len(soup["ingredients"]) == 2
     first = suite["evaluations"][0]
-    scored = shown[f"evaluate {first['checkpoint']['run']}@step={first['checkpoint']['step']} on val"]
+    name = f"evaluate {first['checkpoint']['run']}@step={first['checkpoint']['step']} on val"
+    (scored,) = (run for shown_as, run in shown.items() if shown_as.startswith(name))
     assert scored.data.metrics["label/0/val_loss"] == first["slices"]["label"]["0"]["metrics"]["val_loss"]

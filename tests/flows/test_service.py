@@ -13,6 +13,7 @@ import socket
 import subprocess
 import threading
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import httpx
@@ -23,12 +24,14 @@ import keepbest
 from keepbest.executors.calls import run_here
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
-from tests.support.commands import BIN, blocks, cli, command, eventually, finish, start
+from tests.support.commands import BIN, REPOSITORY, blocks, cli, command, eventually, finish, start
 from tests.support.ports import Ports
 from tests.support.projects import Project
 from tests.support.views import family, living, mlflow_runs, named
 
 pytestmark = pytest.mark.slow
+
+ENDED = {"state": {"type": {"any_": ["COMPLETED"]}}}
 
 
 @dataclass
@@ -107,6 +110,10 @@ class Service:
 def started(root, ports):
     folder, home = root / "my project", root / "home"
     assert cli("init", folder).status == 0
+    # A project of an earlier release has the checkout's deployments, with their chain of events.
+    chained = (REPOSITORY / "prefect.yaml").read_text().partition("\ndeployments:")[2]
+    with (folder / "prefect.yaml").open("a") as file:
+        file.write(chained.replace("configs/digits.yaml", "config.yaml"))
     process = start("up", "--prefect-port", ports[0], "--mlflow-port", ports[1], cwd=folder, KEEPBEST_HOME=home)
     try:
         banner = ""
@@ -177,6 +184,7 @@ def test_up_prints_its_links_and_registers_deployments_with_usable_forms(service
     deployments = {f"{flows[found['flow_id']]}/{found['name']}": found for found in service.api("deployments/filter")}
     assert deployments["gc/weekly"]["schedules"][0]["active"] is False
     assert set(deployments) == {
+        *(f"{flow}/my-project" for flow in ("retrain", "monitor", "predict", "train", "evaluate", "sweep", "gc")),
         "gc/weekly",
         "sweep/manual",
         *("train/manual", "train/nightly", "promote/after-evaluate"),
@@ -188,7 +196,7 @@ def test_up_prints_its_links_and_registers_deployments_with_usable_forms(service
     ):
         fields = deployments[name]["parameter_openapi_schema"]["properties"]
         assert wanted <= set(fields) and all(field["description"] for field in fields.values())
-    assert deployments["train/nightly"]["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
+    assert deployments["retrain/my-project"]["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
 
 
 def test_both_servers_want_the_password_and_refuse_other_origins(service):
@@ -324,6 +332,12 @@ def test_a_browser_walks_from_a_score_to_its_checkpoint_training_run_and_flow_ru
         expect(page.get_by_text(chain["train"]["name"]).first).to_be_visible()
         assert page.url.startswith(service.prefect)
 
+        champion = f"{service.mlflow}/#/models/digits/versions/1?workflowType=machine_learning"
+        for link, text in (("Code of Digits", "class Digits"), ("The decision that", "It is the first candidate")):
+            page.goto(champion)
+            follow(link)
+            expect(page.get_by_text(text).first).to_be_visible()
+
         page.goto(f"{page_of}/artifacts/report.html?workflowType=machine_learning")
         expect(page.frame_locator("iframe").get_by_role("heading", name="Confusion matrix")).to_be_visible()
 
@@ -349,6 +363,39 @@ def test_a_browser_walks_from_a_score_to_its_checkpoint_training_run_and_flow_ru
         assert answer.value.status == 403
         page.get_by_role("link", name="Prefect").click()
         expect(page.get_by_text("Active Work Pools")).to_be_visible()
+
+
+def test_a_night_has_three_subflows_starts_no_chain_and_tells_of_a_decision_a_poor_champion_and_a_failure(
+    service, notified, nights, monkeypatch
+):
+    from keepbest import flows
+
+    monkeypatch.setattr("keepbest.tasks.training.run_job", lambda job, meanwhile: run_here(job))
+    monkeypatch.setattr("keepbest.tasks.evaluation.run_job", run_here)
+    nights.add(1, 2, 3)
+    night = flows.retrain("daily.yaml", {"run": "night-{as_of}", "as_of": "2026-03-04"})
+    (parent,) = service.api("flow_runs/filter", flows={"name": {"any_": ["retrain"]}}, flow_runs=ENDED)
+    parts = service.api("flow_runs/filter", flow_runs={"parent_flow_run_id": {"any_": [parent["id"]]}})
+    assert parent["name"] == "daily/night-2026-03-04" and [part["state_type"] for part in parts] == ["COMPLETED"] * 3
+
+    def logged():
+        found = service.api("logs/filter", logs={"flow_run_id": {"any_": [part["id"] for part in parts]}})
+        return "\n".join(line["message"] for line in found)
+
+    eventually(lambda: night["promote"]["message"] in logged() and "examples of test: test_loss" in logged(), 60)
+    nights.add(4, turn=90)
+    health = flows.monitor("daily@champion")
+    with pytest.raises(keepbest.InputError):
+        flows.retrain("daily.yaml", {"epoch": 3})
+
+    def told():
+        return [text for text in notified if "daily" in text or "retrain" in text]
+
+    eventually(lambda: len(told()) >= 3, 60, "three notifications")
+    assert told()[:2] == [night["promote"]["message"], health["message"]] and "is unhealthy" in health["message"]
+    assert re.fullmatch(r"The retrain flow \S+ failed: .*epoch.*", told()[2]) and len(told()) == 3
+    wanted = {"event": {"name": ["keepbest.run.finished"]}, "resource": {"labels": {"keepbest.experiment": "daily"}}}
+    assert service.api("events/filter", filter=wanted)["total"] == 0
 
 
 def test_a_schedule_fires_piled_up_runs_give_one_and_a_cancel_saves_for_the_retry(service, tmp_path):
@@ -396,6 +443,7 @@ def test_a_schedule_fires_piled_up_runs_give_one_and_a_cancel_saves_for_the_retr
     (retried,) = eventually(lambda: [found for found in fired(*ends) if found["id"] == run["id"]], what="the retry")
     assert retried["state_name"] == "Completed", retried["state"]["message"]
     (name,) = runs.names()
+    assert toy.run(name).state.as_of == datetime.fromisoformat(run["expected_start_time"]).replace(microsecond=0)
     assert [attempt.from_step for attempt in toy.run(name).state.attempts] == [0, stopped.state.step]
     assert not service.api("task_runs/filter", task_runs={"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})
 

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from keepbest.recipe.relocation import in_a_clone
+
 NEGATED = ("torch.tensor(x),", "-torch.tensor(x),")
 
 
@@ -79,3 +81,12 @@ def test_a_project_that_is_cloned_anew_for_each_job_still_works(nights, monkeypa
     nights.edit(*NEGATED)
     nights.add(6)
     assert nights.night(7)["promote"]["champion"]["metrics"]["test_accuracy"] > 0.8
+
+
+def test_nothing_is_written_into_a_clone_that_is_about_to_be_removed(nights, tmp_path):
+    nights.add(1, 2, 3)
+    with in_a_clone():
+        assert "Prefect removes" in nights.train("good", None, "storage=store", status=2)["error"]
+        nights.train("good", None, "epochs=1")
+        assert "Prefect removes" in nights.run("predict", "daily", "--out", "out", status=2)["error"]
+        assert nights.run("predict", "daily", "--out", tmp_path / "out")["rows"] == 1000

@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
+
 import keepbest
 from tests.support.commands import cli
 from tests.support.nights import day
 
 
+@pytest.mark.slow
 def test_each_morning_is_as_a_person_would_expect(nights):
     nights.add(1, 2, 3, 4, 5)
     best = champion = None

@@ -7,8 +7,10 @@ from scipy import stats
 from keepbest.results import intervals, promotion
 from keepbest.results.comparison import Difference
 from keepbest.results.promotion import Rule, check_slices, decide
-from keepbest.store.aliases import Verdict
+from keepbest.store.aliases import AliasState, Charge, Verdict
 from tests.support import simulation
+
+DAY = 86400
 
 
 @pytest.mark.slow
@@ -49,14 +51,26 @@ def test_zeros_and_ones_need_the_exact_test_and_a_few_alike_examples_prove_nothi
 
 
 def test_a_budget_is_spent_by_shares_and_a_repeated_question_is_free():
-    charged = {"old": {"a": 2, "b": 4}}
-    assert (
-        promotion.charge_for(charged, "old", "c", 8).left == 1 and promotion.charge_for(charged, "old", "c", 2) is None
-    )
-    assert (
-        promotion.charge_for(charged, "old", "b", 4).left == 1
-        and promotion.charge_for(charged, "new", "c", 2).left == 1
-    )
+    spent = [Charge(question="a", decisions=2, time=0), Charge(question="b", decisions=4, time=100 * DAY)]
+    assert promotion.charge_for(spent, "c", 8, 364 * DAY).left == 1
+    assert promotion.charge_for(spent, "c", 2, 364 * DAY) is None
+    assert promotion.charge_for(spent, "b", 4, 364 * DAY).left == 1
+    assert promotion.charge_for(spent, "c", 2, 365 * DAY).left == 0
+
+
+def test_a_decision_each_night_never_spends_the_budget_and_one_more_does():
+    spent, times = [], np.arange(400) * DAY + np.random.default_rng(0).uniform(7200, 14400, 400)
+    for night, time in enumerate(times):
+        spent.append(promotion.charge_for(spent, str(night), 365, time))
+    assert all(spent) and promotion.charge_for(spent, "by hand", 365, times[-1] + 1) is None
+
+
+def test_what_format_2_charged_by_examples_still_counts():
+    stored = {"charged": {"360-a": {"q1": 365, "q2": 365}, "361-b": {"q3": 2}}}
+    holder = {"run": "first", "checkpoint": {"id": "a", "step": 1, "manifest": "m.json", "time": 0, "attempt": 1}}
+    decision = {"action": "reject", "time": 9 * DAY, "candidate": holder, "verdict": {"promoted": False, "reason": ""}}
+    spent = AliasState.model_validate(stored | {"decision": decision}).spent
+    assert [promotion.charge_for(spent, "new", 365, day * DAY).left for day in (373, 374)] == [179, 364]
 
 
 @pytest.mark.slow
@@ -73,11 +87,20 @@ def test_twenty_slices_without_harm_block_at_most_5_in_100(model):
 
 
 def test_holm_steps_down():
-    def with_chance(chance):
-        return intervals.Evidence(stats.t.ppf(chance, 999), 1, 1000, 999)
+    assert intervals.by_holm({"d": 0.02, "a": 0.004, "b": 0.008, "c": 0.013}, 0.025) == ["a", "b"]
 
-    chances = {"a": 0.004, "b": 0.008, "c": 0.013, "d": 0.02}
-    assert intervals.surely_below_zero({name: with_chance(p) for name, p in chances.items()}, 1, 0.025) == ["a", "b"]
+
+def chance_of(harms):
+    return intervals.of_means((harms, None), (np.zeros_like(harms), None)).chance_of_such_harm(-1)
+
+
+def test_more_harm_never_makes_the_guard_on_a_slice_less_likely_to_fire():
+    generator = np.random.default_rng(0)
+    for _ in range(500):
+        harms = generator.normal(generator.uniform(0, 1.5), size=generator.integers(3, 60))
+        more = generator.lognormal(0, 3, len(harms)) * (generator.random(len(harms)) < generator.random())
+        assert chance_of(harms + more) <= chance_of(harms) * (1 + 1e-6)
+    assert chance_of(np.array([0.4, 0.5, -0.01] * 10 + [1e6])) < 1e-4 < chance_of(np.array([0.4, -0.4] * 15 + [1e6]))
 
 
 def test_a_ratio_that_differs_only_in_its_counts_can_be_told():

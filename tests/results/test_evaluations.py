@@ -15,6 +15,7 @@ from keepbest.results.comparison import compare
 from keepbest.results.report import render_report
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
+from tests.support.stores import record
 
 RICH = """
     def metrics(self, split):
@@ -111,7 +112,7 @@ def test_the_report_is_whole_self_contained_and_keeps_users_text_as_text(project
     run = project.train(recipe=recipe)
     first, last = run.checkpoints
     alias = Alias(Location(project.storage), "toy", "champion")
-    alias.record(alias.state(), first, Verdict(promoted=True, reason=""), forced=True)
+    record(alias, first, Verdict(promoted=True, reason=""), forced=True)
     evaluation = project.evaluate(last.uri, show_examples=True)
     assert "has not been scored on this data" in render_report(evaluation)
     project.evaluate(first.uri)

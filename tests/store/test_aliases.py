@@ -6,7 +6,7 @@ from keepbest.store.aliases import ROLLBACK_DEPTH, Alias, AliasMovedError, Verdi
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
 from tests.support.commands import cli
-from tests.support.stores import Writer, steps
+from tests.support.stores import Writer, record, steps
 
 YES, NO = Verdict(promoted=True, reason="Better."), Verdict(promoted=False, reason="Worse.")
 
@@ -14,7 +14,7 @@ YES, NO = Verdict(promoted=True, reason="Better."), Verdict(promoted=False, reas
 def test_an_alias_keeps_its_checkpoint_has_a_history_and_rolls_back(storage):
     writer, alias = Writer(storage, keep_best=1, keep_last=1), Alias(Location(storage), "toy", "champion")
     for loss, verdict in [(0.9, YES), (0.8, YES), (0.7, NO)]:
-        alias.record(alias.state(), writer.save(loss), verdict, forced=False)
+        record(alias, writer.save(loss), verdict)
     assert steps(writer.save(0.1).run) == [1, 2, 4]
     assert keepbest.resolve("toy@champion", storage).state_dict()["bias"].item() == 2
 
@@ -37,17 +37,17 @@ def test_an_alias_keeps_its_checkpoint_has_a_history_and_rolls_back(storage):
 def test_a_verdict_against_a_former_champion_is_not_recorded_and_leaves_no_pin(storage):
     writer, alias = Writer(storage), Alias(Location(storage), "toy", "champion")
     winner, loser, seen = writer.save(0.5), writer.save(0.4), alias.state()
-    alias.record(seen, winner, YES, forced=False)
+    record(alias, winner, YES, seen=seen)
     for verdict in (YES, NO):
         with pytest.raises(AliasMovedError):
-            alias.record(seen, loser, verdict, forced=False)
+            record(alias, loser, verdict, seen=seen)
     assert [pin.checkpoint for pin in writer.claim.finish("finished").state.pins] == [winner.saved.id]
 
 
 def test_only_the_last_few_holders_stay_pinned(tmp_path):
     writer, alias = Writer(tmp_path), Alias(Location(str(tmp_path)), "toy", "champion")
     for _ in range(ROLLBACK_DEPTH + 4):
-        alias.record(alias.state(), writer.save(0.5), YES, forced=False)
+        record(alias, writer.save(0.5), YES)
     assert len(read_run(writer.folder).state.pins) == ROLLBACK_DEPTH + 1
 
 

@@ -27,7 +27,7 @@ from keepbest.store.records import Code, Link, Start
 from keepbest.store.runs import read_run
 from tests.store.test_writers import intercepting
 from tests.support.commands import cli, eventually
-from tests.support.stores import Writer, steps, tensor_file, unreferenced_files, write_run
+from tests.support.stores import Writer, record, steps, tensor_file, unreferenced_files, write_run
 
 YES = Verdict(promoted=True, reason="Better.")
 FOREIGN = [
@@ -156,7 +156,7 @@ def test_a_run_whose_journal_is_half_copied_is_left_alone(tmp_path, arrived):
 
 def test_nothing_that_named_a_deleted_run_names_its_successor(tmp_path, home):
     old, alias = write_run(tmp_path, "first", [0.5]).latest, Alias(Location(str(tmp_path)), "toy", "champion")
-    alias.record(alias.state(), old, YES, forced=False)
+    record(alias, old, YES)
     shutil.rmtree(old.run.folder.uri)
     new = write_run(tmp_path, "first", [0.5])
 
@@ -171,7 +171,7 @@ def test_nothing_that_named_a_deleted_run_names_its_successor(tmp_path, home):
             use()
         assert not isinstance(refusal.value, keepbest.DamagedCheckpointError)
     assert keep_evaluation(old.run, evaluation_of(old), b"table").folder.uri.startswith(str(home))
-    alias.record(alias.state(), new.latest, YES, forced=True)
+    record(alias, new.latest, YES, forced=True)
     with pytest.raises(KeepbestError, match="has been removed"):
         alias.roll_back()
     assert not evaluations_of(new) and alias.resolve().saved == new.latest.saved
@@ -220,7 +220,7 @@ def test_the_writer_of_a_deleted_run_leaves_no_file_or_point_in_its_successor(st
 def test_stray_files_anywhere_in_a_store_change_nothing(storage):
     run, root = write_run(storage, "first", [0.5] * 9), Location(storage)
     alias = Alias(root, "toy", "champion")
-    alias.record(alias.state(), run.latest, YES, forced=False)
+    record(alias, run.latest, YES)
     keep_evaluation(run, evaluation_of(run.latest), b"table")
     commands = [("ls",), ("ls", "toy"), ("ls", "toy/first"), ("ls", "toy@champion"), ("show", "toy@champion")]
     before = [cli(*words, "--storage", storage).out for words in commands]

@@ -84,6 +84,7 @@ def test_scores_on_other_data_are_left_out_and_named(store):
     write_run(store, "unscored", [None], metric=None)
     write_run(store, "unfinished", [0.02], "stopped", data="1-other")
 
+    cli("rank", "toy/newest-finished")
     answer = cli("resolve", "toy")
     assert answer.out == f"{store}/toy/runs/newest-finished/checkpoints/step-00000001\n"
     assert "other validation data than toy/newest-finished: easy-data, unfinished" in answer.err

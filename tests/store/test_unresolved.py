@@ -8,7 +8,7 @@ from keepbest.jobs.claim import _find_parent
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.location import Location
 from keepbest.store.unresolved import is_near_miss
-from tests.support.stores import Writer, flip_a_bit, tensor_file, write_run
+from tests.support.stores import Writer, flip_a_bit, record, tensor_file, write_run
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def store(tmp_path_factory):
     broken.attempt.mark_damaged(checkpoint.saved, "It is damaged.")
     broken.claim.finish("failed")
     alias = Alias(Location(store), "digits", "production")
-    alias.record(alias.state(), run.latest, Verdict(promoted=True, reason=""), forced=True)
+    record(alias, run.latest, Verdict(promoted=True, reason=""), forced=True)
     return store
 
 

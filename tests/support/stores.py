@@ -116,3 +116,8 @@ def promote(checkpoint, alias="champion"):
 
 def bytes_in(storage):
     return sum({file.identity or file.path: file.size for file in open_storage(storage).files()}.values())
+
+
+def record(alias, checkpoint, verdict, *, seen=None, forced=False):
+    seen = seen or alias.state()
+    return alias.record(seen, checkpoint, alias.decision(seen, checkpoint, verdict, forced=forced))

@@ -25,10 +25,10 @@ def mlflow_client(home):
 
 
 def mlflow_runs(client, experiment="toy"):
-    """Oldest first."""
+    """Those of training, sweeps and evaluation, oldest first."""
     found = client.get_experiment_by_name(experiment)
     runs = client.search_runs([found.experiment_id], order_by=["attributes.start_time"]) if found else []
-    return [client.get_run(run.info.run_id) for run in runs]
+    return [client.get_run(run.info.run_id) for run in runs if "keepbest.decision" not in run.data.tags]
 
 
 def family(pid):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sqlite3
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +21,7 @@ from keepbest.tracking.mlflow.sync import notice_dead_runs
 from keepbest.tracking.prefect.artifacts import artifact_key
 from keepbest.tracking.servers import addresses
 from tests.support.commands import cli, command
-from tests.support.stores import Writer, own_run, pause, promote
+from tests.support.stores import Writer, own_run, pause, promote, record
 from tests.support.views import mlflow_client, mlflow_runs
 
 
@@ -47,7 +48,7 @@ def test_sync_rebuilds_the_whole_lineage_and_a_second_sync_changes_nothing(proje
     stored = project.train(epochs=3, params__losses=[0.5, 0.2, math.nan], **keep)
     project.evaluate()
     alias = Alias(Location(project.storage), "toy", "champion")
-    alias.record(alias.state(), stored.best, Verdict(promoted=True, reason="Why not."), forced=True)
+    record(alias, stored.best, Verdict(promoted=True, reason="Why not."), forced=True)
 
     first = cli("sync", "--storage", project.storage, "--json").json
     before = dump(home)
@@ -58,7 +59,7 @@ def test_sync_rebuilds_the_whole_lineage_and_a_second_sync_changes_nothing(proje
     assert {"lr": "0.05", "batch_size": "6", "seed": "1"}.items() <= training.data.params.items()
     assert training.data.tags["mlflow.source.git.commit"] == stored.start.git["commit"]
     assert {found.dataset.name for found in training.inputs.dataset_inputs} == {"train", "val"}
-    assert [found.path for found in client.list_artifacts(training.info.run_id)] == ["config.yaml"]
+    assert [found.path for found in client.list_artifacts(training.info.run_id)] == ["code", "config.yaml"]
     models = models_by_step(client, training)
     assert {step: "pruned" in model.params for step, model in models.items()} == {10: True, 20: False, 30: False}
     assert models[20].params["checkpoint_uri"] == stored.best.uri
@@ -92,10 +93,10 @@ def test_a_followed_run_has_each_step_once_through_a_failure_and_an_extension(pr
 def test_a_run_killed_with_its_publisher_is_marked_once_noticed(tmp_path, client):
     writer = Writer(tmp_path)
     RunMirror(Mlflow(), writer.folder).update()
-    notice_dead_runs(Mlflow(), "toy")
+    notice_dead_runs(Mlflow(), writer.folder.parent.parent)
     assert mlflow_runs(client)[0].info.status == "RUNNING"
     pause(writer)
-    notice_dead_runs(Mlflow(), "toy")
+    notice_dead_runs(Mlflow(), writer.folder.parent.parent)
     assert mlflow_runs(client)[0].info.status == "KILLED"
 
 
@@ -195,6 +196,68 @@ def test_sync_copes_with_a_trimmed_journal_and_an_unreadable_run(project, client
     assert client.get_model_version_by_alias("toy", "champion").source.endswith(
         models_by_step(client, shown)[1].model_id
     )
+
+
+def test_an_experiment_and_its_model_belong_to_one_store(tmp_path, client):
+    def champion_of(name):
+        return client.get_run(client.get_model_version_by_alias(name, "champion").run_id).info.run_name
+
+    def sync(store, *words):
+        done = cli("sync", "toy", "--storage", tmp_path / store, *words)
+        assert done.status == 0, done.err
+        return done.err
+
+    for store in ("production", "scratch"):
+        promote(own_run(str(tmp_path / store), f"toy/{store}", 0.5).best)
+    sync("production")
+    (other,) = set(re.findall(r'"(toy-\w{6})"', sync("scratch")))
+    assert (champion_of("toy"), champion_of(other)) == ("production", "scratch")
+    assert [run.info.run_name for run in mlflow_runs(client)] == ["production"]
+
+    # An earlier release left no tag, and its runs still say whose it is.
+    client.delete_experiment_tag(client.get_experiment_by_name("toy").experiment_id, "keepbest.store")
+    assert other in sync("scratch") and champion_of("toy") == "production"
+
+    (tmp_path / "production").rename(tmp_path / "moved")
+    promote(own_run(str(tmp_path / "moved"), "toy/next", 0.4).best)
+    sync("moved", "--take-over")
+    assert champion_of("toy") == "next" and "belongs to" not in sync("moved")
+
+
+@pytest.mark.slow
+def test_a_registered_champion_links_to_its_whole_lineage(nights, client):
+    nights.add(1, 2, 3, 4, 5)
+    nights.night(5, "epochs=1", "params.lr=1e-3", "promote.floors.test_accuracy=null")
+    nights.night(6, "init_from=daily@champion")
+    nights.train("junk", None, "epochs=1", "params.lr=1e-6")
+    nights.run("promote", "daily/junk")
+    nights.run("monitor", "daily@champion", "as_of=2026-03-07")
+    assert cli("sync", "--json").json["changes"] and not cli("sync", "--json").json["changes"]
+
+    version = client.get_model_version_by_alias("daily", "champion")
+    links = dict(re.findall(r"\[`?(.*?)`?\]\(<?(.*?)>?\)", version.description))
+
+    def followed(start):
+        (url,) = (url for label, url in links.items() if re.match(start, label))
+        run_id, artifact = re.search(r"/runs/(\w+)(?:/artifacts/([^?]*))?", url).groups()
+        if artifact:
+            return Path(client.download_artifacts(run_id, artifact, str(nights.folder))).read_text()
+        return client.get_run(run_id)
+
+    assert followed("Training run").info.run_name == "n06" and followed("Parent").info.run_name == "n05"
+    assert followed("Code of Daily") == nights.recipe.read_text()
+    assert "2026-03-05.parquet" in followed("Data as of 2026-03-06T02:00:00: 5 files")
+    assert followed("The decision").data.params["against"].startswith("n05@")
+    assert "below the floor" in followed(".* rejected junk").data.tags["mlflow.note.content"]
+    assert followed("evaluate n06.* as of 2026-03-06").data.metrics["test_accuracy"] > 0.8
+    assert followed("Its scores by day").data.metrics["healthy"] == 1
+    names = [run.info.run_name for run in mlflow_runs(client, "daily")]
+    assert len(set(names)) == len(names)
+
+    nights.run("promote", "daily", "--rollback")
+    cli("sync")
+    left = client.get_model_version("daily", version.version)
+    assert "rolled back from champion" in left.tags and "rolled back to n05" in left.description
 
 
 KILLED_WHILE_MAKING_TABLES = """

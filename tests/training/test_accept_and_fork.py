@@ -124,6 +124,22 @@ def test_a_change_under_which_nothing_was_saved_still_takes_effect_or_is_forgott
     assert rates(project.run())[-1] == pytest.approx(rates(project.run("back"))[-1] / 5)
 
 
+def test_the_same_data_has_the_same_digest_however_slowly_it_is_read(project, monkeypatch):
+    recipe = project.add("""
+    def dataset(self, split): return Slow() if split == "train" else super().dataset(split)
+class Slow:
+    def __len__(self): return 3000
+    def __getitem__(self, index):
+        time.sleep(float(os.environ["PAUSE"]))
+        return {"x": torch.ones(8) * index / 3000, "y": 0, "index": index, "name": ""}
+""")
+    samples = []
+    for pause in ("0", "0.0012"):
+        monkeypatch.setenv("PAUSE", pause)
+        samples.append(project.train(run=f"r{pause}", recipe=recipe, epochs=None, steps=1).state.training_data)
+    assert samples[0] == samples[1] and samples[0].sampled == 1024
+
+
 def test_more_data_is_accepted_in_mid_epoch(project, monkeypatch):
     recipe = project.add("""
     def dataset(self, split):

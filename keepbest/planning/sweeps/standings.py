@@ -59,6 +59,9 @@ def summary(study: Study) -> dict[str, Any]:
     ranked, pruned = standings(study), study.next_pieces()[1]
     winners = rank_runs(ranked[0].runs, None) if ranked and ranked[0].scores else None
     overall = rank_runs([run for run in study.runs.values() if run.best], None)
+    notes = [*_cautions([one for one in ranked if one.scores]), *(overall.notes if overall else ())]
+    if overall and len(overall.board.data) > 1:
+        notes.append("Some settings make other validation data. The ranking holds if their scores mean the same.")
     runs = [run for _, run in sorted(study.runs.items())]
     stopped = [study.runs[number].state for number in pruned]
     saved = (
@@ -77,7 +80,7 @@ def summary(study: Study) -> dict[str, Any]:
         "settings": [one.to_json() for one in ranked],
         "best": winners.entries[0].to_json() if winners else None,
         "steps": {"taken": sum(run.state.step for run in runs), "saved": saved},
-        "notes": [*_cautions([one for one in ranked if one.scores]), *(overall.notes if overall else ())],
+        "notes": notes,
     }
 
 

@@ -32,6 +32,7 @@ from prefect.settings import (
 
 from keepbest.config import dates
 from keepbest.errors import InputError, KeepbestError, RecipeError, StoppedError, shortened
+from keepbest.recipe.relocation import in_a_clone
 from keepbest.store import liveness
 from keepbest.store.aliases import Alias
 from keepbest.store.location import Location
@@ -47,6 +48,11 @@ R = TypeVar("R")
 
 _task_runs: list[UUID] = []
 _embedded_apis: set[str] = set()
+
+# Prefect's own steps that fetch a project, and those of its libraries for the clouds.
+_PULLS = {"git_clone", "pull_with_block"} | {
+    f"pull_from_{place}" for place in ("remote_storage", "s3", "gcs", "azure_blob_storage")
+}
 
 
 class _Flow(prefect.Flow[P, R]):
@@ -94,10 +100,20 @@ def flow(function: Callable[P, R]) -> prefect.Flow[P, R]:
             lost.watched(run.id, with_guard=not is_embedded),
             dates.standing_at(run.expected_start_time or run.created, is_scheduled=run.auto_scheduled),
             contextlib.nullcontext() if _outermost.get() else _announcing_a_failure(function.__name__),
+            in_a_clone() if _was_pulled(run) else contextlib.nullcontext(),
         ):
             return function(*args, **kwargs)
 
     return _Flow(watched, name=function.__name__, persist_result=False)
+
+
+def _was_pulled(run: Any) -> bool:
+    """Whether its deployment fetches the project anew for each flow run."""
+    if not run.deployment_id:
+        return False
+    with get_client(sync_client=True) as client:
+        steps = client.read_deployment(run.deployment_id).pull_steps or []
+    return any(name.rpartition(".")[2] in _PULLS for step in steps for name in step)
 
 
 @contextlib.contextmanager

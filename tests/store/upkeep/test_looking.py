@@ -73,6 +73,6 @@ def test_bad_input_leaves_nothing(project):
 
 
 def test_scores_on_older_data_are_shown_with_a_mark(store):
-    write_run(store, "old", [0.125], data="1-a"), write_run(store, "new", [0.25], data="1-b")
+    write_run(store, "old", [0.125], data="1-a"), write_run(store, "new", [0.25], data="1-b", as_of="2026-03-06")
     out = cli("ls", "toy").out
     assert "0.1250*" in out and "0.2500 " in out and "* Scored on other validation data" in out

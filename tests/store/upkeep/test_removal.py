@@ -247,7 +247,7 @@ def test_nothing_is_changed_in_a_run_whose_journal_is_behind_its_files(store):
 
 
 def test_a_policy_leaves_the_run_that_decides_what_is_best(store):
-    write_run(store, "best", [0.1], outcome="stopped"), write_run(store, "judge", [0.5])
+    write_run(store, "best", [0.1], outcome="stopped"), write_run(store, "judge", [0.5], as_of="2026-03-06")
     write_run(store, "other-data", [0.9], outcome="failed", data="1-b")
     cli("gc", "--keep-runs", 1, "--yes")
     assert cli("resolve", "toy", "--json").json["run"] == "best"
