@@ -45,8 +45,8 @@ def test_whole_split_and_token_weighted_scores_match_scikit_learn_at_any_number_
     labels, probabilities = table["auroc:input1"], np.array(table["auroc:input0"])
 
     assert table["id"] == list(range(40)) and table["name"][7] == "point 7"
-    for record in (one.record, three.record):
-        assert record.metrics == pytest.approx(
+    for scored in (one.record, three.record):
+        assert scored.metrics == pytest.approx(
             {
                 "test_auroc": metrics.roc_auc_score(labels, probabilities, multi_class="ovr"),
                 "test_f1": metrics.f1_score(labels, probabilities.argmax(1), average="macro"),
@@ -57,8 +57,8 @@ def test_whole_split_and_token_weighted_scores_match_scikit_learn_at_any_number_
             },
             rel=1e-5,
         )
-        assert record.intervals["test_spread"] is None  # It has no per-example inputs.
-        assert all(found[0] <= record.metrics[name] <= found[1] for name, found in record.intervals.items() if found)
+        assert scored.intervals["test_spread"] is None  # It has no per-example inputs.
+        assert all(found[0] <= scored.metrics[name] <= found[1] for name, found in scored.intervals.items() if found)
     assert one.record.intervals["test_auroc"] == pytest.approx(three.record.intervals["test_auroc"])
     assert compare(one, three).differences["test_f1"].interval == (0, 0)  # The resamples are paired.
 
