@@ -98,6 +98,7 @@ def show_comparison(result: Mapping[str, Any]) -> None:
     for side in "ab":
         own = {
             "stored": ", scored with the copy of the recipe kept with its run",
+            "original": ", scored with its own recipe and data files as they were",
             "challenger": ", scored with A's recipe",
         }
         print(f"{side.upper()}  {reference(result[side])}{own.get(result['code'][side], '')}")

@@ -40,7 +40,7 @@ AsOf = Annotated[datetime | Literal["now"], BeforeValidator(parse)]
 @contextlib.contextmanager
 def standing_at(time: datetime, *, is_scheduled: bool) -> Iterator[None]:
     """Within it `now` does not move, so that a flow's parts and retries agree on it. An outer block's time holds."""
-    outer = _clock.get() or _Clock(time.astimezone(UTC).replace(microsecond=0), False)
+    outer = _clock.get() or _Clock(datetime.fromtimestamp(int(time.timestamp()), UTC), False)
     token = _clock.set(_Clock(outer.time, outer.is_scheduled or is_scheduled))
     try:
         yield

@@ -31,7 +31,8 @@ def plan_comparison(
     first = plan_evaluation(checkpoints[0], config, changes)
     shared = first.resources.model_dump(mode="json", include={*Resources.model_fields, "split", "accept"})
     shared |= {"slices": list(first.slices), "show_examples": first.show_examples}
-    sides = [Side(name=str(checkpoints[0]), jobs={first.code_used: first})]
+    jobs = {first.code_used: first} | ({} if challenge else _as_it_was(checkpoints[0], first, config, changes))
+    sides = [Side(name=str(checkpoints[0]), jobs=jobs)]
     sides += [_rival(other, first, config, shared | changes, challenge) for other in checkpoints[1:]]
     is_dated = all(checkpoint.start.as_of for checkpoint in checkpoints)
     return CompareJob(sides=sides, on_both=challenge and not is_dated, cluster=first.cluster, user=first.user)
@@ -53,14 +54,9 @@ def _rival(
     checkpoint: StoredCheckpoint, first: EvaluateJob, config: str | None, changes: dict[str, Any], is_champion: bool
 ) -> Side:
     recorded, name = checkpoint.start.recipe, str(checkpoint)
-
-    def planned(recipe: str | None) -> EvaluateJob:
-        job = plan_evaluation(checkpoint, config, changes | {"recipe": recipe}, needs_data=False)
-        return job.but(inherited=sorted(job.params))  # An override may name a parameter that came later.
-
     if is_champion and recorded:
         try:
-            main = planned("stored" if changes.get("recipe") == "stored" else None)
+            main = _own(checkpoint, config, changes, "stored" if changes.get("recipe") == "stored" else None)
         except InputError as error:
             raise InputError(Side(name=name, jobs={}, is_champion=True).unscored(error)) from None
     else:
@@ -79,13 +75,25 @@ def _rival(
         )
         code: CodeUsed = "current" if first.code_used == "current" and "current" not in jobs else "challenger"
         jobs[code] = main.but(bundle=bundle, inherited=sorted(main.params))
-    if is_champion and recorded and recorded.files and not is_own_code(checkpoint, main.bundle):
-        # A file that only `dataset` reads may still be preprocessing, so the champion has its old one as well.
-        with contextlib.suppress(InputError):
-            if (original := planned("stored")).bundle.opened != main.bundle.opened:
-                jobs["original" if "stored" in jobs else "stored"] = original
+    jobs |= _as_it_was(checkpoint, main, config, changes)
     jobs = {code: job.but(needs_slices=False) for code, job in jobs.items()}
     return Side(name=name, jobs=jobs, is_champion=is_champion)
+
+
+def _own(checkpoint: StoredCheckpoint, config: str | None, changes: dict[str, Any], recipe: str | None) -> EvaluateJob:
+    job = plan_evaluation(checkpoint, config, changes | {"recipe": recipe}, needs_data=False)
+    return job.but(inherited=sorted(job.params))  # An override may name a parameter that came later.
+
+
+def _as_it_was(
+    checkpoint: StoredCheckpoint, main: EvaluateJob, config: str | None, changes: dict[str, Any]
+) -> dict[CodeUsed, EvaluateJob]:
+    """A file that only `dataset` reads may still be preprocessing, so a checkpoint has its old one as well."""
+    if main.resources.recipe is None and not is_own_code(checkpoint, main.bundle):
+        with contextlib.suppress(InputError):
+            if (original := _own(checkpoint, config, changes, "stored")).bundle.opened != main.bundle.opened:
+                return {"original" if main.code_used == "stored" else "stored": original}
+    return {}
 
 
 def _identity(job: EvaluateJob) -> object:

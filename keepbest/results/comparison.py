@@ -23,6 +23,7 @@ from keepbest.results.intervals import (
 from keepbest.results.tables import read_columns
 from keepbest.results.wording import CodeUsed
 from keepbest.store.evaluations import Evaluation, Interval, SliceScores, StoredEvaluation
+from keepbest.store.ranking import cost
 from keepbest.store.records import Mode
 from keepbest.store.runs import json_numbers
 from keepbest.system.secrets import alike
@@ -122,8 +123,18 @@ def compare_each(
 
 
 def as_asked(a: Mapping[CodeUsed, StoredEvaluation], b: Mapping[CodeUsed, StoredEvaluation]) -> Comparison:
-    """Each under the first of its codes that gives a common metric. The others show that the examples are the same."""
-    return next(iter(compare_each(a, b).values()))
+    """Each under the code that was asked for, with today's data files or its old ones, whichever suit it better.
+
+    Another's code counts only if nothing else gives a common metric.
+    """
+
+    def rank(side: Mapping[CodeUsed, StoredEvaluation], code: CodeUsed) -> tuple[bool, float]:
+        state, record = side[code].run.state, side[code].record
+        value = record.metrics.get(f"{record.split}_{(state.metric or '').removeprefix('val_')}", math.nan)
+        is_anothers = code not in (next(iter(side)), "stored", "original")
+        return is_anothers, float(f"{cost(value, state.mode):.6g}") if state.mode and math.isfinite(value) else math.inf
+
+    return min(compare_each(a, b).values(), key=lambda found: (rank(b, found.code[1]), rank(a, found.code[0])))
 
 
 def _independent(a: Evaluation, b: Evaluation) -> dict[str, Difference]:

@@ -87,7 +87,7 @@ def test_a_challenger_that_is_ruined_on_one_slice_is_refused_by_name(project):
 
 
 @pytest.mark.slow
-def test_decisions_are_counted_until_the_budget_is_spent_or_the_examples_change(project):
+def test_decisions_are_counted_until_the_budget_is_spent_whatever_the_examples(project):
     given = {"recipe": project.add(DICTATED), "epochs": 1, "params__scored": 60, "promote": {"decisions": 2}}
     for run, rate in (("first", 0.5), ("same", 0.4999), ("worse", 0.6), ("better", 0.1)):
         project.train(run=run, params__lr=rate, **given)
@@ -98,7 +98,8 @@ def test_decisions_are_counted_until_the_budget_is_spent_or_the_examples_change(
     assert f"about {unsure['examples_needed']:,} examples" in unsure["reason"] and unsure["examples_needed"] > 60
     assert promoted(project, "worse")["reading"] == "worse"
     assert "is spent" in (refused := promoted(project, "better"))["reason"] and not refused["promoted"]
-    assert "new budget" in (fresh := promoted(project, "better", "params.scored=70"))["reason"] and fresh["promoted"]
+    assert "is spent" in promoted(project, "better", "params.scored=70")["reason"]
+    assert promoted(project, "better", "decisions=false")["promoted"]
     assert len(Alias(Location(project.storage), "toy", "champion").state().spent) == 2
 
 

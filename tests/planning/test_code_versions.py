@@ -2,6 +2,7 @@
 
 import pytest
 
+from keepbest.errors import InputError
 from keepbest.executors.calls import compare_here, promote_here
 
 PREPROCESSED = {
@@ -46,6 +47,10 @@ def test_a_challenger_must_beat_the_champion_under_its_own_code_too(project, whe
     assert verdict(champion)["promoted"]
     untrained, good = trained("untrained", "-1", params__lr=1e-6), trained("good", "-1", epochs=3)
 
+    if where == "from a file that is gone":
+        with pytest.raises(InputError, match="cannot be scored with its own code"):
+            verdict(untrained)
+        return
     refusal = verdict(untrained)
     assert (refusal["promoted"], refusal["code"], verdict(good)["promoted"]) == (False, "stored", True)
     for a, b, side in [(untrained, champion, "b"), (champion, untrained, "a")]:
