@@ -12,7 +12,7 @@ from keepbest.errors import DamagedCheckpointError, shortened
 from keepbest.results.wording import size
 from keepbest.store import resolution
 from keepbest.store.data_files import DataFile, files_in
-from keepbest.store.evaluations import evaluations_of
+from keepbest.store.evaluations import Evaluation, evaluations_of
 from keepbest.store.finding import find_runs, is_pattern
 from keepbest.store.location import open_storage
 from keepbest.store.records import as_json, shown
@@ -45,7 +45,8 @@ def show(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:
         for name, item in manifest.items.items()
         if name in checkpoint.item_names
     }
-    evaluations = [stored.to_json() for stored in evaluations_of(run, checkpoint.saved.id)]
+    scored = evaluations_of(run, checkpoint.saved.id)
+    evaluations = [stored.to_json() | {"as_of": as_json(stored.record.as_of)} for stored in scored]
     origin = start.model_dump(mode="json", include={"git", "packages", "parent", "flow_run"})
     files = sorted(files_in(start.snapshot), key=lambda file: file["path"])
     origin |= {"as_of": as_json(start.as_of), "data": files}
@@ -75,13 +76,15 @@ def show(ref: Ref, /, *, storage: Storage = None, json: Json = False) -> None:
         ("parent", start.parent and start.parent.uri),
         *summaries.history_rows(run.to_json()),
         *summaries.label_rows(run.to_json()),
-        *(
-            ("evaluated", f"{format_metrics(found['metrics'])}  ({found['examples']:,} examples)")
-            for found in evaluations
-        ),
+        *(("evaluated", _scores(stored.record)) for stored in scored),
     ]
     print(checkpoint)
     terminal.show_table([row for row in rows if row[1] not in (None, "")], indent="  ")
+
+
+def _scores(record: Evaluation) -> str:
+    date = f", as of {shown(record.as_of)}" if record.as_of else ""
+    return f"{format_metrics(record.metrics)}  ({record.examples:,} examples{date})"
 
 
 def _span(files: list[DataFile]) -> str:

@@ -33,10 +33,8 @@ def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEv
         }
         if run.info.lifecycle_stage != "active":
             return links
-        # A decision rewrites the report.
-        if (report := evaluation.report_file.read_if_present()) and run.data.tags.get(_REPORT_TAG) != checksum(
-            [report]
-        ):
+        report = evaluation.report_file.read_if_present()
+        if report and run.data.tags.get(_REPORT_TAG) != checksum([report]):  # A decision rewrites the report.
             page = render_report(evaluation) if record.shows_examples is None else report.decode()
             mlflow.client.log_text(run_id, page, "report.html")
             mlflow.describe(run, {}, {"keepbest.report": evaluation.report_file.uri, _REPORT_TAG: checksum([report])})

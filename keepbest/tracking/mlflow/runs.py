@@ -143,38 +143,18 @@ class RunMirror:
         """Its code and its list of data files become artifacts. Returns links to those and its parent, one a line."""
         start, client, info = run.start, self._mlflow.client, self.mlflow_run.info
         lines, page = [], functools.partial(mlflow_names.run_url, info.experiment_id, info.run_id)
-        copies = (
-            {path: (run.folder / stored_path(code, path)).read_if_present() for path in code.files}
-            if (code := start.code)
-            else {}
-        )
-        # An earlier release recorded no project, and also stored private files, which must not spread.
-        if code and (
-            shared := {path: data for path, data in copies.items() if data is not None and not holds_secret(data)}
-            if start.project
-            else {}
-        ):
+        if start.code and (shared := _code_to_share(run)):
             with tempfile.TemporaryDirectory() as folder:
                 for path, data in shared.items():
                     Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
                     Path(folder, path).write_bytes(data)
                 client.log_artifacts(info.run_id, folder, "code")
-            main = f"/{quote(str(code.file))}" if code.file in shared else ""
+            main = f"/{quote(str(start.code.file))}" if start.code.file in shared else ""
             commit = f" at commit {start.git['commit'][:12]}" if start.git else ""
-            lines.append(markdown.link(f"Code of {code.name}{commit}", page(f"/artifacts/code{main}")))
-        date, files = f" as of {shown(start.as_of)}" if start.as_of else "", files_in(start.snapshot)
-        if date or (start.project and start.snapshot is not None):
-            data_json = {"as_of": as_json(start.as_of), "snapshot": start.snapshot}
-            client.log_dict(info.run_id, data_json, "data.json")
-            names = [Location(file["path"]).name for file in files]
-            span = (
-                f": {len(names):,} files, {min(names)} to {max(names)}"
-                if len(names) > 1
-                else f": {names[0]}"
-                if names
-                else ""
-            )
-            lines.append(markdown.link(f"Data{date}{span}"[:300], page("/artifacts/data.json")))
+            lines.append(markdown.link(f"Code of {start.code.name}{commit}", page(f"/artifacts/code{main}")))
+        if start.as_of or (start.project and start.snapshot is not None):
+            client.log_dict(info.run_id, {"as_of": as_json(start.as_of), "snapshot": start.snapshot}, "data.json")
+            lines.append(markdown.link(_data_label(start)[:300], page("/artifacts/data.json")))
         if start.parent and (parent := self._model_of(start.parent)):
             url = mlflow_names.run_url(parent.experiment_id, parent.source_run_id)
             lines.append(markdown.link(f"Parent {parent.name}", url))
@@ -282,6 +262,22 @@ def _params(start: Start, given: dict[str, Any] | None) -> dict[str, str]:
     return params | {
         f"config.{name}" if name in params else name: str(value) for name, value in fixed.items() if value is not None
     }
+
+
+def _code_to_share(run: StoredRun) -> dict[str, bytes]:
+    """An earlier release recorded no project. It also stored private files, which must not spread."""
+    if not (run.start.project and (code := run.start.code)):
+        return {}
+    copies = {path: (run.folder / stored_path(code, path)).read_if_present() for path in code.files}
+    return {path: data for path, data in copies.items() if data is not None and not holds_secret(data)}
+
+
+def _data_label(start: Start) -> str:
+    label = f"Data as of {shown(start.as_of)}" if start.as_of else "Data"
+    names = sorted(Location(file["path"]).name for file in files_in(start.snapshot))
+    if len(names) > 1:
+        return f"{label}: {len(names):,} files, {names[0]} to {names[-1]}"
+    return ": ".join([label, *names])
 
 
 def _note(run: StoredRun, lineage: str) -> str:
