@@ -88,6 +88,7 @@ def test_an_evaluation_has_its_runs_date_and_a_prediction_the_present(nights):
     assert json.loads((nights.folder / "out/2026-03-05/_keepbest.json").read_text())["as_of"][:10] == "2026-03-05"
 
 
+@pytest.mark.slow
 def test_only_a_night_with_nothing_new_is_skipped(nights):
     nights.add(1, 2, 3)
     nights.train("by-hand", 4)
@@ -110,6 +111,7 @@ def test_a_night_that_could_not_work_is_refused_before_it_trains(nights):
     assert "new data would go unseen" in nights.night(5, status=2)["error"]
 
 
+@pytest.mark.slow
 def test_a_backfill_makes_up_only_for_missing_days_and_promotes_nothing(nights):
     nights.add(1, 2, 3, 4, 5, 6)
     nights.night(5, "epochs=1")

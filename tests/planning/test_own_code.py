@@ -50,6 +50,7 @@ def test_an_installed_package_is_kept_with_its_run(nights, monkeypatch, folder):
     assert accuracy(nights, "--force") == before and accuracy(nights, "recipe=current") < 0.5
 
 
+@pytest.mark.slow
 def test_nothing_is_promoted_on_the_edited_codes_word_alone(nights):
     (nights.folder / "scale.txt").write_text("1")
     (nights.folder / "scale.txt").chmod(0o600)  # So the run keeps no copy.
@@ -62,6 +63,7 @@ def test_nothing_is_promoted_on_the_edited_codes_word_alone(nights):
     assert "cannot be scored with its own code" in error and "--force" in error and nights.named("champion") == "n06"
 
 
+@pytest.mark.slow
 def test_a_project_that_is_cloned_anew_for_each_job_still_works(nights, monkeypatch, tmp_path):
     def clone(name):
         nights.folder = shutil.move(nights.folder, tmp_path / name)

@@ -1,5 +1,7 @@
 """An alias keeps its rule, and decides on the newest data."""
 
+import pytest
+
 from keepbest.store.location import Location
 from tests.support.commands import cli
 from tests.support.nights import day
@@ -30,6 +32,7 @@ def test_only_a_config_or_an_override_changes_the_rule_and_the_change_is_recorde
     assert "The rule changes" in cli("ls", "daily@champion").out
 
 
+@pytest.mark.slow
 def test_a_later_runs_metric_does_not_change_a_rule_that_named_none(nights):
     nights.add(1, 2, 3, 4, 5)
     nights.train("good", None, "promote=null")
@@ -38,6 +41,7 @@ def test_a_later_runs_metric_does_not_change_a_rule_that_named_none(nights):
     assert not nights.run("promote", "daily/junk")["promoted"]
 
 
+@pytest.mark.slow
 def test_a_forced_champions_block_is_the_rule_and_a_rejected_first_candidates_is_not(nights):
     nights.add(1, 2, 3, 4, 5)
     nights.train("junk", None, *UNTRAINED, "promote.mode=max", "promote.floors.test_accuracy=0.999")
@@ -58,6 +62,7 @@ def test_a_decision_is_never_made_on_earlier_data_than_the_champions(nights):
     assert "never made on earlier data" in nights.run("promote", "daily/old", f"as_of={day(4)}", status=2)["error"]
 
 
+@pytest.mark.slow
 def test_without_dates_the_challenger_must_win_on_the_champions_data_too(nights):
     nights.add(1, 2, 3, turn=180)
     (nights.folder / "days").rename(nights.folder / "last-month")
@@ -71,6 +76,7 @@ def test_without_dates_the_challenger_must_win_on_the_champions_data_too(nights)
     assert decision["champion"]["metrics"]["test_accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_the_report_shows_the_comparison_that_decided(nights):
     nights.add(1, 2, 3, 4)
     nights.night(4, *UNTRAINED, "promote.floors.test_accuracy=null")
