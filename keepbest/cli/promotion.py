@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from keepbest.cli import running, terminal
 from keepbest.cli.options import ConfigOption, Inline, Json, Ref, Storage
 from keepbest.errors import shortened
-from keepbest.results.wording import interval, number, reference
+from keepbest.results.wording import CODE_NAMES, interval, number, reference
 from keepbest.store.aliases import Alias
 
 NOT_GOOD_ENOUGH = 3  # The exit status, which sets a verdict apart from a failure.
@@ -95,13 +95,10 @@ def show_decision(result: Mapping[str, Any]) -> None:
 
 def show_comparison(result: Mapping[str, Any]) -> None:
     print()
+    names = CODE_NAMES | {"challenger": "A's recipe"}
     for side in "ab":
-        own = {
-            "stored": ", scored with the copy of the recipe kept with its run",
-            "original": ", scored with its own recipe and data files as they were",
-            "challenger": ", scored with A's recipe",
-        }
-        print(f"{side.upper()}  {reference(result[side])}{own.get(result['code'][side], '')}")
+        own = "" if (code := result["code"][side]) == "current" else f", scored with {names[code]}"
+        print(f"{side.upper()}  {reference(result[side])}{own}")
     if result["paired"]:
         print(f"Paired on {result['examples']:,} examples of {result['split']}\n")
     else:

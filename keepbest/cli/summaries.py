@@ -10,7 +10,16 @@ from typing import Any
 
 from keepbest.cli.terminal import printable, show_table
 from keepbest.errors import listing
-from keepbest.results.wording import duration, key_and_value, reference, score_rows, size, slice_table, suite_table
+from keepbest.results.wording import (
+    CODE_NAMES,
+    duration,
+    key_and_value,
+    reference,
+    score_rows,
+    size,
+    slice_table,
+    suite_table,
+)
 from keepbest.store.differences import in_brief
 from keepbest.store.location import Location, absolute_uri
 from keepbest.store.records import Difference, shown
@@ -90,7 +99,7 @@ def show_training(run: Mapping[str, Any], *, next_step: bool = True) -> None:
 def show_terms(result: Mapping[str, Any]) -> None:
     """The date and the code of a job that used a checkpoint, where there is anything to say of them."""
     terms = [f"as of {shown(datetime.fromisoformat(result['as_of']))}"] if result["as_of"] else []
-    terms += ["with the copy of the recipe kept with its run"] * (result["code"] == "stored")
+    terms += [f"with {CODE_NAMES['stored']}"] * (result["code"] == "stored")
     if terms:
         print(f"  {', '.join(terms)}")
 

@@ -18,7 +18,7 @@ from keepbest.planning.spec import CheckpointJob, CompareJob, EvaluateJob, Side,
 from keepbest.recipe.base import Recipe
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import load_recipe, take_snapshot, uses_ray_data
-from keepbest.results.comparison import CODE_NAMES
+from keepbest.results.wording import CODE_NAMES
 from keepbest.store import resolution
 from keepbest.store.evaluations import StoredEvaluation, find_evaluations, keep_evaluation
 from keepbest.system.provenance import warn_of_other_versions

@@ -31,10 +31,6 @@ MAX_CODE_BYTES = 32 * 2**20
 MAX_FILES = 2000
 
 
-class WithheldFileError(InputError):
-    """A run has no copy of a file of its code, and the project no longer has it either."""
-
-
 class Bundle(Record):
     """Code with the contents of its files, so that it can travel to a machine that lacks them."""
 
@@ -297,7 +293,7 @@ def stored_copy(
         if (data := (run / place).read_if_present()) is None:
             if (data := read_matching(path, expected, home)) is None:
                 if needs_data or path in code.files or not opened[path].is_data:
-                    raise WithheldFileError(
+                    raise InputError(
                         f"The run at {run} keeps only the checksum of {path}, which its code needs, and that file is "
                         f"gone from {home} or has changed. Put it back as it was, there or in the current folder, "
                         "or run today's code with recipe=current. Runs keep a copy of a private file only if include "

@@ -30,13 +30,6 @@ from keepbest.system.secrets import alike
 
 SHOWN_EXAMPLES = 10
 
-CODE_NAMES: dict[CodeUsed, str] = {
-    "current": "the current recipe",
-    "stored": "the copy of the recipe kept with its run",
-    "challenger": "the challenger's recipe",
-    "original": "its own recipe and data files as they were",
-}
-
 
 @dataclass(frozen=True)
 class Difference:

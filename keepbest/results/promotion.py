@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from keepbest.errors import InputError, did_you_mean, listing
-from keepbest.results.comparison import CODE_NAMES, Comparison, Difference, by_slice
+from keepbest.results.comparison import Comparison, Difference, by_slice
 from keepbest.results.intervals import by_holm
-from keepbest.results.wording import interval, number
+from keepbest.results.wording import CODE_NAMES, interval, number
 from keepbest.store.aliases import Charge, Standing, Verdict
 from keepbest.store.ranking import cost
 from keepbest.store.records import Mode

@@ -11,7 +11,7 @@ from keepbest.errors import InputError, KeepbestError, shortened
 from keepbest.results import wording
 from keepbest.results.charts import learning_curve
 from keepbest.results.columns import ID, Columns
-from keepbest.results.comparison import CODE_NAMES, Comparison, compare, notes_at, per_example, worst_rows
+from keepbest.results.comparison import Comparison, compare, notes_at, per_example, worst_rows
 from keepbest.results.tables import read_columns
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.data_files import files_in
@@ -46,7 +46,7 @@ def render_report(evaluation: StoredEvaluation, decided: Decided | None = None) 
         slices=[wording.slice_table(key, some) for key, some in evaluation.to_json()["slices"].items()],
         decided=decided,
         champion=decided.comparison if decided else _against_champion(evaluation),
-        code_names=CODE_NAMES,
+        code_names=wording.CODE_NAMES,
         as_of=record.as_of and shown(record.as_of),
         files=files_in(record.snapshot),
         worst=_worst(evaluation, columns),

@@ -9,6 +9,12 @@ from keepbest.errors import shortened
 # The recipe as it is now or as it was named; the copy that a run keeps; and for a champion, the code that its
 # challenger was scored with, or its own copy with the data files that it was trained with.
 CodeUsed = Literal["current", "stored", "challenger", "original"]
+CODE_NAMES: dict[CodeUsed, str] = {
+    "current": "the current recipe",
+    "stored": "the copy of the recipe kept with its run",
+    "challenger": "the challenger's recipe",
+    "original": "its own recipe and data files as they were",
+}
 
 
 def number(value: float | None, *, signed: bool = False) -> str:
