@@ -14,6 +14,7 @@ from keepbest.results.wording import (
     CODE_NAMES,
     duration,
     key_and_value,
+    overlap_in_words,
     reference,
     score_rows,
     size,
@@ -22,7 +23,7 @@ from keepbest.results.wording import (
 )
 from keepbest.store.differences import in_brief
 from keepbest.store.location import Location, absolute_uri
-from keepbest.store.records import Difference, shown
+from keepbest.store.records import Difference, Overlap, shown
 from keepbest.system.home import default_storage
 from keepbest.system.logs import format_metrics
 
@@ -80,6 +81,8 @@ def run_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
             rows += [(which, describe_checkpoint(checkpoint)), ("", checkpoint["uri"])]
     if run["metric"] and run["latest"] and not run["best"]:
         rows.append(("best", f"none: no checkpoint has a finite {run['metric']}"))
+    if (overlap := run["overlap"]) and overlap["examples"]:
+        rows.append(("overlap", overlap_in_words(Overlap(**overlap))))
     return rows + history_rows(run) + label_rows(run) + time_rows(run["seconds"])
 
 

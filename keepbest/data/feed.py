@@ -1,11 +1,12 @@
 """Training batches as one worker sees them, whatever they come from."""
 
 import abc
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any
 
 from keepbest.data.batches import Layout
 from keepbest.data.fingerprint import example_hash
+from keepbest.data.samples import Marks
 from keepbest.errors import InputError
 from keepbest.recipe.base import Recipe
 from keepbest.recipe.context import WorkerContext
@@ -23,6 +24,9 @@ class Feed(abc.ABC):
     is_uneven = False  # Whether that can be other than 1.
     validated = False  # Since the last batch.
     may_differ = False  # Whether other data than a checkpoint's would be accepted.
+    may_be_inexact = False  # Whether a resume that cannot find its place would be.
+    is_elastic = False  # Whether the config has asked for a number of workers that changes.
+    counts_epochs = False  # Whether the run's length is given in them.
 
     def __init__(self, recipe: Recipe, context: WorkerContext, batch_size: int, seed: int) -> None:
         self._recipe, self._context, self._batch_size, self._seed = recipe, context, batch_size, seed
@@ -67,9 +71,17 @@ class Feed(abc.ABC):
         """As the loop starts."""
         return None
 
-    def glance(self) -> list[int] | None:
-        """The hashes of a few examples, where all workers should see the same."""
-        return None
+    def marks(self) -> Marks:
+        """On rank 0, after `sample`: a fixed choice of the examples, to look for in other splits."""
+        return {}
+
+    def files(self) -> Collection[str]:
+        """After `sample`: those that were opened for the first examples, unless each example may have its own."""
+        return ()
+
+    def refuse_inexact(self, cause: str) -> None:
+        if not self.may_be_inexact:
+            raise InputError(f"{cause}\nAdd accept=state to go on, and train on some of this epoch's examples twice.")
 
 
 class CountedFeed(Feed):

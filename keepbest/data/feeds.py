@@ -10,7 +10,7 @@ from keepbest.recipe.context import WorkerContext
 
 
 def open_feed(recipe: Recipe, context: WorkerContext, batch_size: int, seed: int) -> Feed:
-    if (rows := context.streams.get("train")) is not None:
-        return RowFeed(recipe, context, batch_size, seed, rows)
+    if "train" in context.streams:
+        return RowFeed(recipe, context, batch_size, seed)
     dataset = open_dataset(recipe, "train")
     return (IterableFeed if is_stream(dataset) else IndexedFeed)(recipe, context, batch_size, seed, dataset)

@@ -128,9 +128,11 @@ class Fetcher:
         generators: OwnGenerators | None = None,
         ways: Ways = Ways(),  # noqa: B008
         running: OwnGenerators | None = None,
+        hash_of: Callable[[Any], int] = example_hash,
     ) -> None:
         """`running` are generators that run on, and are put back only for a batch that is fetched again."""
         self._dataset, self._collate, self._hashed, self._ways = dataset, collate, hashed, ways
+        self._hash_of = hash_of
         self._own, self._running = generators or OwnGenerators(), running or OwnGenerators()
         self._watch, self.seeded, self.split = draws.Watch(), ways.seeded, split
         # Data in memory is where steps are short enough for the cost of fetching to show.
@@ -213,7 +215,7 @@ class Fetcher:
 
     def _hashes(self, examples: list[Any]) -> list[int] | None:
         with contextlib.suppress(InputError) if self._hashed == "if possible" else contextlib.nullcontext():
-            return [example_hash(example) for example in examples]
+            return [*map(self._hash_of, examples)]
         return None
 
 

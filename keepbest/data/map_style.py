@@ -1,11 +1,11 @@
 """Training batches from a map-style data set. Global batches are the same at any number of workers."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import StackDataset, Subset
 
 from keepbest.checkpoint.digest import digest
@@ -15,7 +15,8 @@ from keepbest.data.dependencies import Dependencies
 from keepbest.data.feed import CountedFeed, declared_sample
 from keepbest.data.fetching import BatchRequest, Fetcher, Ways, fetch_all, generators_of
 from keepbest.data.fingerprint import example_hash, fingerprint_of, rough_hash
-from keepbest.data.sampler import Order, order_of, shuffled
+from keepbest.data.sampler import Order, order_of
+from keepbest.data.samples import Examples, Marks, marks_of, refuse_other_than_the_others
 from keepbest.data.splits import share_of
 from keepbest.errors import InputError, listing
 from keepbest.recipe.base import Recipe
@@ -26,8 +27,6 @@ from keepbest.state.snapshot import Node, Scope, Snapshot, scope_of
 from keepbest.store.records import DataSample
 from keepbest.system.logs import Warnings
 
-_SAMPLED = 1024
-_SAMPLED_IN_MEMORY = 65_536  # Fetching from a list or from tensors runs none of the user's code, and is quick.
 _MOST_RESTARTS = 3  # Of the loader processes, on steps in a row.
 
 Planned = tuple[int, int, int, bool]  # A batch's epoch, start and end, and whether it is the last.
@@ -47,6 +46,7 @@ class IndexedFeed(CountedFeed):
         self._counts = {1: len(first.ends)} if first.ends is not None else {}  # Of the recipe's batches, by epoch.
         self._present: tuple[int, Order] | None = None
         self._ways = Ways()
+        self._marks: Marks = {}
         self.steps_in(1)
 
     def choose_ways(self) -> None:
@@ -143,36 +143,34 @@ class IndexedFeed(CountedFeed):
         fetcher = Fetcher(self.dataset, list, "train", generators=self._running.generators)
         return layout_of(self._recipe.collate, fetcher[BatchRequest([0], "")].batch[0])
 
-    def glance(self) -> list[int] | None:
-        generators = self._running.generators
-        fetcher = Fetcher(self.dataset, lambda examples: None, "train", hashed="if possible", generators=generators)
-        return fetcher[BatchRequest(range(0, len(self.dataset), len(self.dataset) // 16 + 1), "")].hashes
-
     def sample(self, like: DataSample | None, place: Mapping[str, Any]) -> DataSample:
         """Rank 0 hashes a fixed number of examples, spread over the data; or as many as `like` did."""
-        return self._context.peers.on_first(lambda: self._sample_here(like))
+        peers, examples = self._context.peers, Examples(self.dataset, "train", self._running.generators)
+        refuse_other_than_the_others(examples, "train", self._recipe.fingerprint("train"), peers)
+        return peers.on_first(lambda: declared_sample(self._recipe, len(self.dataset)) or self._sample(like))
 
-    def _sample_here(self, like: DataSample | None) -> DataSample:
-        if declared := declared_sample(self._recipe, len(self.dataset)):
-            return declared
+    def marks(self) -> Marks:
+        with self._examples() as examples:
+            return self._marks or examples.marks()
+
+    def _sample(self, like: DataSample | None) -> DataSample:
+        """A new run notes the marks too, so that data which is slow to fetch is fetched once."""
+        with self._examples() as examples:
+            positions = examples.sampled(like.sampled if like else None)
+            found = examples.each(lambda one: (example_hash(one), () if like else marks_of(one)), positions)
+        pairs = list(zip(positions, found, strict=True))
+        self._marks = {position: marks for position, (_, marks) in pairs if marks}
+        hashes = np.array([example_hash((position, content)) for position, (content, _) in pairs], np.uint64)
+        return DataSample(length=len(self.dataset), sampled=len(hashes), digest=fingerprint_of(hashes))
+
+    @contextlib.contextmanager
+    def _examples(self) -> Iterator[Examples]:
         every = self._running.generators
         states = every.get_states()
         try:
-            return self._sample(like, every.without(self._running.paths))
+            yield Examples(self.dataset, "train", every.without(self._running.paths))
         finally:  # How many examples were sampled must not decide where a generator stands.
             every.set_states(states)
-
-    def _sample(self, like: DataSample | None, generators: OwnGenerators) -> DataSample:
-        length = len(self.dataset)
-        fetcher = Fetcher(self.dataset, lambda examples: None, "train", hashed=True, generators=generators)
-        most = _SAMPLED_IN_MEMORY if type(self.dataset) in (list, tuple, torch.utils.data.TensorDataset) else _SAMPLED
-        order = shuffled(length, 0, 0)[: like.sampled if like and like.sampled else most]
-        hashes: list[int] = []
-        for start in range(0, len(order), 32):
-            indices = order[start : start + 32].tolist()
-            found = fetcher[BatchRequest(indices, "")].hashes or []
-            hashes += [example_hash(pair) for pair in zip(indices, found, strict=True)]
-        return DataSample(length=length, sampled=len(hashes), digest=fingerprint_of(np.array(hashes, np.uint64)))
 
     def _requests(self, epoch: int, start: int, planned: deque[Planned]) -> Iterator[BatchRequest]:
         """Loader processes ask ahead, so what each request means is left in `planned`."""

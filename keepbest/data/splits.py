@@ -16,6 +16,8 @@ from keepbest.data.collate import FEWEST_TO_TELL, Uncollated, collate_and_keep, 
 from keepbest.data.fetching import BatchRequest, Fetched, Fetcher, fetch_all, generators_of, is_stream, open_dataset
 from keepbest.data.fingerprint import example_hash, fingerprint_of
 from keepbest.data.iterable.scored import ScoredStream, for_scoring
+from keepbest.data.iterable.survey import marks_of_heads
+from keepbest.data.samples import Examples, Marks, refuse_other_than_the_others, steady_hash
 from keepbest.distributed.parallel import scoring_mode, sharded_modules
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
@@ -25,7 +27,7 @@ from keepbest.recipe.inspection import find_items, modules_of
 from keepbest.state import rng
 from keepbest.system.logs import Warnings
 
-_TRIED_TWICE = 32
+_GLANCED = 32
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Split:
         self._warnings = Warnings(speaks=warns and context.peers.rank == 0)
         self._takes_singly = False
         self._ids: Sequence[Any] | None = None
-        self._repeatable = True
+        self._unsteady: set[Any] = set()  # The fields of its examples that differ each time that they are fetched.
         self.total = stream.total if stream else None
         self._generators = rng.OwnGenerators()
         self.dataset: Any = () if stream else for_scoring(open_dataset(recipe, name) if dataset is None else dataset)
@@ -102,8 +104,10 @@ class Split:
             self._ids = recipe.example_ids(name)
             if self._ids is not None and not len(self._ids) == len(set(map(str, self._ids))) == self.total:
                 raise InputError(f'example_ids("{name}") must give {self.total} different ids, one per example.')
-            if self._keyed and self._ids is None and self._fingerprint is None:
-                self._check_repeatable(self.total)
+            examples, declared = Examples(self.dataset, name, self._generators), recipe.fingerprint(name)
+            if self._keyed and self._ids is None and declared is None:
+                self._unsteady = self._unsteady.union(*context.peers.gather(examples.glance()[1]))
+            refuse_other_than_the_others(examples, name, declared, context.peers)
 
     def _open_iterable(self) -> None:
         self._generators = generators_of(self.recipe, None, self.name)
@@ -210,7 +214,7 @@ class Split:
     def content(self, mine: Iterable[int | None]) -> str | None:
         """Of the examples as they are, given `content_of` each block of this worker. A collective."""
         sums = [found for some in self.context.peers.gather(list(mine)) for found in some]
-        if None in sums or not self._repeatable:  # The recipe's word is then all that there is to go by.
+        if None in sums or self._unsteady:  # The recipe's word is then all that there is to go by.
             return None if self._fingerprint is None else f"{example_hash(self._fingerprint):016x}"
         return f"{sum(filter(None, sums)) % 2**64:016x}"
 
@@ -237,16 +241,27 @@ class Split:
                 name: one for block in blocks for name, one in zip(block.ids, block.batch, strict=True) if name in ids
             }
 
-    def _check_repeatable(self, total: int) -> None:
-        fetcher = Fetcher(self.dataset, _nothing, self.name, hashed=True, generators=self._generators)
-        request = BatchRequest(range(0, total, total // _TRIED_TWICE + 1), "")
-        self._repeatable = all(self.context.peers.gather(fetcher[request].hashes == fetcher[request].hashes))
-        if not self._repeatable:
-            self._warnings.once(
-                f'The examples of "{self.name}" differ each time that they are fetched, by a generator or a counter '
-                "that keepbest cannot seed. They are known by their positions, so other data of the same length would "
-                "pass for the same. Draw from the generators of Python, NumPy or torch, or define fingerprint(split).",
-            )
+    def marks(self) -> Marks:
+        """A fixed choice of the examples, to look for in the training data."""
+        if self._iterable is not None:
+            return marks_of_heads(self._iterable.heads)
+        return {} if self.has_rows else Examples(self.dataset, self.name, self._generators).marks()
+
+    def has_the_examples_of(self, other: "Split") -> bool:
+        """In whatever order. Both are read whole only if their first examples differ. A collective."""
+
+        def head(split: Split) -> list[Any]:
+            return [block.keys.tolist() for block in split._blocks(_GLANCED, collated=False)]
+
+        with rng.preserved():
+            is_alike = self.has_rows or (self.total, head(self)) == (other.total, head(other))
+        return all(self.context.peers.gather(is_alike)) or self.read_content()[0] == other.read_content()[0]
+
+    def check_shares(self) -> None:
+        """What only a whole pass shows of a stream that divides itself by rank, ahead of training. A collective."""
+        if self._iterable is not None and self._iterable.division.workers > 1 and not self._limit:
+            self.read_content()
+            self._iterable.check_pass()
 
     def _blocks(self, first: int | None, *, collated: bool = True) -> Iterator[Block]:
         # Validation takes means, to which the order within a batch makes no difference. Nor does it to `first`.
@@ -261,21 +276,24 @@ class Split:
     def _of_dataset(self, collate: Callable[[list[Any]], Any], first: int | None) -> Iterator[Block]:
         # Positions in a stream that divides itself depend on the number of workers.
         named = (self._ids is not None or self._fingerprint is not None) and not self._is_divided
-        by_content = self._keyed and not named and self._repeatable
+        by_content = self._keyed and not named
         hashed: Any = (by_content and self._fingerprint is None) or (
             (by_content or bool(first) or self._purpose == "evaluation") and "if possible"
         )
+        hash_of = functools.partial(steady_hash, self._unsteady) if self._unsteady else example_hash
         fetcher = functools.partial(
-            Fetcher, collate=collate, split=self.name, hashed=hashed, generators=self._generators
+            Fetcher, collate=collate, split=self.name, hashed=hashed, generators=self._generators, hash_of=hash_of
         )
         for fetched in self._fetch(fetcher, first):
             if fetched.random_collate:
                 self._warn_of_randomness("collate")
             ids = fetched.indices if self._ids is None else [_plain(self._ids[index]) for index in fetched.indices]
             contents = None if fetched.hashes is None else np.array(fetched.hashes, np.uint64)
-            yield Block(
-                fetched.batch, ids, contents if by_content and contents is not None else self._keys(ids), contents
-            )
+            if self._unsteady:  # What repeats may be no more than a label, so the position counts too.
+                yield Block(fetched.batch, ids, self._keys([*zip(ids, fetched.hashes or (), strict=True)]))
+            else:
+                keys = contents if by_content and contents is not None else self._keys(ids)
+                yield Block(fetched.batch, ids, keys, contents)
 
     @property
     def _is_divided(self) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -16,7 +17,7 @@ T = TypeVar("T")
 
 
 class Peers:
-    """Every method is a collective. `Peers()` is a worker on its own, and needs no process group."""
+    """All but the arrivals are collectives. `Peers()` is a worker on its own, and needs no process group."""
 
     def __init__(self, group: Any = None, timeout: float = 1800, *, patient: bool = False) -> None:
         self._group = group
@@ -77,6 +78,20 @@ class Peers:
         """Overwrite a contiguous tensor with the source rank's."""
         if self.size > 1 and tensor.numel():
             dist.broadcast(tensor.detach().view(-1).view(torch.uint8), group=self._group, group_src=source)
+
+    def arrive(self, place: str) -> None:
+        """Says that this rank has come to a place, and waits for nobody."""
+        if self.size > 1:
+            self._group.get_group_store().set(f"keepbest/{place}/{self.rank}", "")
+
+    def have_arrived(self, place: str, seconds: float) -> bool:
+        """Whether all ranks come to a place in time. Unlike a collective, this cannot hang."""
+        keys, deadline = [f"keepbest/{place}/{rank}" for rank in range(self.size)], time.monotonic() + seconds
+        while self.size > 1 and not self._group.get_group_store().check(keys):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        return True
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If `work` fails in a known way on one rank, it fails so on all."""

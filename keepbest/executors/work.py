@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 from collections.abc import Iterator
 from typing import TypeVar
@@ -10,7 +11,7 @@ import torch
 
 from keepbest.config.schema import Resources
 from keepbest.data.blame import with_the_error_last
-from keepbest.errors import KeepbestError, RecipeError, WorkerLostError
+from keepbest.errors import InputError, KeepbestError, RecipeError, WorkerLostError
 from keepbest.executors.isolation import forget_compiled_code
 from keepbest.jobs.executor import Work
 from keepbest.recipe.context import WorkerContext
@@ -32,11 +33,23 @@ _LOST_PEER = re.compile(
 
 def do(work: Work[T], code: UsersCode, context: WorkerContext, resources: Resources) -> T:
     """`resources` is settled."""
-    torch.set_num_threads(max(1, (resources.cpus_per_worker or 1) - resources.loader_workers))
+    torch.set_num_threads(_threads_asked_for() or share_of_threads(resources))
     forget_compiled_code()
     with code.running(), _passing_on_logs(code.value.__module__):
         collect_as_usual()
         return work(code, context)
+
+
+def share_of_threads(resources: Resources) -> int:
+    return max(1, (resources.cpus_per_worker or 1) - resources.loader_workers)
+
+
+def _threads_asked_for() -> int:
+    """OpenMP takes a list, with a number for each level of nesting."""
+    given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if given and not given.isdecimal():
+        raise InputError(f"OMP_NUM_THREADS is {given!r}. Set it to a whole number, or unset it.")
+    return int(given or 0)
 
 
 def backend_of(resources: Resources) -> str:

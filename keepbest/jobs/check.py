@@ -12,7 +12,8 @@ from keepbest.jobs.claim import claimed
 from keepbest.jobs.executor import Executor, RayData
 from keepbest.planning.spec import TrainJob
 from keepbest.recipe.importing import UsersCode
-from keepbest.store.records import Link
+from keepbest.results.wording import overlap_in_words
+from keepbest.store.records import Link, RunState
 from keepbest.store.runs import StoredRun, read_run
 from keepbest.training.assignment import Assignment
 from keepbest.training.rehearsal import SCORED_EXAMPLES, Notes, rehearse_attempt
@@ -46,7 +47,7 @@ def rehearse(job: TrainJob, executor: Executor) -> dict[str, Any]:
             resumed = executor.run(attempt, code, config, rows)
     with executor.stops.ignored():
         claim.finish("stopped")
-    found = [*of_training(whole, resumed), *(of_scoring(whole, scored) if scored else ())]
+    found = [*of_training(whole, resumed), *of_data(run.state), *(of_scoring(whole, scored) if scored else ())]
     settings = config.checkpoint
     limits = [settings.keep_last, *([settings.keep_best] if settings.metric else [])]
     kept = whole.saves if None in limits else min(whole.saves, sum(filter(None, limits)))
@@ -90,18 +91,20 @@ def of_training(whole: Notes, resumed: Notes) -> Iterator[Finding]:
             "Look for a layer that forward never calls, or for detach, item or no_grad on the way to the loss. "
             "If they are meant to stay as they are, call requires_grad_(False) on them.",
         )
-    if (found := whole.overlap) and len(found.shared) > _CHANCE_OVERLAP * found.compared * found.of_training:
-        among = f", of which {found.of_training:.0%} was searched" if found.of_training < 1 else ""
-        yield Finding(
-            f"{len(found.shared):,} of {found.compared:,} validation examples are also in the training data{among}: "
-            f"those at positions {listing(found.shared, 5)}.",
-            "Scores on them flatter a model that memorises. Remove duplicates before splitting, and cut both splits "
-            "from one fixed order.",
-        )
     for warning in dict.fromkeys([*whole.warnings, *resumed.warnings]):
         if not any(path in warning for path in whole.loose):
             what, _, advice = warning.rpartition(". ")
             yield Finding(f"{what}.", advice) if what else Finding(warning, "")
+
+
+def of_data(state: RunState) -> Iterator[Finding]:
+    found, length = state.overlap, state.training_data and state.training_data.length
+    if found and found.examples > _CHANCE_OVERLAP * found.of * found.training / (length or found.training):
+        yield Finding(
+            f"{overlap_in_words(found)}. The first are at positions {listing(found.positions, 5)}.",
+            "Scores on them flatter a model that memorises. Remove duplicates before splitting, and cut both splits "
+            "from one fixed order.",
+        )
 
 
 def of_scoring(whole: Notes, scored: AtTwoSizes) -> Iterator[Finding]:

@@ -23,7 +23,7 @@ from keepbest.store.differences import accepting, differences, in_lines, refuse_
 from keepbest.store.records import DataSample, Difference, as_json, opened_path, stored_path
 from keepbest.store.runs import StoredCheckpoint, StoredRun
 from keepbest.system.secrets import alike, hide
-from keepbest.training.resume import data_change
+from keepbest.training.resume import data_change, edited_data_files
 
 log = logging.getLogger(__name__)
 
@@ -122,6 +122,9 @@ def check_training_data(run: StoredRun, recipe: type[Recipe], job: TrainJob, *, 
     config, before = job.config, run.last_saved.training_data if run.last_saved else None
     if before is None or before.length is None or uses_ray_data(recipe) or config.accepts("data"):
         return  # A stream's place is the workers' to find.
+    if whatever_it_takes and run.last_saved:
+        root = job.bundle.code.root
+        data_change(str(run), before, before, config, edited_data_files(run.last_saved, Path(root) if root else None))
     try:
         try:
             if _sample(run, recipe, job, before, set_up=False) == before:

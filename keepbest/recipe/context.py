@@ -19,6 +19,11 @@ class Stream(Protocol):
         """One pass, in lists of `count` rows; the last may be shorter."""
 
 
+class TrainingStream(Stream, Protocol):
+    def column_sums(self, number: int) -> Mapping[str, int]:
+        """Over all workers' rows. Each `number` stands for a pass of its own."""
+
+
 @dataclass(frozen=True)
 class WorkerContext:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))

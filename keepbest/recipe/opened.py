@@ -29,7 +29,8 @@ _purposes: list[Purpose] = ["code"]
 class OpenedFiles:
     """What is read while one example is fetched is left out: the example's own hash stands for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, of_examples: bool = False) -> None:
+        self.of_examples = of_examples  # It is not left out after all.
         self.read: dict[str, bool] = {}  # By absolute path: whether only `dataset` has read it.
         self._written: set[str] = set()
         self._recent: set[str] = set()
@@ -79,7 +80,7 @@ class OpenedFiles:
     def _note(self, path: str, writes: bool) -> None:
         if writes:
             self._written.add(path)
-        elif _purposes[-1] != "examples" and len(self.read) < _MOST_FILES:
+        elif (self.of_examples or _purposes[-1] != "examples") and len(self.read) < _MOST_FILES:
             self.read[path] = self.read.get(path, True) and _purposes[-1] == "data"
             self._recent.add(path)
 
@@ -118,7 +119,8 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         return
     target = arguments[event == "os.rename"]
     writes = event == "os.rename" or (event == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))
-    if not isinstance(target, str | bytes | os.PathLike) or (_purposes[-1] == "examples" and not writes):
+    is_unwanted = _purposes[-1] == "examples" and not (writes or _watching[-1].of_examples)
+    if is_unwanted or not isinstance(target, str | bytes | os.PathLike):
         return
     path = os.path.abspath(os.fsdecode(target))
     if is_library_file(path) or path.startswith(("/proc/", "/sys/", "/dev/")) or not _by_user(sys._getframe(1)):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from keepbest.errors import shortened
+from keepbest.store.records import Overlap
 
 # The recipe as it is now or as it was named; the copy that a run keeps; and for a champion, the code that its
 # challenger was scored with, or its own copy with the data files that it was trained with.
@@ -96,3 +97,10 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.1f} {unit}"
     return f"{max(seconds, 1):.0f} s"
+
+
+def overlap_in_words(found: Overlap) -> str:
+    return (
+        f"{found.examples:,} of {found.of:,} validation examples are also in the training data, "
+        f"of which {found.training:,} examples were searched"
+    )

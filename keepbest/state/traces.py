@@ -98,6 +98,11 @@ class Traces:
         """`none_left`, for scoring some examples of the last validation again, which changes no more than that did."""
         return contextlib.nullcontext() if self._untouched is None else self.none_left(untouched=self._untouched)
 
+    def is_as_validated(self) -> bool:
+        """Whether nothing is known to have changed since the last validation."""
+        then = self._left or self._mark
+        return then is not None and not self._take().changes_since(then)
+
     def settle(self) -> None:
         """Puts back what was waiting for `after_validation`, unless the recipe has changed or moved it since."""
         left, later, self._left, self._later = self._left, self._later, None, {}

@@ -61,6 +61,7 @@ class Manifest(Document):
     params: dict[str, Any] | None = None
     start: RelativePath | None = None
     opened: dict[RelativePath, OpenedFile] = {}  # Small files beside the code that the recipe has read.
+    data_files: dict[str, str] = {}  # Those that the training data came from, each with its size and checksum.
     canary: Canary | None = None
     items: dict[str, Item]
 

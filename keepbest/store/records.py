@@ -70,6 +70,16 @@ class DataSample(Record):
     length: int | None
     sampled: int
     digest: str
+    columns: dict[str, str] = {}  # Of Ray Data, in the digest's place: a sum over all rows for each column.
+
+
+class Overlap(Record):
+    """So many `examples`, out `of` those compared, are also among so many of the `training` data's."""
+
+    examples: int
+    of: int
+    training: int
+    positions: tuple[int, ...] = ()  # Of the first few.
 
 
 class Link(Record):
@@ -141,6 +151,7 @@ class RunState(Record):
     is_import: bool = False
     total_steps: int | None = None
     training_data: DataSample | None = None
+    overlap: Overlap | None = None  # Between the validation data and the training data.
     fork: Fork | None = None
     trial: Trial | None = None
     ingredients: tuple[Ingredient, ...] = ()  # Of an average.

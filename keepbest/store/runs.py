@@ -152,6 +152,7 @@ class StoredRun:
             "tags": self.state.tags,
             "note": self.state.note,
             "seconds": self.state.seconds,
+            "overlap": self.state.overlap and self.state.overlap.model_dump(mode="json"),
             "attempts": [found.model_dump(include={"number", "from_step", "workers"}) for found in self.state.attempts],
             "fork": self.state.fork and self.state.fork.model_dump(mode="json"),
             "changes": [

@@ -16,9 +16,9 @@ from keepbest.checkpoint.writer import CheckpointWriter
 from keepbest.config.schema import Config
 from keepbest.data.fetching import opens_validation_first
 from keepbest.data.sampler import SHUFFLE_VERSION
+from keepbest.data.samples import overlap
 from keepbest.distributed.peers import Peers
-from keepbest.errors import DamagedCheckpointError, InputError, did_you_mean, listing
-from keepbest.evaluation.score import metric_names
+from keepbest.errors import DamagedCheckpointError, InputError, listing
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import check_items, find_items, weights_of
@@ -36,7 +36,7 @@ from keepbest.training.assignment import Assignment, Ending
 from keepbest.training.loop import LOOP_ITEM, TrainingRun
 from keepbest.training.optimizer_settings import OptimizerSettings
 from keepbest.training.recipe_state import RecipeState
-from keepbest.training.resume import changed_since, data_change, state_change, with_change
+from keepbest.training.resume import changed_since, data_change, edited_data_files, state_change, with_change
 
 log = logging.getLogger(__name__)
 
@@ -62,14 +62,20 @@ def train_attempt(
     set_up = Snapshot({"self": run.recipe}, scope_of(run.recipe, hashes=lambda value: False)).release(with_paths=True)
     run.recipe.setup_training(run)
     first.ready(find_items(run.recipe), own)
+    run.modes.keep_for(find_items(run.recipe).values())
     # Before anything is written, so that a run refused here leaves nothing behind.
     _refuse_empty(check_items(run.recipe))
     if not opens_validation_first(find_items(run.recipe)):
         _ = run.feed
+    is_new = last is None or is_fork or bool(job.config.accept)
     if job.config.validates:
-        _check_metric(run, settings.metric)
-    _compare_data(run, peers)
-    facts = _checked_data(run, last, found.state, job.config, is_fork, peers)
+        _open_validation(run, is_new=is_new)
+    edited = peers.on_first(lambda: edited_data_files(last, code.root)) if last else []
+    facts = _checked_data(run, last, edited, found.state, job.config, is_fork, peers)
+    if job.config.validates and is_new:
+        facts["overlap"] = peers.on_first(lambda: overlap(run.feed.marks(), run.validation_split.marks()))
+    if run.recipe.fingerprint("train") is None:
+        run.data_files = peers.on_first(lambda: run.opened.data_stamps(run.feed.files()))
     run.feed.choose_ways()
     items = find_items(run.recipe)  # By now without the streams that `dataset` returns.
     run.state = RecipeState(run.recipe, first, set_up, run.traces, job.config, peers)
@@ -107,17 +113,6 @@ def _refuse_empty(items: Mapping[str, Any]) -> None:
         refuse_empty(capture(items))
 
 
-def _check_metric(run: TrainingRun, metric: str | None) -> None:
-    split = run.validation_split
-    with run.traces.none_left():
-        names = metric_names(split)
-    if metric and metric not in names:
-        raise InputError(
-            f'checkpoint.metric is "{metric}", which validation never reports.{did_you_mean(metric, names)} '
-            f"The recipe's metrics: {listing(names)}."
-        )
-
-
 def _first_state(job: Assignment, run: StoredRun, parent: StoredCheckpoint | None, rank: int) -> FirstState:
     if parent and job.config.init_from:
         return FirstState.of_parent(parent, job.config.init_from.items or (), rank)
@@ -126,18 +121,31 @@ def _first_state(job: Assignment, run: StoredRun, parent: StoredCheckpoint | Non
     )
 
 
-def _compare_data(run: TrainingRun, peers: Peers) -> None:
-    if peers.size > 1:
-        first, *others = peers.gather(run.feed.glance())
-        if peers.rank == 0 and any(other != first for other in others):
-            log.warning(
-                'dataset("train") differs between the workers. Each should return the whole data set, which keepbest '
-                "divides. Look for an order that comes from a set or from listing a folder, and sort it."
-            )
+def _open_validation(run: TrainingRun, *, is_new: bool) -> None:
+    """A new run builds the split twice. The first is undone, so that a saved generator draws the same for both."""
+    trial = None
+    if is_new and run.recipe.fingerprint("val") is None:
+        with run.traces.none_left(in_data=True):
+            trial = run.open_validation()
+    split = run.validation_split
+    if trial is not None and not split.has_the_examples_of(trial):
+        raise InputError(
+            'dataset("val") has other examples each time that it is called, so they may be in the training data, and '
+            "no two runs' scores could be compared. Cut the splits with the global generators, which are seeded there, "
+            'or with a seed of your own. If they are held out all the same, define fingerprint("val").'
+        )
+    split.check_shares()
+    run.check_metric(may_wait=True)
 
 
 def _checked_data(
-    run: TrainingRun, last: StoredCheckpoint | None, state: RunState, config: Config, is_fork: bool, peers: Peers
+    run: TrainingRun,
+    last: StoredCheckpoint | None,
+    edited: list[str],
+    state: RunState,
+    config: Config,
+    is_fork: bool,
+    peers: Peers,
 ) -> dict[str, Any]:
     """Fields of the run's state. A fork may have any data."""
     before, place, lost = last.training_data if last else None, dict[str, Any](), list[str]()
@@ -147,7 +155,7 @@ def _checked_data(
     what = state_change(str(last), lost, config)
     run.feed.may_differ = is_fork or config.accepts("data")
     now = run.feed.sample(before, place)
-    what |= data_change(str(last and last.run), before, now, None if is_fork else config)
+    what |= data_change(str(last and last.run), before, now, None if is_fork else config, edited)
     return {"training_data": now, "changes": with_change(state, last, what) if last else state.changes}
 
 

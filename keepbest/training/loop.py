@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
+from torch import nn
+
 from keepbest.checkpoint.items import LoopState
 from keepbest.checkpoint.writer import CheckpointWriter
 from keepbest.config.schema import Schedule
@@ -24,13 +26,13 @@ from keepbest.data.sampler import SHUFFLE_VERSION
 from keepbest.data.splits import Split
 from keepbest.distributed.parallel import Weighing, no_gradient_sync, refuse_drift
 from keepbest.distributed.shards import local_part
-from keepbest.errors import DivergedError, InputError
+from keepbest.errors import DivergedError, InputError, KeepbestError, did_you_mean, listing
 from keepbest.evaluation import canary
-from keepbest.evaluation.score import score
-from keepbest.recipe.base import Run
+from keepbest.evaluation.score import metric_names, score
+from keepbest.recipe.base import Module, Run
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
-from keepbest.recipe.inspection import build, find_items, modules_of
+from keepbest.recipe.inspection import build, find_items, modules_of, overrides
 from keepbest.recipe.side_files import side_files
 from keepbest.state import rng
 from keepbest.state.initial import FirstState
@@ -42,7 +44,7 @@ from keepbest.store.ranking import cost
 from keepbest.system.logs import Warnings
 from keepbest.training.assignment import Assignment, Ending
 from keepbest.training.metrics import MetricBuffer, all_finite
-from keepbest.training.modes import warn_of_evaluation_mode
+from keepbest.training.modes import Modes
 from keepbest.training.opened_files import OpenedCopies
 from keepbest.training.pacing import Pacer
 from keepbest.training.recipe_state import RecipeState
@@ -51,6 +53,7 @@ log = logging.getLogger(__name__)
 
 LOOP_ITEM = "keepbest-loop"  # No attribute can have this name.
 _HOPELESS_STEPS = 50
+_SECONDS_TO_MEET = 10
 _EVERY_EPOCH = Schedule(every_epochs=1)
 
 
@@ -63,7 +66,11 @@ class TrainingRun(Run):
         self._first_state = first
         self.recipe = build(code.value, job.config.params, self)
         self.traces = Traces(self.recipe)
-        self._opened = OpenedCopies(job, code)
+        self.modes, self.opened = Modes(), OpenedCopies(job, code)
+        self.data_files: Mapping[str, str] = {}
+        self._cut_short: str | None = None  # An error ended this step after its validation: "cleanly" or "midway".
+        self._validated: dict[str, Any] = {}  # The random state as the last validation ended.
+        self._owed: Mapping[str, float] = {}  # Scores that `after_validation` failed on before this resume.
         self._batch: Any = None
         self._examples: Sequence[int] = ()  # Those of the batch, until its step is over.
         self.seed = job.start.seed or 0
@@ -75,7 +82,7 @@ class TrainingRun(Run):
         self._sources = contextlib.ExitStack()
         self._scores: dict[str, Any] = {}  # This step's, as fields of its manifest.
         self._latest: dict[str, float] = {}
-        self._stopped = self._paused = self._is_preempted = self._unsaved = False
+        self._stopped = self._paused = self._is_preempted = self._unsaved = self._check_waits = False
         self._warnings = Warnings(speaks=self.rank == 0)
         self._validated_on: str | None = None
         self._bad_losses = 0
@@ -84,10 +91,22 @@ class TrainingRun(Run):
 
     @functools.cached_property
     def feed(self) -> Feed:
-        return open_feed(self.recipe, self._context, self._config.batch_size, self.seed)
+        config = self._config
+        feed = open_feed(self.recipe, self._context, config.batch_size, self.seed)
+        feed.may_be_inexact, feed.is_elastic = config.accepts("state"), not isinstance(config.workers, int)
+        feed.counts_epochs = not config.steps
+        return feed
 
     @functools.cached_property
     def validation_split(self) -> Split:
+        return self.open_validation()
+
+    def prepare(self, module: Module, **ddp_options: Any) -> Module:
+        if isinstance(module, nn.Module):
+            self.modes.wake(module)
+        return super().prepare(module, **ddp_options)
+
+    def open_validation(self) -> Split:
         return Split(
             self.recipe,
             "val",
@@ -97,6 +116,23 @@ class TrainingRun(Run):
             limit=self._validation_limit,
             slices=self._config.slices,
         )
+
+    def check_metric(self, *, may_wait: bool) -> None:
+        """An `eval_step` may need what only a training step makes, so a failure is held over until one is taken."""
+        split, metric = self.validation_split, self._config.checkpoint.metric
+        with self.traces.none_left():
+            try:
+                names = metric_names(split)
+            except Exception as error:
+                if isinstance(error, KeepbestError) or not may_wait:
+                    raise
+                self._check_waits = True
+                return
+        if metric and metric not in names:
+            raise InputError(
+                f'checkpoint.metric is "{metric}", which validation never reports.{did_you_mean(metric, names)} '
+                f"The recipe's metrics: {listing(names)}."
+            )
 
     @property
     def total_steps(self) -> int:
@@ -140,6 +176,17 @@ class TrainingRun(Run):
         self._counted = self._counted or (counted if unchanged else {})
         self.feed.go_on_from(manifest.step, manifest.epoch or 0, vars(self.loop_state).pop("place", {}))
         self._move_to(manifest.step)
+        if unchanged:  # A stream that goes on from its state has not opened its first files again.
+            self.data_files = {**manifest.data_files, **self.data_files}
+        cuts = set(self._context.peers.gather(vars(self.loop_state).pop("cut_short", None)))
+        if cuts == {"cleanly"}:
+            self._owed = manifest.metrics
+        elif any(cuts) and not self._config.accepts("state"):
+            raise InputError(
+                f"Step {manifest.step} was saved as an error left it, after its validation, and the rest of that step "
+                "cannot be repeated. So going on would not be the same run.\n"
+                f"Add {accepting([*self._config.accept, 'state'])} to go on without the rest."
+            )
 
     def fit(self, writer: CheckpointWriter) -> Ending:
         """Run the recipe's `fit` from the restored step, and return once all is committed."""
@@ -162,6 +209,8 @@ class TrainingRun(Run):
             except Exception as error:
                 if self._examples:
                     blame(error, f"in step {self.step}, on {examples_of('train', self._examples)}")
+                if self._scores and self._unsaved and not isinstance(error, KeepbestError):
+                    self._save_in_spite_of_an_error()
                 raise
         if self.step == step == 0 and not self._stopped:
             raise InputError("fit took no step. Loop over run.batches() in it.")
@@ -187,6 +236,9 @@ class TrainingRun(Run):
         if self.loop_state.random is not None:  # Restored here, after whatever `fit` draws before its loop.
             rng.set_states(self.loop_state.random, self.device)
             self.loop_state.random = None
+        if owed := self._owed:
+            self._owed = {}
+            self.recipe.after_validation(owed)
         source = self._sources.enter_context(contextlib.closing(self.feed.batches()))
         while not (self._is_at_end or self._stopped or self._out_of_patience):
             self.traces.before_step()
@@ -234,6 +286,7 @@ class TrainingRun(Run):
         if first:
             self._count_towards_patience(scores.metrics)
         self._report(scored=True)
+        self._validated = rng.get_states(self.device)
         return dict(scores.metrics)
 
     def save(self) -> None:
@@ -244,6 +297,8 @@ class TrainingRun(Run):
     def _save(self) -> None:
         if self._writer is None:
             self._only_in_training("save()")
+        if self._scores and self._unsaved and not self._cut_short:
+            self._context.peers.arrive(self._meeting)
         self._flush()
         items = self.state.items()
         with self._timing("saving"):
@@ -259,7 +314,8 @@ class TrainingRun(Run):
                 self.step,
                 items | self._side_files | extra | {LOOP_ITEM: self._loop_item(items)},
                 peers,
-                opened=peers.on_first(self._opened.store),
+                opened=peers.on_first(self.opened.store),
+                data_files=self.data_files,
                 epoch=self.epoch,
                 seed=self.seed,
                 shuffle=SHUFFLE_VERSION,
@@ -270,6 +326,22 @@ class TrainingRun(Run):
             )
         self._unsaved = False
         self._pacer.saved()
+
+    def _save_in_spite_of_an_error(self) -> None:
+        """A worker that waits for this one in a collective of the recipe's own would never come to the save."""
+        peers = self._context.peers
+        is_untouched = self.traces.is_as_validated() and not rng.moved_since(self._validated, self.device)
+        self._cut_short = "cleanly" if is_untouched and not overrides(type(self.recipe), "fit") else "midway"
+        peers.arrive(self._meeting)
+        if peers.have_arrived(self._meeting, _SECONDS_TO_MEET):
+            try:
+                self._save()
+            except Exception as error:  # The recipe's own error matters more.
+                log.warning("Step %d could not be saved after the error. %s", self.step, error)
+
+    @property
+    def _meeting(self) -> str:
+        return f"{self._job.token}/{self._first_step}/{self.step}"
 
     def _refuse_other_weights(self) -> None:
         message = (
@@ -289,7 +361,7 @@ class TrainingRun(Run):
         state["random"] = self.loop_state.random or rng.get_states(self.device)
         if state.get("order") is None:
             state["order"] = self.feed.details()
-        return LoopState(**state, place=self.feed.place(), counted=self._counted)
+        return LoopState(**state, place=self.feed.place(), counted=self._counted, cut_short=self._cut_short)
 
     def _enter_loop(self, caller: FrameType) -> None:
         with rng.preserved(self.device):
@@ -349,8 +421,8 @@ class TrainingRun(Run):
         if self.step == self._first_step + 2:  # Early, rather than only at the first save.
             refuse_drift(find_items(self.recipe), self._context.peers)
             self.state.collect()
-        if self.step == self._first_step and self.rank == 0:  # By now `fit` or `train_step` has had its say.
-            warn_of_evaluation_mode(find_items(self.recipe))
+        if self._check_waits and self.step == self._first_step:
+            self.check_metric(may_wait=False)
         if must_save and self._unsaved:
             self._save()
 

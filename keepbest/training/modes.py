@@ -1,48 +1,37 @@
-"""Noticing a module that is trained in evaluation mode, as one from `from_pretrained` is unless told otherwise."""
+"""Training mode for what is trained. `from_pretrained` leaves a model in evaluation mode, with its dropout off."""
 
-import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 from torch.optim import Optimizer
 
-from keepbest.distributed.wrappers import unwrap
-from keepbest.errors import listing
-from keepbest.internals.torch import is_batch_norm
 
-log = logging.getLogger(__name__)
+class Modes:
+    def __init__(self) -> None:
+        self._woken: list[tuple[nn.Module, dict[nn.Module, bool]]] = []
 
+    def wake(self, module: nn.Module) -> None:
+        """Each part in evaluation mode that has trainable weights. A frozen backbone in a wrapper stays as it is."""
+        for part in _asleep(module, is_root=True):
+            if any(parameter.requires_grad for parameter in part.parameters()):
+                self._woken.append((part, {inner: inner.training for inner in part.modules()}))
+                part.train()
 
-def warn_of_evaluation_mode(items: Mapping[str, Any]) -> None:
-    """The mode is never changed, since it may be meant. A single layer in it, such as a frozen BatchNorm, is."""
-    groups = (group for item in items.values() if isinstance(item, Optimizer) for group in item.param_groups)
-    trained = {id(parameter) for group in groups for parameter in group["params"] if parameter.requires_grad}
-
-    def asleep(path: str, module: nn.Module) -> Iterator[str]:
-        module = unwrap(module)
-        if module.training:
-            for name, child in module.named_children():
-                yield from asleep(f"{path}.{name}", child)
-        elif any(id(parameter) in trained for parameter in module.parameters()):
-            inside = [inner for inner in module.modules() if not inner.training and _minds_the_mode(inner)]
-            if any(inner is not module or _drops(inner) for inner in inside):
-                yield path
-
-    modules = {name: item for name, item in items.items() if isinstance(item, nn.Module)}
-    if found := [path for name, module in modules.items() for path in asleep(f"self.{name}", module)]:
-        log.warning(
-            "%s is being trained in evaluation mode, as from_pretrained leaves a model, so its dropout is off and any "
-            "batch statistics stand still. Unless that is meant, call .train() on it in setup, under a new run name.",
-            listing(found, 3),
-        )
+    def keep_for(self, items: Iterable[object]) -> None:
+        """Once the optimizers exist, a part that none of them trains, such as a teacher, gets its own mode back."""
+        optimizers = [item for item in items if isinstance(item, Optimizer)]
+        trained = {id(weight) for one in optimizers for group in one.param_groups for weight in group["params"]}
+        for part, modes in self._woken if optimizers else ():
+            if trained.isdisjoint(map(id, part.parameters())):
+                for inner, was_training in modes.items():
+                    inner.training &= was_training
+        self._woken = []
 
 
-def _minds_the_mode(module: nn.Module) -> bool:
-    return _drops(module) or is_batch_norm(module)
-
-
-def _drops(module: nn.Module) -> bool:
-    by_class = "drop" in type(module).__name__.lower()
-    rates = (rate for name, rate in vars(module).items() if by_class or "drop" in name)
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+def _asleep(module: nn.Module, *, is_root: bool = False) -> Iterator[nn.Module]:
+    """A single layer within a module in training mode, such as a BatchNorm, can only have been set so by hand."""
+    if module.training:
+        for child in module.children():
+            yield from _asleep(child)
+    elif is_root or list(module.children()):
+        yield module

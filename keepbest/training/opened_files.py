@@ -1,10 +1,11 @@
 """The run's copies of the small files that its recipe reads beside its code."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from keepbest.errors import listing
+from keepbest.recipe.data_stamps import stamps_of
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.private_files import private_among
 from keepbest.recipe.source import source_checksum, tell_of_withheld
@@ -20,6 +21,13 @@ class OpenedCopies:
     def __init__(self, job: Assignment, code: UsersCode) -> None:
         self._job, self._code = job, code
         self._stored: dict[str, OpenedFile] = {}
+
+    def data_stamps(self, of_examples: Iterable[str]) -> dict[str, str]:
+        """Of what the recipe has read so far, and `of_examples`. Files that count as code are compared as such."""
+        root, opened, code = self._code.root, self._code.opened, self._job.start.code
+        small = opened.small_files(root, _absolute_paths(self._job.config.params)) if root else {}
+        as_code = {*(code.files if code else ()), *(path for path, is_data in small.items() if not is_data)}
+        return stamps_of([*opened.inputs(), *of_examples], root, as_code)
 
     def store(self) -> dict[str, OpenedFile]:
         """On rank 0, before a save. Returns the manifest's list."""

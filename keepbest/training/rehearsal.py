@@ -19,8 +19,6 @@ from keepbest.checkpoint.layout import as_bytes, flattened
 from keepbest.checkpoint.writer import CheckpointWriter
 from keepbest.config.schema import Schedule
 from keepbest.data.feed import CountedFeed
-from keepbest.data.fetching import is_stream
-from keepbest.data.overlap import Overlap, overlap
 from keepbest.distributed.shards import local_part
 from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
@@ -47,7 +45,6 @@ class Notes:
     scores: dict[str, float] = field(default_factory=dict)  # At the middle step.
     loose: list[str] = field(default_factory=list)
     without_gradient: list[str] = field(default_factory=list)
-    overlap: Overlap | None = None
     warnings: list[str] = field(default_factory=list)
     total_steps: int | None = None  # Unknown for a stream that is too long to count.
     saves: int = 0
@@ -98,12 +95,6 @@ class _Rehearsal(TrainingRun):
             never = {names[key] for key, had in self._has_gradient.items() if not had and key in names}
             notes.without_gradient = sorted(set.intersection(*peers.gather(never)))
             self._estimate()
-            both = [self.feed.dataset, self.validation_split.dataset if self._config.validates else ()]
-            if self.rank == 0 and all(
-                dataset is not None and not is_stream(dataset) and len(dataset) for dataset in both
-            ):
-                notes.overlap = overlap(*both)
-            peers.gather(None)
         return ending
 
     def validate(self) -> dict[str, float]:

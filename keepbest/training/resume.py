@@ -1,10 +1,13 @@
 """Going on from a checkpoint with other settings or data: what is recorded of that, and what is refused."""
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from keepbest.config.schema import Config
-from keepbest.errors import InputError, listing
+from keepbest.errors import DamagedCheckpointError, InputError, listing
+from keepbest.recipe import data_stamps
 from keepbest.store.differences import accepting
 from keepbest.store.records import Change, DataSample, Difference, RunState
 from keepbest.store.runs import StoredCheckpoint
@@ -16,14 +19,28 @@ def change_after(last: StoredCheckpoint, attempt: int, what: Mapping[str, Differ
     return Change(step=last.saved.step, attempt=attempt, time=time.time(), what=dict(what)).but(**before)
 
 
-def data_change(run: str, before: DataSample | None, now: DataSample, config: Config | None) -> dict[str, Difference]:
+def edited_data_files(last: StoredCheckpoint, root: Path | None) -> list[str]:
+    """None count where the run's sample is of every example, since that then shows all that matters."""
+    sample = last.training_data
+    with contextlib.suppress(DamagedCheckpointError):  # Restoring it will say so.
+        if sample and sample.sampled != sample.length:
+            return data_stamps.changed_since(last.manifest.data_files, root)
+    return []
+
+
+def data_change(
+    run: str, before: DataSample | None, now: DataSample, config: Config | None, edited: Sequence[str] = ()
+) -> dict[str, Difference]:
     """Refused unless the config accepts it. A fork, which gives no config, accepts all."""
-    if before is None or before == now:
+    if before is None or (before == now and not edited):
         return {}
     if config is None or config.accepts("data"):
-        return {"data": Difference(then=before.model_dump(), now=now.model_dump())}
+        files = {"edited": list(edited)} if edited else {}
+        then, found = (sample.model_dump(exclude={"columns"}) for sample in (before, now))
+        return {"data": Difference(then=then, now=found | files)}
     counted = before.length != now.length and None not in (before.length, now.length)
     how = f"{before.length} examples then, {now.length} now" if counted else "its content differs"
+    how = f"{listing(edited, 3)} has changed" if edited and not counted else how
     raise InputError(
         f"{run} was trained on other data ({how}), so continuing would not be the same run. "
         f"Choose another run name, with init_from={run}@latest to start from its weights.\n"

@@ -87,9 +87,12 @@ def test_an_endless_stream_has_the_same_global_batches_at_any_number_of_workers_
     assert [point.step for point in project.run().history()["val_loss"]] == [5, 7, 10, 12]
 
 
-def test_a_stream_that_divides_itself_begins_its_epoch_again_on_other_workers(project, said):
+def test_a_stream_that_divides_itself_begins_its_epoch_again_on_other_workers_only_if_accepted(project, said):
     project.train(**options("Sharded", 2, epochs=None, steps=3))
-    assert project.train(**options("Sharded", 1, epochs=1)).state.step == 11 and "begins again" in said()
+    with pytest.raises(InputError, match="Go on with workers=2"):
+        project.train(**options("Sharded", 1, epochs=1))
+    assert project.train(**options("Sharded", 1, epochs=1, accept="state")).state.step == 11
+    assert "begins again" in said()
 
 
 @pytest.mark.parametrize(

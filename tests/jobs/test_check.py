@@ -54,7 +54,10 @@ FAULTS = {
 """,
         "when that checkpoint is evaluated",
     ),
-    "a warning": ("    def setup(self, run): super().setup(run); self.model.eval()", "evaluation mode"),
+    "a warning": (
+        '    def eval_step(self, batch): return super().eval_step(batch | {"x": batch["x"] + 0 * torch.rand(8)})',
+        "draws random numbers",
+    ),
 }
 
 

@@ -119,46 +119,6 @@ def test_what_the_training_data_fits_is_there_for_validation_and_evaluation(proj
     assert project.evaluate(latest.uri, split="val").record.metrics == latest.saved.metrics
 
 
-def test_workers_whose_data_differs_are_told(project, said):
-    recipe = project.add("""
-    def dataset(self, split):
-        data = super().dataset(split)
-        data.y = (data.y + self.run.rank) % 3
-        return data
-""")
-    project.train(recipe=recipe, workers=2, epochs=1)
-    assert 'dataset("train") differs between the workers' in said()
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [
-        "torch.ao.quantization.FakeQuantize()",
-        "torch.ao.quantization.FakeQuantize(torch.ao.quantization.PerChannelMinMaxObserver, 0, 255, ch_axis=1)",
-        "Renormed()",
-        "Initialised()",
-    ],
-)
-def test_scoring_leaves_no_trace_on_a_module(project, layer):
-    recipe = project.add(f"""
-    def setup(self, run):
-        class Renormed(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.table = nn.Embedding(50, 8, max_norm=1)
-            def forward(self, x): return x + self.table((x[:, 0].abs() * 20).long() % 50)
-        class Initialised(nn.Module):
-            def forward(self, x):
-                if not hasattr(self, "mean"):
-                    self.mean = x.mean(0)
-                return x - self.mean
-        self.model = run.prepare(nn.Sequential({layer}, nn.Linear(8, 3)))
-""")
-    project.train(recipe=recipe, run="never", checkpoint=None, epochs=1)
-    project.train(recipe=recipe, checkpoint__every_steps=2, epochs=1)
-    assert same_weights(project.weights(), project.weights("never"))
-
-
 def test_scoring_leaves_no_trace_on_what_training_uses_and_keeps_its_own_records(project):
     recipe = project.add("""
     def setup(self, run):
@@ -179,19 +139,6 @@ def test_scoring_leaves_no_trace_on_what_training_uses_and_keeps_its_own_records
     project.train(recipe=recipe, checkpoint__every_steps=5, epochs=1)
     assert same_weights(project.weights(), project.weights("never"))
     assert [project.weights(item="kept")[key] for key in ("scored", "read")] == [50, [5 + 5, 10 + 5]]
-
-
-@pytest.mark.parametrize(
-    ("change", "warned"),
-    [
-        ("self.model.eval()", "self.model is"),
-        ("self.model[1].eval()", None),
-        ("self.other = nn.Dropout().eval()", None),
-    ],
-)
-def test_a_module_that_is_trained_in_evaluation_mode_is_named(project, said, change, warned):
-    project.train(recipe=project.add(f"    def setup(self, run):\n        super().setup(run); {change}"), epochs=1)
-    assert f"{warned} being trained in evaluation mode" in said() if warned else "evaluation mode" not in said()
 
 
 @pytest.mark.parametrize(

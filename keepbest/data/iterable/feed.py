@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterator, Mapping
 from typing import Any
 
 from keepbest.checkpoint.digest import digest
@@ -20,7 +20,8 @@ from keepbest.data.iterable.loaders import Loaders
 from keepbest.data.iterable.pooling import Step, steps_of
 from keepbest.data.iterable.reader import Chunk, Pass, Reader
 from keepbest.data.iterable.source import Source, open_another
-from keepbest.data.iterable.survey import Division, Survey, survey
+from keepbest.data.iterable.survey import Division, Survey, marks_of_heads, survey
+from keepbest.data.samples import Marks
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
 from keepbest.recipe.base import Recipe
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 
 _COUNTING_SECONDS = 120
 _MOST_TOLD = 1000  # Changes in one pass that a replay repeats.
+_UNREPEATABLE = 'dataset("train") gives other examples each time that it is read.'
+_SEED_IT = "Draw from the global generators, or seed your own."
 
 
 class IterableFeed(Feed):
@@ -76,6 +79,12 @@ class IterableFeed(Feed):
             return like  # Other shares have other heads.
         return DataSample(length=None, sampled=len(head), digest=f"{example_hash(head):016x}{how}")
 
+    def marks(self) -> Marks:
+        return marks_of_heads(self._survey.shares if self._survey else [])
+
+    def files(self) -> Collection[str]:
+        return self._survey.files if self._survey else ()
+
     def layout(self) -> Layout:
         return layout_of(self._recipe.collate, self._example[0]) if self._example else {}
 
@@ -111,11 +120,14 @@ class IterableFeed(Feed):
             details = _without(details, {path for path, was in details["origins"].items() if now.get(path) != was})
         moved = not self.ends_epoch and self._workers_then != self._context.peers.size
         if moved and (self._division.workers > 1 or self._surveyed().division.workers > 1):
-            self._warnings.once(
-                "The stream divides itself among the workers, whose number has changed, so this epoch begins again."
-            )
+            cause = "The stream divides itself among the workers, whose number has changed, so this epoch begins again."
+            if not self.is_elastic:
+                self.refuse_inexact(f"{cause} Go on with workers={self._workers_then} to keep its place.")
+            self._warnings.once(cause)
             self.epoch, self.ends_epoch = self.epoch - 1, True
             details = {"attributes": details["pass"]["attributes"], "between": details["pass"]["state"]}
+        if not (self.ends_epoch or self._division.repeatable):
+            self.refuse_inexact(f"{_UNREPEATABLE} So its place in this epoch cannot be found. {_SEED_IT}")
         if self.ends_epoch:
             self._surveyed()  # Now, since it rewinds the source.
         self._source.attributes.put(details["attributes"])
@@ -240,13 +252,14 @@ class IterableFeed(Feed):
             self._source.attributes.put(attributes)
             if not found.division.repeatable:
                 self._warnings.once(
-                    'dataset("train") gives other examples each time that it is read, so a resume is not exact, '
-                    "and each worker reads it on its own. Draw from the global generators, or seed your own."
+                    f"{_UNREPEATABLE} So each worker reads it on its own, and a resume within an epoch needs "
+                    f"accept=state. {_SEED_IT}"
                 )
-            elif found.overlaps:
-                self._warnings.once(
+            elif found.overlaps and self.counts_epochs:
+                raise InputError(
                     'dataset("train") gives its workers or loader processes the same examples in different orders, so '
-                    "each is trained on more than once an epoch. Shuffle with one seed on all, and keepbest divides it."
+                    "each would be trained on more than once an epoch. Shuffle with one seed on all, and keepbest "
+                    "divides it. Or give steps in place of epochs."
                 )
             if loaders > found.division.readers and self._context.peers.rank == 0:
                 log.info("One loader process reads the stream, since it does not divide itself by get_worker_info().")

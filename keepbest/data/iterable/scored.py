@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+from array import array
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import Subset
 
 from keepbest.data.fetching import BatchRequest, Fetched, Fetcher
@@ -27,7 +29,7 @@ def for_scoring(dataset: Any) -> Any:
 class _Tally(NamedTuple):
     """One reader's pass."""
 
-    hashes: int  # Their sum.
+    hashes: "array[int]"  # Where there are several shares.
     read: int
     due: int | None
 
@@ -39,6 +41,7 @@ class ScoredStream:
         loaders = min(context.loader_workers, 1) if in_order else context.loader_workers
         found = survey(self._source, context.peers, loaders)
         self.division = division = found.division
+        self.heads = found.shares
         self._processes = division.readers if division.readers > 1 else min(loaders, 1)
         self._tallies: list[_Tally] = []  # Of each of this worker's shares, in the last pass.
         if not division.repeatable and context.peers.size > 1:
@@ -52,7 +55,7 @@ class ScoredStream:
         """After a whole one. A collective."""
         by_rank, source = self._peers.gather(self._tallies), self._source
         shares = [tally for tallies in by_rank[: self.division.workers] for tally in tallies]
-        self._refuse_equal([tally.hashes for tally in shares])
+        self._refuse_equal([sum(tally.hashes) for tally in shares])
         counts = [sum(tally.read for tally in tallies) for tallies in by_rank]
         if self.division.workers == 1 and len(set(counts)) > 1:  # Each kept its part of what it took for the whole.
             raise self._uneven(min(counts))
@@ -60,6 +63,18 @@ class ScoredStream:
         read, due = sum(tally.read for tally in shares), min(tally.due or 0 for tally in shares)
         if read < due:
             raise source.cut_short(read, due)
+        if self.division.workers > 1 and len(set(counts)) == 1 and read != due:
+            self._refuse_padding([np.array(tally.hashes, np.uint64) for tally in shares if tally.hashes])
+
+    def _refuse_padding(self, shares: list[np.ndarray]) -> None:
+        """Equal shares of which one ends on a repeat. A twin in the data looks the same, so it is refused too."""
+        every = np.concatenate([np.empty(0, np.uint64), *shares])
+        if any((every == share[-1]).sum() > 1 for share in shares):
+            raise InputError(
+                f"{self._source.name} gives the workers equal shares, and one ends with an example that came before, "
+                "as where a DistributedSampler pads them. That would be scored twice. Give every worker the whole "
+                "stream, and keepbest divides it. If the data has such twins, give the stream a __len__ of all shares."
+            )
 
     def _refuse_equal(self, sums: list[int]) -> None:
         if len(sums) > 1 and len(set(sums)) == 1:
@@ -87,9 +102,9 @@ class ScoredStream:
         def read(number: int) -> Iterator[Any]:
             share = number * division.workers + peers.rank % division.workers
             reader = Reader(source, Pass(1, 0, attributes, source.first_state))
-            total = 0
+            hashes = array("Q")
             for chunk in reader.chunks(size * dealt, marked=False, measured=limit is None):
-                total += sum(map(rough_hash, chunk.examples)) if division.shares > 1 else 0
+                hashes.extend(map(rough_hash, chunk.examples if division.shares > 1 else ()))
                 first, examples = chunk.cursor["read"], chunk.examples
                 found = {(first + at) * division.shares + share: example for at, example in enumerate(examples)}
                 within = [position for position in found if limit is None or position < limit]
@@ -97,7 +112,7 @@ class ScoredStream:
                     yield fetcher(found)[BatchRequest(mine, "")]
                 if len(within) < len(found):
                     break
-            yield _Tally(total, reader.read, chunk.due)
+            yield _Tally(hashes, reader.read, chunk.due)
 
         source.renew()
         attributes = source.attributes.changed()

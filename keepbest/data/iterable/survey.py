@@ -8,8 +8,10 @@ from keepbest.data.fingerprint import rough_hash
 from keepbest.data.iterable.loaders import Loaders
 from keepbest.data.iterable.reader import Pass, Reader
 from keepbest.data.iterable.source import Source
+from keepbest.data.samples import Marks
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
+from keepbest.recipe.opened import OpenedFiles
 
 LONGEST_HEAD = 1024
 _SHORTEST_HEAD = 32
@@ -34,6 +36,7 @@ class Division:
 class Survey:
     division: Division
     heads: list[Heads]  # By rank.
+    files: set[str]  # That this worker's readers opened for them.
 
     @property
     def shares(self) -> list[list[int]]:
@@ -52,7 +55,7 @@ def survey(source: Source, peers: Peers, loaders: int, length: int | None = None
     """A collective. Heads are as long as a second allows, unless they must have this `length`."""
     at_first = source.reopens
     for processes, source.reopens in dict.fromkeys([(loaders, at_first), (loaders, True), (min(loaders, 1), at_first)]):
-        first, again = _heads(source, processes, length), _heads(source, processes, _SHORTEST_HEAD)
+        (first, files), (again, _) = _heads(source, processes, length), _heads(source, processes, _SHORTEST_HEAD)
         if repeatable := all(peers.gather(all(map(_agree, first, again)))):
             break
     heads = peers.gather(first)
@@ -64,9 +67,12 @@ def survey(source: Source, peers: Peers, loaders: int, length: int | None = None
     by_rank = not all(all(map(_agree, heads[0], other)) for other in heads)
     by_loader = not all(_agree(some[0], head) for some in heads for head in some)
     source.reopens = source.reopens if repeatable else at_first
-    return Survey(
-        Division(peers.size if by_rank else 1, processes if by_loader else 1, source.reopens, repeatable), heads
-    )
+    division = Division(peers.size if by_rank else 1, processes if by_loader else 1, source.reopens, repeatable)
+    return Survey(division, heads, files)
+
+
+def marks_of_heads(heads: Heads) -> Marks:
+    return dict(enumerate((found,) for head in heads for found in head))
 
 
 def _agree(first: list[int], second: list[int]) -> bool:
@@ -75,19 +81,21 @@ def _agree(first: list[int], second: list[int]) -> bool:
     return first[:common] == second[:common]
 
 
-def _heads(source: Source, processes: int, length: int | None) -> Heads:
-    def head(reader: int) -> Iterator[list[int]]:
+def _heads(source: Source, processes: int, length: int | None) -> tuple[Heads, set[str]]:
+    def head(reader: int) -> Iterator[tuple[list[int], list[str]]]:
         hashes, deadline = list[int](), time.monotonic() + _SECONDS
-        for chunk in Reader(source, Pass(1, 0, state=source.first_state)).chunks(_SHORTEST_HEAD, marked=False):
-            hashes += map(rough_hash, chunk.examples)
-            if len(hashes) >= (length or LONGEST_HEAD) or (not length and time.monotonic() > deadline):
-                break
-        yield hashes
+        with (opened := OpenedFiles(of_examples=True)).watching():
+            for chunk in Reader(source, Pass(1, 0, state=source.first_state)).chunks(_SHORTEST_HEAD, marked=False):
+                hashes += map(rough_hash, chunk.examples)
+                if len(hashes) >= (length or LONGEST_HEAD) or (not length and time.monotonic() > deadline):
+                    break
+        yield hashes, list(opened.inputs())
 
     source.renew()
     loaders = Loaders(head, processes, source.dataset, 0)
     try:
-        return [loaders.take(reader) for reader in range(loaders.count)]
+        found = [loaders.take(reader) for reader in range(loaders.count)]
     finally:
         loaders.close()
         source.rewind()
+    return [hashes for hashes, _ in found], {file for _, files in found for file in files}

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import os
 import pickle
 import sys
 import threading
@@ -21,7 +22,7 @@ from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError, KeepbestError, WorkerLostError
 from keepbest.executors import gpus
 from keepbest.executors.isolation import free_memory, left_as_it_was
-from keepbest.executors.work import classify, do, shares_a_core_with_gloo
+from keepbest.executors.work import classify, do, share_of_threads, shares_a_core_with_gloo
 from keepbest.jobs.executor import Work
 from keepbest.recipe.context import Stream, WorkerContext
 from keepbest.recipe.importing import UsersCode
@@ -85,6 +86,8 @@ def _work_on(parcel: Parcel, context: WorkerContext, number: int) -> Any:
     context = dataclasses.replace(
         context, strategy=resources.strategy, loader_workers=resources.loader_workers, streams=streams
     )
+    if os.environ.get("OMP_NUM_THREADS") == str(resources.cpus_per_worker):  # Ray sets this where the user has not.
+        os.environ["OMP_NUM_THREADS"] = str(share_of_threads(resources))
     with contextlib.closing(UsersCode(parcel.bundle)) as code, code.entered():
         try:
             _ = code.value

@@ -1,0 +1,101 @@
+"""What a fixed choice of a data set's examples shows: whether it is another's, and whether two splits overlap."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import TensorDataset
+
+from keepbest.data.batches import leaves
+from keepbest.data.fetching import BatchRequest, Fetcher, fetch_all
+from keepbest.data.fingerprint import example_hash, rough_hash
+from keepbest.data.sampler import shuffled
+from keepbest.distributed.peers import Peers
+from keepbest.errors import InputError
+from keepbest.state.rng import OwnGenerators
+from keepbest.store.records import Overlap
+
+T = TypeVar("T")
+Marks = dict[int, tuple[int, ...]]  # By position, the hashes by which an example is known again in another split.
+Fields = dict[Any, int]  # The hash of each field of one example.
+
+_SAMPLED = 1024
+_SAMPLED_IN_MEMORY = 65_536  # Fetching from a list or from tensors runs none of the user's code, and is quick.
+_GLANCED = 32
+
+
+class Examples:
+    """A map-style data set, fetched as scoring fetches it. With `processes`, this process never touches it."""
+
+    def __init__(self, dataset: Any, split: str, generators: OwnGenerators | None = None, processes: int = 0) -> None:
+        self.dataset, self._split, self._generators, self._processes = dataset, split, generators, processes
+
+    def each(self, function: Callable[[Any], T], positions: Sequence[int]) -> list[T]:
+        fetcher = Fetcher(self.dataset, lambda some: [*map(function, some)], self._split, generators=self._generators)
+        requests = (BatchRequest(positions[at : at + 32], "") for at in range(0, len(positions), 32))
+        fetched = fetch_all(fetcher, requests, self._processes, torch.device("cpu"))
+        return [result for some in fetched for result in some.batch]
+
+    def sampled(self, count: int | None = None) -> list[int]:
+        """Positions that are spread over the data, and the same in every process."""
+        most = _SAMPLED_IN_MEMORY if type(self.dataset) in (list, tuple, TensorDataset) else _SAMPLED
+        positions: list[int] = shuffled(len(self.dataset), 0, 0)[: count or most].tolist()
+        return positions
+
+    def marks(self) -> Marks:
+        return dict(zip(positions := self.sampled(), self.each(marks_of, positions), strict=True))
+
+    def glance(self) -> tuple[list[Fields], set[Any]]:
+        """A few examples, and the fields that differ when those are fetched again, which the examples leave out."""
+        positions = range(0, len(self.dataset), len(self.dataset) // _GLANCED + 1)
+        first, again = self.each(_fields_of, positions), self.each(_fields_of, positions)
+        unsteady = {key for one, other in zip(first, again, strict=True) for key, _ in one.items() ^ other.items()}
+        return [{key: found for key, found in one.items() if key not in unsteady} for one in first], unsteady
+
+
+def steady_hash(unsteady: Collection[Any], example: Any) -> int:
+    """Of the fields that repeat. Where augmentation cannot be seeded, the labels still tell one split from another."""
+    return example_hash({key: found for key, found in _fields_of(example).items() if key not in unsteady})
+
+
+def marks_of(example: Any) -> tuple[int, ...]:
+    """Its arrays count by themselves too, since an index or a name beside them would make two copies differ."""
+    arrays = [one for one in leaves(example).values() if hasattr(one, "shape") and torch.Size(one.shape).numel() > 1]
+    return (rough_hash(example), *([rough_hash(arrays)] if arrays else []))
+
+
+def overlap(training: Marks, other: Marks) -> Overlap | None:
+    known = {mark for marks in training.values() for mark in marks}
+    shared = sorted(position for position, marks in other.items() if not known.isdisjoint(marks))
+    found = Overlap(examples=len(shared), of=len(other), training=len(training), positions=tuple(shared[:5]))
+    return found if training and other else None
+
+
+def refuse_other_than_the_others(examples: Examples, split: str, fingerprint: str | None, peers: Peers) -> None:
+    """keepbest divides a map-style data set, so a worker with a share of its own would use only a part of that."""
+    if peers.size == 1:
+        return
+    glanced, unsteady = examples.glance() if fingerprint is None else ([], set())
+    found = peers.gather((len(examples.dataset), glanced, unsteady))
+    unsteady = unsteady.union(*(theirs for _, _, theirs in found))
+    first, *others = (
+        (length, [{key: value for key, value in one.items() if key not in unsteady} for one in glanced])
+        for length, glanced, _ in found
+    )
+    if any(other != first for other in others):
+        raise InputError(
+            f'dataset("{split}") differs between the workers, so some examples would be left out. Return the whole '
+            "data set on each, whatever its rank, and keepbest divides it. Sort any order that comes from a set or "
+            "from listing a folder. If the examples differ only in what does not matter, define fingerprint(split)."
+        )
+
+
+def _fields_of(example: Any) -> Fields:
+    is_sequence = isinstance(example, list | tuple)
+    fields = example.items() if isinstance(example, Mapping) else enumerate(example if is_sequence else [example])
+    found = {}
+    for key, value in fields:
+        with contextlib.suppress(InputError):
+            found[key] = example_hash(value)
+    return found
