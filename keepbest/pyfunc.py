@@ -31,7 +31,7 @@ class Model:
         self._serving = serving
         checkpoint = resolution.follow(link)
         run, start, here = checkpoint.run, checkpoint.start, str(Path.cwd())
-        code = relocated_code(start, here)
+        code = relocated_code(start.recipe, start, here)
         if code is None:
             raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
         opened = checkpoint.manifest.opened

@@ -1,6 +1,7 @@
 """The one writer of checkpoints. A recipe's loop, `open_run` and `import` all save through it."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import threading
@@ -87,6 +88,18 @@ class CheckpointWriter:
         """`note_weights` for somebody else's loop, whose ranks need not all call it."""
         if self._saver is None and self.resumed is None:
             self._frozen = frozen_digests(items)
+
+    def note(self, **facts: Any) -> None:
+        """On the first rank: fields of the run's state that were not known as the attempt began."""
+        assert self._attempt is not None
+        self.wait()
+        self._attempt.note(**facts)
+
+    def keep(self, step: int | None) -> None:
+        """From the next save on, retention spares this step too."""
+        if self._attempt is not None:
+            self.wait()
+            self._attempt.retention = dataclasses.replace(self._attempt.retention, step=step)
 
     def record(self, curves: Curves) -> None:
         if self._attempt is not None:

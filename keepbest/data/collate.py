@@ -31,6 +31,13 @@ def is_default(collate: Collate) -> bool:
     return getattr(collate, "__func__", None) is Recipe.collate
 
 
+class Uncombined:
+    """A `collate` that leaves the examples as they are, on the CPU and in their order, for the step to combine."""
+
+    def __init__(self, examples: list[Any]) -> None:
+        self.examples = examples
+
+
 class Uncollated:
     """A batch's examples, and the random state in which they were collated."""
 

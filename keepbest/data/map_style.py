@@ -166,11 +166,8 @@ class IndexedFeed(CountedFeed):
     @contextlib.contextmanager
     def _examples(self) -> Iterator[Examples]:
         every = self._running.generators
-        states = every.get_states()
-        try:
+        with every.preserved():  # How many examples were sampled must not decide where a generator stands.
             yield Examples(self.dataset, "train", every.without(self._running.paths))
-        finally:  # How many examples were sampled must not decide where a generator stands.
-            every.set_states(states)
 
     def _requests(self, epoch: int, start: int, planned: deque[Planned]) -> Iterator[BatchRequest]:
         """Loader processes ask ahead, so what each request means is left in `planned`."""

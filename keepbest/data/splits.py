@@ -12,7 +12,7 @@ import numpy as np
 
 from keepbest.data.batches import copies_of, to_device
 from keepbest.data.blame import blame, examples_of
-from keepbest.data.collate import FEWEST_TO_TELL, Uncollated, collate_and_keep, is_default, keeps_order
+from keepbest.data.collate import FEWEST_TO_TELL, Uncollated, Uncombined, collate_and_keep, is_default, keeps_order
 from keepbest.data.fetching import BatchRequest, Fetched, Fetcher, fetch_all, generators_of, is_stream, open_dataset
 from keepbest.data.fingerprint import example_hash, fingerprint_of
 from keepbest.data.iterable.scored import ScoredStream, for_scoring
@@ -92,6 +92,7 @@ class Split:
         self._takes_singly = False
         self._ids: Sequence[Any] | None = None
         self._unsteady: set[Any] = set()  # The fields of its examples that differ each time that they are fetched.
+        self.is_unknowable = False  # Whether that is all of them.
         self.total = stream.total if stream else None
         self._generators = rng.OwnGenerators()
         self.dataset: Any = () if stream else for_scoring(open_dataset(recipe, name) if dataset is None else dataset)
@@ -106,7 +107,9 @@ class Split:
                 raise InputError(f'example_ids("{name}") must give {self.total} different ids, one per example.')
             examples, declared = Examples(self.dataset, name, self._generators), recipe.fingerprint(name)
             if self._keyed and self._ids is None and declared is None:
-                self._unsteady = self._unsteady.union(*context.peers.gather(examples.glance()[1]))
+                glanced, unsteady = examples.glance()
+                self._unsteady = self._unsteady.union(*context.peers.gather(unsteady))
+                self.is_unknowable = bool(self._unsteady) and all(one.keys() <= self._unsteady for one in glanced)
             refuse_other_than_the_others(examples, name, declared, context.peers)
 
     def _open_iterable(self) -> None:
@@ -265,7 +268,8 @@ class Split:
 
     def _blocks(self, first: int | None, *, collated: bool = True) -> Iterator[Block]:
         # Validation takes means, to which the order within a batch makes no difference. Nor does it to `first`.
-        is_checked = collated and not first and self._purpose != "validation" and not is_default(self.recipe.collate)
+        may_reorder = not (is_default(self.recipe.collate) or self.recipe.collate is Uncombined)
+        is_checked = collated and not first and self._purpose != "validation" and may_reorder
         collate = self.recipe.collate if collated else _nothing
         if is_checked:
             travels = self.context.loader_workers > 0 and self._stream is None

@@ -90,7 +90,7 @@ def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> 
 def _probed(task: Task, code: UsersCode, context: WorkerContext) -> tuple[StoredCheckpoint, Split, dict[str, float]]:
     peers = context.peers
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
-    with restoring(code.value, task, checkpoint, context) as recipe:
+    with restoring(task.recipe_of(code, task) if task.recipe_of else code.value, task, checkpoint, context) as recipe:
         split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), slices=task.slices)
     if task.is_as_trained and not task.accepts_state:
         canary.check(checkpoint, split)

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -13,6 +13,7 @@ from keepbest.checkpoint.stateful import GENERATORS
 from keepbest.errors import InputError, listing
 from keepbest.recipe.base import Recipe, Run
 from keepbest.recipe.context import WorkerContext
+from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import build, check_items, weights_of
 from keepbest.state import rng
 from keepbest.state.authors import OwnCode
@@ -43,6 +44,7 @@ class Task:
     show_examples: bool = False
     accepts_state: bool = False  # The loaded model may differ from the saved one.
     is_as_trained: bool = False  # The code and the parameters are the run's own, so the canary must hold.
+    recipe_of: Callable[[UsersCode, "Task"], type[Recipe]] | None = None  # Where the code may name a function.
 
 
 @contextlib.contextmanager

@@ -1,21 +1,22 @@
 """A Keras model's state as a checkpoint holds it, and resuming a model that is compiled several times in one run."""
 
-import logging
 import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 from torch import nn
 
 from keepbest.checkpoint.items import State
 from keepbest.errors import InputError
+from keepbest.integrations.fit import Fit
 from keepbest.integrations.own_loop.run_writer import RunWriter
 from keepbest.integrations.scores import single_numbers
-from keepbest.integrations.stages import Stages, StageSettings
+from keepbest.integrations.stages import record_of
 from keepbest.integrations.weights import Tensors
-
-log = logging.getLogger(__name__)
+from keepbest.store.runs import StoredCheckpoint
 
 _of_runs: "weakref.WeakKeyDictionary[RunWriter, Resumer]" = weakref.WeakKeyDictionary()
 
@@ -23,106 +24,118 @@ _of_runs: "weakref.WeakKeyDictionary[RunWriter, Resumer]" = weakref.WeakKeyDicti
 class Resumer:
     """Gives a checkpoint's optimizer state to the optimizer of the same stage, and to no other.
 
-    A program that is run again compiles and fits its finished stages first, with no epochs left to do.
+    Stages are counted by the optimizers that the callbacks meet, unless they are declared. A program that is run again
+    compiles and fits its finished stages first, with no epochs left to do.
     """
 
     def __init__(self) -> None:
         self.epochs_done = 0
+        self.settings: dict[str, Any] = {}  # Of the last optimizer, as it was first met.
+        self._met: Any = None
+        self._stage = 0  # Of the last optimizer.
         self._model: Any = None  # The model that is level with the run.
-        self._current: Any = None  # The optimizer that the run's steps are counted by.
-        self._optimizers: list[tuple[Any, StageSettings]] = []  # One for each time that the model was compiled.
-        self._waiting: State | None = None  # The restored state, until training goes on from there.
+        self._waiting: tuple[StoredCheckpoint, int, State] | None = None  # With its stage, until training goes on.
+        self._filled: Any = None  # The optimizer that has its state.
 
     @staticmethod
     def of(run: RunWriter) -> "Resumer":
         return _of_runs.setdefault(run, Resumer())
 
-    def restore(self, run: RunWriter, model: Any) -> int:
-        stages = Stages.of(run)
-        plan = self._plan(model)
-        if self._current is not None and self._waiting is None and stages.plans and plan != stages.plans[-1]:
-            return self.epochs_done  # The next stage, of a model that has just been through the one before.
-        if self._waiting is None or self._fits(stages, model):
-            self._load(run, model)
-        if self._waiting is None:
-            return 0
-        if self._current is not model.optimizer and plan not in stages.plans and len(self._optimizers) == 1:
-            log.warning("The model is compiled differently from before, so a new stage begins with a new optimizer.")
-        ends = [end for known, end in zip(stages.plans, stages.ends, strict=False) if known == plan]
-        return max([self.epochs_done, *ends]) if plan != stages.plans[-1] else self.epochs_done
+    def restore(self, fit: Fit, model: Any) -> int:
+        self._meet(fit, model)
+        if model is not self._model or self._waiting is not None:
+            self._load(fit.run, model)
+            self.rewind(fit)
+        return self.epochs_done
 
-    def before_fit(self, run: RunWriter, model: Any) -> None:
-        self._plan(model)
-        stages = Stages.of(run)
-        if self._waiting is None or self._current is model.optimizer or not self._fits(stages, model):
+    def before_fit(self, fit: Fit, model: Any) -> None:
+        self._meet(fit, model)
+        if self._waiting and self._waiting[1] == self._stage and self._filled is not model.optimizer:
+            self._load(fit.run, model)
+
+    def before_first_epoch(self, fit: Fit, model: Any) -> None:
+        waiting, self._waiting, self._model = self._waiting, None, model
+        fit.stage = self._stage if waiting or fit.stages.number or not fit.stages.reached() else fit.declared
+        if waiting is None:
             return
-        if len(self._optimizers) <= len(stages.plans) or not self._waiting.finished:
-            self._load(run, model)
-
-    def before_first_epoch(self, stages: Stages, model: Any) -> None:
-        plan, step = self._plan(model), int(model.optimizer.iterations)
-        if self._current is model.optimizer:
-            if self._waiting is not None:  # Dropout draws from torch's generator, and so does starting `fit`.
-                torch.set_rng_state(self._waiting.random)
-        elif self._waiting is not None and plan in stages.plans[len(self._optimizers) - 1 : -1]:
+        checkpoint, reached, state = waiting
+        if self._stage < reached:
+            raise fit.stages.done(self._stage, reached)
+        if self._stage > reached and not state.finished:
             raise InputError(
-                f"The newest checkpoint is from stage {len(stages.plans)} of this run, and the model is compiled as "
-                f"for stage {stages.plans.index(plan) + 1}, with epochs left to do. Skip the stages that are done."
+                f"The newest checkpoint is from the middle of stage {reached}, and this model is compiled for stage "
+                f"{self._stage}. Finish that stage, or say that this is it: KeepbestCallback(run, stage={reached})."
             )
-        else:
-            stages.ends.extend([self.epochs_done] if stages.plans else [])
-            stages.add(step, plan)
-        self._current, self._waiting = model.optimizer, None
+        if self._stage == reached:
+            torch.set_rng_state(state.random)
+            fit.resume(checkpoint)
 
-    def after_fit(self) -> None:
-        if self._waiting is not None:  # The fit had no epochs left, so its draws must not reach the next stage.
-            torch.set_rng_state(self._waiting.random)
+    def rewind(self, fit: Fit) -> None:
+        """The random state, as the next stage must find it. A fit that has no epochs left still draws."""
+        if self._waiting is not None:
+            torch.set_rng_state(self._waiting[2].random)  # All that format 2 has.
+            fit.resume(self._waiting[0])
+            fit.restore_random_state()
+            fit.saved = {}
 
-    def _plan(self, model: Any) -> StageSettings:
-        """The stage's settings as they were when its optimizer was first met, since callbacks change the rate."""
-        if model is not self._model:
-            self._model, self._current, self._optimizers, self._waiting = model, None, [], None
-        optimizer = model.optimizer
-        if not self._optimizers or self._optimizers[-1][0] is not optimizer:
-            rate = single_numbers({"lr": keras.ops.convert_to_numpy(getattr(optimizer, "learning_rate", 0))})
-            trained = [position for position, variable in enumerate(model.weights) if variable.trainable]
-            self._optimizers.append((optimizer, {"optimizer": type(optimizer).__name__, "trained": trained, **rate}))
-        return self._optimizers[-1][1]
-
-    def _fits(self, stages: Stages, model: Any) -> bool:
-        return self._plan(model) == stages.plans[-1]
+    def _meet(self, fit: Fit, model: Any) -> None:
+        if self._met is (optimizer := model.optimizer):
+            return
+        self._met, self._stage = optimizer, fit.declared or self._stage + 1
+        rate = single_numbers({"lr": keras.ops.convert_to_numpy(getattr(optimizer, "learning_rate", 0))})
+        self.settings = {"optimizer": type(optimizer).__name__, **rate}
 
     def _load(self, run: RunWriter, model: Any) -> None:
-        stages, plan, weights = Stages.of(run), self._plan(model), Weights(model)
-        state = State(weights={}, stages=None, finished=False)
+        weights, state = Weights(model), State(weights={}, finished=False)
         defaults, thawed = state.state_dict(), [(tensor, tensor.requires_grad) for tensor in weights.parameters()]
-        if not run.restore(model=weights, keras=state):
+        if not run.restore(model=weights, keras=state) or (checkpoint := run._writer.resumed) is None:
             return
-        self._waiting = state = State(**defaults | state.state_dict())
+        state, reached = State(**defaults | state.state_dict()), record_of(checkpoint)["stage"]
+        self._model, self._waiting, self.epochs_done = model, (checkpoint, reached, state), int(state.epochs_done)
         weights.load_state_dict(state.weights, strict=False)
         for tensor, requires_grad in thawed:
             tensor.requires_grad_(requires_grad)
-        stages.load(state.stages)
-        stages.plans = stages.plans or [plan]
-        self.epochs_done, self._current = int(state.epochs_done), None
-        torch.set_rng_state(state.random)
-        is_new = not int(model.optimizer.iterations)
-        if plan != stages.plans[-1] and is_new and (plan in stages.plans or state.finished or self._optimizers[1:]):
-            # The checkpoint's optimizer is that of another stage.
-            seeds = seeds_of(model)
-            for variable, value in zip(seeds, state.variables[len(state.variables) - len(seeds) :], strict=False):
-                variable.assign(value)
-            return
-        if not model.optimizer.built:
-            model.optimizer.build(model.trainable_variables)
-        variables = other_variables(model)
-        if [tuple(v.shape) for v in variables] != [tuple(v.shape) for v in state.variables]:
-            raise InputError("The checkpoint was saved with another optimizer. Compile the model as it was.")
-        if is_new and plan != stages.plans[-1]:
-            log.warning("The checkpoint is from the middle of a fit, so its optimizer and learning rate are restored.")
-        for variable, value in zip(variables, state.variables, strict=True):
+        variables = seeds_of(model)
+        if reached == self._stage:
+            if not model.optimizer.built:
+                model.optimizer.build(model.trainable_variables)
+            variables, self._filled = other_variables(model), model.optimizer
+            if [tuple(one.shape) for one in variables] != [tuple(one.shape) for one in state.variables]:
+                raise InputError(
+                    "The checkpoint was saved with another optimizer. Compile the model as it was, or if this is a "
+                    f"new stage, give the callback stage={reached + 1}."
+                )
+        for variable, value in zip(variables, state.variables[len(state.variables) - len(variables) :], strict=False):
             variable.assign(value)
-        self._current, self._optimizers[-1] = model.optimizer, (model.optimizer, stages.plans[-1])
+
+
+class Progress:
+    """What the other callbacks have changed in themselves since the fit began, such as how long they have waited."""
+
+    def __init__(self, callbacks: Sequence[Any]) -> None:
+        kinds = [type(callback).__name__ for callback in callbacks]
+        self._callbacks = {f"{kind} {kinds[:at].count(kind)}": callbacks[at] for at, kind in enumerate(kinds)}
+        self._first = {name: dict(vars(callback)) for name, callback in self._callbacks.items()}
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {
+                key: value
+                for key, value in vars(callback).items()
+                if _is_progress(value) and not key.startswith("_") and value is not self._first[name].get(key)
+            }
+            for name, callback in self._callbacks.items()
+        }
+
+    def load(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        for name, callback in self._callbacks.items():
+            vars(callback).update(state.get(name, {}))
+
+
+def _is_progress(value: Any) -> bool:
+    """A number, or the weights that early stopping means to put back."""
+    are_weights = type(value) is list and all(isinstance(one, np.ndarray) for one in value)
+    return are_weights or isinstance(value, int | float | np.number)
 
 
 class Weights(nn.Module):

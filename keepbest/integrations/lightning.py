@@ -1,9 +1,11 @@
 """For PyTorch Lightning."""
 
 import contextlib
+import functools
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,16 +13,20 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities import CombinedLoader
 
 from keepbest.checkpoint.items import State
+from keepbest.checkpoint.stateful import is_stateful
 from keepbest.distributed.wrappers import wrapped_keys
 from keepbest.errors import InputError
+from keepbest.integrations.fit import Fit, Validated, settings_of
 from keepbest.integrations.own_loop.run_writer import RunWriter
-from keepbest.integrations.patches import mend, names_in, replaced
-from keepbest.integrations.scores import Scorekeeper, Validation, Witness, single_numbers
-from keepbest.integrations.stages import Stages, StageSettings
-from keepbest.integrations.weights import Tensors, copy_of, differing, has_shards, standing_in, weights_of
-from keepbest.internals.lightning import saves_in_shards
+from keepbest.integrations.patches import followed, mend, names_in, replaced
+from keepbest.integrations.scores import Validation, Witness, single_numbers
+from keepbest.integrations.weights import differing, has_shards, standing_in, weights_of
+from keepbest.internals import lightning as internals
+from keepbest.state import rng
+from keepbest.store.runs import StoredCheckpoint
 
 _OURS = "keepbest"  # An entry of our own in Lightning's checkpoint.
 _MODULE_STATES = ("state_dict", "current_model_state")  # The second is WeightAveraging's.
@@ -31,36 +37,54 @@ _ONE_PROCESS_EACH = (
 
 
 class KeepbestCallback(Checkpoint):
-    """Takes `ModelCheckpoint`'s place. The item "model" is the LightningModule, with the weights that were scored."""
+    """Takes `ModelCheckpoint`'s place. The item "model" is the LightningModule, with the weights that were scored.
 
-    def __init__(self, run: RunWriter, *, every_steps: int | None = None, every_epochs: int | None = None) -> None:
+    It saves only between two batches and between two epochs, after all that Lightning does there.
+    """
+
+    def __init__(
+        self,
+        run: RunWriter,
+        *,
+        every_steps: int | None = None,
+        every_epochs: int | None = None,
+        stage: int | None = None,
+        test_data: Any = None,
+    ) -> None:
         if every_steps and every_epochs:
             raise InputError("Give every_steps or every_epochs, not both.")
         self._run, self._every_steps, self._every_epochs = run, every_steps, every_epochs or int(not every_steps)
-        self._stages = Stages.of(run)
-        self._keeper, self._witness = Scorekeeper(self._stages), Witness()
-        self._plan: StageSettings = {}
+        self._fit, self._witness = Fit(run, "lightning", stage, test_data), Witness()
+        self._offered: StoredCheckpoint | None = None
         self._seen = self._saved = 0  # Steps.
+        self._is_due = False  # By `every_steps`.
         self._logged: dict[str, Any] = {}  # Lightning keeps every log for good, so only a change shows a new one.
         self._scores: dict[str, float] = {}  # Since the last training batch.
         self._score_names: set[str] = set()
+        self._has_news = False  # Whether any of those scores is not saved yet.
         self._validating = False  # From a validation's first batch to its end.
-        self._trained: Tensors = {}  # The weights at the last epoch's end.
         self._optimizers: list[tuple[Any, Any]] = []  # Of a checkpoint that is being loaded: states and names.
+        self._restarts = False  # From loading a checkpoint that has a place in the data, to the first epoch's start.
+        self._has_opened = False
         self._patches = contextlib.ExitStack()
         self._process = os.getpid()
 
     def __getstate__(self) -> NoReturn:
         raise InputError(_ONE_PROCESS_EACH)
 
+    @property
+    def is_done(self) -> bool:
+        """Whether the run has gone on to a later stage than this callback's."""
+        return self._fit.is_done
+
     @contextlib.contextmanager
     def resuming(self) -> Iterator[str | None]:
-        """A temporary file for `trainer.fit(ckpt_path=...)`; None for a new run."""
-        with self._stages.offering() as checkpoint, tempfile.TemporaryDirectory() as folder:
+        """A temporary file for `trainer.fit(ckpt_path=...)`; None for a new run or stage."""
+        with self._fit.stages.offering(self._fit.stage) as checkpoint, tempfile.TemporaryDirectory() as folder:
             if checkpoint is None:
                 yield None
                 return
-            state = checkpoint.state_dict("lightning")
+            state, self._offered = checkpoint.state_dict("lightning"), checkpoint._stored
             weights = checkpoint.state_dict("model") | state.setdefault(_OURS, {}).pop("weights", {})
             torch.save(state | {"state_dict": weights}, file := Path(folder, "resume.ckpt"))
             del state, weights
@@ -69,27 +93,29 @@ class KeepbestCallback(Checkpoint):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if os.getpid() != self._process and stage == "fit":
             raise InputError(_ONE_PROCESS_EACH)
-        if stage == "fit" and saves_in_shards(trainer.strategy):
+        if stage == "fit" and internals.saves_in_shards(trainer.strategy):
             raise _writes_by_itself(trainer)
         usual = trainer.strategy.load_checkpoint
-        # Taken now, since StochasticWeightAveraging may add an epoch.
-        self._plan = {"epochs": trainer.max_epochs, "steps": trainer.max_steps}
 
         def load(*args: Any, **kwargs: Any) -> dict[str, Any]:
             """By now the module has compiled its parts, and nothing has been loaded into it."""
             state = usual(*args, **kwargs)
             if (ours := state.pop(_OURS, None)) is None:
                 return state
-            if stage == "fit":
-                self._stages.resume(ours.get("stages"), self._plan)
-                states = state.get("optimizer_states", [])
+            if stage == "fit" and self._offered is not None:
+                self._fit.resume(self._offered)
+                self._restarts, states = "passes" in self._fit.saved, state.get("optimizer_states", [])
                 self._optimizers = list(zip(states, ours.get("parameters") or [None] * len(states), strict=True))
             return _respelt(state, wrapped_keys(pl_module))
 
         self._patches.close()
         self._patches.enter_context(replaced(trainer.strategy, "load_checkpoint", load))
+        if stage == "fit":
+            self._fit.saved, self._restarts, self._has_opened = {}, False, False
+            self._follow_the_loops(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._fit.restore_random_state()  # For a later stage, where this one had nothing left to do.
         self._patches.close()
         self._forget()
         self._optimizers = []
@@ -98,13 +124,22 @@ class KeepbestCallback(Checkpoint):
         self.teardown(trainer, pl_module, "fit")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._patches.close()
-        self._stages.begin(trainer.global_step, self._plan)
+        data, reloads = (
+            internals.training_loader(trainer).flattened,
+            bool(vars(trainer)["reload_dataloaders_every_n_epochs"]),
+        )
+        settings, saved = settings_of(trainer.optimizers), self._fit.saved
+        self._fit.begin(trainer.global_step, settings, data, pl_module.device, data_may_change=reloads)
         self._run._writer.note_frozen(pl_module)
         for optimizer, (state, names) in zip(trainer.optimizers, self._optimizers, strict=False):
             mend(optimizer, pl_module, state, names)
         self._optimizers = []
         self._seen = self._saved = trainer.global_step
+        # A scheduler or a callback may read a score at the epoch's end that was logged before the checkpoint.
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in saved.get("logs", {}).items()})
+        parameters = list(pl_module.parameters())
+        for position, gradient in saved.pop("gradients", {}).items():
+            parameters[position].grad = gradient.to(parameters[position].device)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         self._forget()
@@ -114,9 +149,8 @@ class KeepbestCallback(Checkpoint):
         if _crossed(before, self._seen, getattr(trainer, "log_every_n_steps", 50)):
             logs = single_numbers(trainer.callback_metrics)
             curves = {k: v for k, v in logs.items() if k not in self._score_names and not _sounds_like_a_score(k)}
-            self._run.log(self._seen + self._stages.offset, curves)
-        if self._every_steps and _crossed(before, self._seen, self._every_steps):
-            self._save(trainer)
+            self._run.log(self._seen + self._fit.stages.offset, curves)
+        self._is_due = _crossed(before, self._seen, self._every_steps or 0)
         if trainer.is_last_batch or _is_ending(trainer):  # A hook at the epoch's end may validate by itself.
             self._logged = dict(trainer.callback_metrics)
             self._witness.watch(pl_module)
@@ -135,68 +169,141 @@ class KeepbestCallback(Checkpoint):
         if self._validating:
             self._witness.look(pl_module)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._validating:
-            return
-        usual = trainer.strategy.on_validation_end
-
-        def after_every_hook() -> None:
-            """The module's own hook, which may swap the training weights back, comes after all callbacks."""
-            self._patches.close()
-            usual()
-            logs = dict(trainer.callback_metrics)
-            self._scores = single_numbers({k: v for k, v in logs.items() if v is not self._logged.get(k)})
-            self._score_names |= set(self._scores)
-            self._logged, self._validating = logs, False
-            if self._every_steps and self._saved == trainer.global_step:  # Saved a moment ago, before it had scores.
-                self._save(trainer)
-
-        self._patches.enter_context(replaced(trainer.strategy, "on_validation_end", after_every_hook))
-
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._scores |= (late := self._epoch_scores(trainer))
         self._score_names |= {name for name in late if self._witness.seen is not None}
         if late:
             self._witness.look(pl_module)
-        due = self._every_epochs and (trainer.current_epoch + 1) % self._every_epochs == 0
-        if due or (self._saved == trainer.global_step and trainer.strategy.broadcast(bool(late))):
-            self._save(trainer)
-        elif self._saved != trainer.global_step and _is_ending(trainer) and not has_shards(pl_module):
-            self._trained = copy_of(pl_module, self._witness.seen)  # In on_train_end, averages take their place.
+        self._has_news |= trainer.strategy.broadcast(bool(late))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._saved != trainer.global_step:
             self._save(trainer)
-        self._keeper.finish()
+        self._fit.keeper.finish()
+
+    def _follow_the_loops(self, trainer: Trainer) -> None:
+        """No hook comes after a batch's or an epoch's schedulers and counters, and none is given the loader."""
+        fit, epoch, usual = trainer.fit_loop, trainer.fit_loop.epoch_loop, CombinedLoader.__iter__
+
+        def iterate(loader: CombinedLoader) -> Iterator[Any]:
+            is_training = loader is internals.training_loader(trainer)
+            return self._open(trainer, lambda: usual(loader)) if is_training else usual(loader)
+
+        for patch in [
+            replaced(CombinedLoader, "__iter__", iterate),
+            replaced(fit, "on_advance_start", functools.partial(self._begin_epoch, fit.on_advance_start)),
+            replaced(epoch, "reset", functools.partial(self._reset, trainer, epoch.reset)),
+            followed(epoch.val_loop, "run", lambda: self._after_validation(trainer)),
+            followed(epoch, "on_advance_end", lambda: self._after_batch(trainer)),
+            followed(fit, "on_advance_end", lambda: self._after_epoch(trainer)),
+        ]:
+            self._patches.enter_context(patch)
+
+    def _open(self, trainer: Trainer, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        if not self._has_opened:
+            self._has_opened = True
+            self._fit.open_data()
+        if _keeps_its_place(trainer):
+            return start()
+        if self._restarts and trainer.current_epoch:  # Lightning asks again once the epoch's hooks have run.
+            with rng.preserved():
+                start()
+            return iter(())
+        loaders, skip = internals.training_loader(trainer).flattened, self._fit.saved.pop("taken", 0)
+        return self._fit.passes.open(start, loaders, trainer.current_epoch, skip)
+
+    def _begin_epoch(self, usual: Callable[[], None]) -> None:
+        self._fit.restore_random_state()
+        usual()
+
+    def _reset(self, trainer: Trainer, usual: Callable[[], None]) -> None:
+        """A resume within an epoch keeps the epoch's counters. Nothing else is left of the restart."""
+        restarts, self._restarts, again = self._restarts, False, not _keeps_its_place(trainer)
+        if not restarts:
+            usual()
+            return
+        if not self._fit.saved["is_within_epoch"]:
+            internals.forget_restart(trainer, opens_the_data_again=again)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
+            usual()
+        internals.forget_restart(trainer, opens_the_data_again=again)
+
+    def _after_epoch(self, trainer: Trainer) -> None:
+        due = self._is_due or (self._every_epochs and trainer.current_epoch % self._every_epochs == 0)
+        if self._has_news or (self._saved != trainer.global_step and (due or _is_ending(trainer))):
+            self._save(trainer)
+
+    def _after_validation(self, trainer: Trainer) -> None:
+        """The module's own hook, which may swap the training weights back or log, comes after all callbacks."""
+        if self._validating:
+            logs = dict(trainer.callback_metrics)
+            self._scores = single_numbers({k: v for k, v in logs.items() if v is not self._logged.get(k)})
+            self._score_names |= set(self._scores)
+            self._logged, self._validating, self._has_news = logs, False, True
+
+    def _after_batch(self, trainer: Trainer) -> None:
+        """An epoch's last batch waits for the epoch's end, whose hooks may add scores."""
+        taken = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        is_last = trainer.is_last_batch or taken == trainer.num_training_batches
+        if not is_last and (self._has_news or self._is_due or _is_ending(trainer)):
+            self._save(trainer, taken)
 
     def _forget(self) -> None:
-        self._scores, self._trained = {}, {}
+        self._scores, self._has_news, self._is_due = {}, False, False
         self._witness.forget()
 
     def _epoch_scores(self, trainer: Trainer) -> dict[str, float]:
         """What was logged at the epoch's end. Unless the model was run since training, that is old news."""
         logs = single_numbers({k: v for k, v in trainer.callback_metrics.items() if _is_new(v, self._logged.get(k))})
+        metric = self._fit.stages.metric
         if self._witness.seen is not None:
-            return {k: v for k, v in logs.items() if k == self._stages.metric or _sounds_like_a_score(k)}
-        return {k: v for k, v in logs.items() if k == self._stages.metric and not trainer.enable_validation}
+            return {k: v for k, v in logs.items() if k == metric or _sounds_like_a_score(k)}
+        return {k: v for k, v in logs.items() if k == metric and not trainer.enable_validation}
 
-    def _save(self, trainer: Trainer) -> None:
-        self._saved, module = trainer.global_step, trainer.lightning_module
-        scores, scored = self._keeper.choose(module, [Validation(self._witness.seen or {}, self._scores)])
-        with standing_in(module, self._trained):
-            state = _respelt(_assemble(trainer), {wrapped: key for key, wrapped in wrapped_keys(module).items()})
+    def _save(self, trainer: Trainer, taken: int = 0) -> None:
+        """`taken` counts the batches of an epoch that is not over."""
+        self._saved, self._has_news, self._is_due, module = trainer.global_step, False, False, trainer.lightning_module
+        chosen = self._fit.keeper.choose(module, [Validation(self._witness.seen or {}, self._scores)])
+        state = _respelt(_assemble(trainer), {wrapped: key for key, wrapped in wrapped_keys(module).items()})
         # What Lightning would resume from is stored only as far as "model" is something else.
-        weights = {} if has_shards(module) else differing(state.get("state_dict", {}), weights_of(module) | scored)
+        stored = weights_of(module) | chosen.weights
         ours = {
-            "weights": weights,
-            "stages": self._stages.state(),
+            "weights": {} if has_shards(module) else differing(state.get("state_dict", {}), stored),
             "parameters": [names_in(optimizer, module) for optimizer in trainer.optimizers],
         }
         # Hyperparameters may be any object, and resuming does not read them.
         rest = {key: value for key, value in state.items() if key != "state_dict" and "hyper_param" not in key}
-        step, epoch = self._saved + self._stages.offset, trainer.fit_loop.epoch_progress.current.ready
-        with standing_in(module, scored):
-            self._run.save(step, scores, epoch=epoch, model=module, lightning=State(**rest, **{_OURS: ours}))
+        items = {"model": module, "lightning": State(**rest, **{_OURS: ours})}
+        is_accumulating = taken % trainer.accumulate_grad_batches and not has_shards(module)
+        parameters = enumerate(module.parameters() if is_accumulating else ())
+        with standing_in(module, chosen.weights):
+            self._fit.save(
+                self._saved,
+                chosen.scores,
+                _validated(trainer),
+                items,
+                trainer.fit_loop.epoch_progress.current.ready,
+                taken=taken,
+                is_within_epoch=taken > 0,
+                logs=single_numbers(trainer.callback_metrics),
+                gradients={position: one.grad.cpu() for position, one in parameters if one.grad is not None},
+            )
+
+
+def _validated(trainer: Trainer) -> Validated:
+    """`limit_val_batches` makes it other data."""
+    loaders, limits = internals.validation_loaders(trainer), list[int | None]()
+    is_limited = not (type(trainer.limit_val_batches) is float and trainer.limit_val_batches == 1)
+    for loader, batches in zip(loaders, trainer.num_val_batches, strict=False):
+        size = getattr(getattr(loader, "batch_sampler", None), "batch_size", 1)
+        limits.append(int(batches) * size * trainer.world_size if is_limited else None)
+    return loaders[: len(limits)], limits
+
+
+def _keeps_its_place(trainer: Trainer) -> bool:
+    """Lightning itself saves and restores such a loader."""
+    return any(map(is_stateful, internals.training_loader(trainer).flattened))
 
 
 class _Catcher(TorchCheckpointIO):
@@ -241,9 +348,9 @@ def _is_fitting(trainer: Trainer) -> bool:
 
 
 def _is_ending(trainer: Trainer) -> bool:
-    """Whether this epoch or this step may be the last."""
-    last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-    return trainer.should_stop or last_epoch or 0 <= trainer.max_steps <= trainer.global_step
+    """Whether the step or the epoch that has just ended may be the last."""
+    is_over = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= trainer.current_epoch
+    return trainer.should_stop or is_over or 0 <= trainer.max_steps <= trainer.global_step
 
 
 def _is_new(value: Any, earlier: Any) -> bool:

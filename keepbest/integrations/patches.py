@@ -26,6 +26,18 @@ def replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None
             assign(owner, name, own)
 
 
+def followed(owner: Any, name: str, then: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """For a while, each call of an object's method that returns is followed by `then`."""
+    usual = getattr(owner, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        result = usual(*args, **kwargs)
+        then()
+        return result
+
+    return replaced(owner, name, method)
+
+
 def names_in(optimizer: Any, model: nn.Module) -> list[str | None]:
     """The names of an optimizer's parameters, in its own order."""
     names = parameter_names({"model": model})

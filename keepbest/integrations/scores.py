@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 class Validation:
     weights: Tensors
     scores: dict[str, float] = field(default_factory=dict)
+    data: Any = None  # What was scored.
 
 
 class Witness:
@@ -77,17 +78,17 @@ class Scorekeeper:
         self._ranked = False
         self._others: set[str] = set()  # The names of scores that came without the metric.
 
-    def choose(self, model: nn.Module, validations: list[Validation]) -> tuple[dict[str, float], Tensors]:
-        """A step's scores, and the weights that earned them, as far as they differ from the model's present ones."""
+    def choose(self, model: nn.Module, validations: list[Validation]) -> Validation:
+        """A step's scores, with the weights that earned them, as far as they differ from the model's present ones."""
         metric, scored = self._stages.metric, [validation for validation in validations if validation.scores]
         if not scored:
-            return {}, {}
+            return Validation({})
         main = next((validation for validation in reversed(scored) if metric in validation.scores), scored[0])
         alike = [validation for validation in scored if not differing(validation.weights, main.weights)]
         scores = {name: value for validation in alike for name, value in validation.scores.items()}
         if metric and metric not in scores:
             self._note_absence(metric, scores)
-            return {}, {}
+            return Validation({})
         live = weights_of(model)
         swapped = differing(main.weights, live)
         if live.keys() != main.weights.keys() or (swapped and has_shards(model)):
@@ -96,9 +97,9 @@ class Scorekeeper:
                 "This step is saved without scores.",
                 "it is sharded" if live.keys() == main.weights.keys() else "it has gained or lost some",
             )
-            return {}, {}
+            return Validation({})
         self._ranked = True
-        return scores, swapped
+        return Validation(swapped, scores, main.data)
 
     def finish(self) -> None:
         """For the end of training."""

@@ -2,17 +2,28 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from keepbest.api import Checkpoint
+from keepbest.checkpoint.loading import read_own_item
 from keepbest.errors import InputError
 from keepbest.integrations.own_loop.run_writer import RunWriter
-from keepbest.store.runs import read_run
+from keepbest.store.runs import FIT_ITEM, StoredCheckpoint, read_run
 
-StageSettings = dict[str, Any]  # The settings by which a program that is run again shows which stage it has come to.
+_ITEMS_OF_TRAINERS = ("lightning", "trainer", "keras")
 
 _of_runs: "weakref.WeakKeyDictionary[RunWriter, Stages]" = weakref.WeakKeyDictionary()
+
+
+def record_of(checkpoint: StoredCheckpoint) -> dict[str, Any]:
+    """What a callback noted of its fit. Before format 3 that was only a list of stages, in the trainer's own item."""
+    if FIT_ITEM in checkpoint.manifest.items:
+        return read_own_item(checkpoint, FIT_ITEM, 0)
+    name = next((name for name in _ITEMS_OF_TRAINERS if name in checkpoint.manifest.items), None)
+    state = Checkpoint(checkpoint).state_dict(name) if name else {}
+    stages = state.get("keepbest", state).get("stages") or {}
+    return {"stage": len(stages.get("plans", ())) or 1, "offset": stages.get("offset", 0)}
 
 
 class Stages:
@@ -21,63 +32,66 @@ class Stages:
     def __init__(self, run: RunWriter) -> None:
         self._run: RunWriter = weakref.proxy(run)
         self.metric = run._writer.settings.metric
+        self.number = 0  # Of the stage that this process has last resumed or begun.
         self.offset = 0  # From the trainer's step to the run's.
-        self.plans: list[StageSettings] = []  # Of each stage so far.
-        self.ends: list[int] = []  # The epoch at which each earlier stage ended, where a trainer needs that.
         self._offered: Checkpoint | None = None  # To resume from, and not yet taken.
-        self._resumed_stage: int | None = None
 
     @staticmethod
     def of(run: RunWriter) -> "Stages":
         return _of_runs.setdefault(run, Stages(run))
 
-    def state(self) -> dict[str, Any]:
-        return {"offset": self.offset, "plans": list(self.plans), "ends": list(self.ends)}
-
-    def load(self, state: Mapping[str, Any] | None) -> None:
-        state = state or {"offset": 0, "plans": [], "ends": []}
-        self.offset, self.plans, self.ends = state["offset"], list(state["plans"]), list(state["ends"])
+    def reached(self) -> int:
+        """The stage of the newest checkpoint, or of the one that is being scored."""
+        if self._run._scoring is not None:
+            return int(record_of(self._run._scoring.checkpoint)["stage"])
+        newest = None if self.number else self._run.latest()
+        return record_of(newest._stored)["stage"] if newest else self.number
 
     @contextlib.contextmanager
-    def offering(self) -> Iterator[Checkpoint | None]:
-        """The newest checkpoint, which the next fit must resume from."""
-        self._offered = self._run.latest()
+    def offering(self, stage: int | None) -> Iterator[Checkpoint | None]:
+        """The newest checkpoint, which the next fit must resume from, unless that is declared to be a later stage."""
+        newest = self._run.latest()
+        reached = record_of(newest._stored)["stage"] if newest else 0
+        if stage is None and reached > max(self.number, 1):
+            raise InputError(
+                f"The newest checkpoint is from stage {reached} of this run, and nothing says which stage this trainer "
+                "is. Give each stage's callback its number, as in KeepbestCallback(run, stage=2), and skip a stage "
+                "whose callback.is_done."
+            )
+        if stage is not None and stage < reached:
+            raise self.done(stage, reached)
+        self._offered = newest if stage in (None, reached) else None
         try:
             yield self._offered
         finally:
             self._offered = None
 
-    def resume(self, state: Mapping[str, Any] | None, plan: StageSettings) -> None:
-        """A trainer is loading the checkpoint that was offered."""
-        self.load(state)
-        if plan in self.plans[:-1] and plan != self.plans[-1]:
-            raise InputError(
-                f"The newest checkpoint is from stage {len(self.plans)} of this run, and this trainer is set up as "
-                f"stage {self.plans.index(plan) + 1} was. Skip the stages that are done, and resume in the last one."
-            )
-        self.plans[-1:] = [plan]
-        self._offered, self._resumed_stage = None, len(self.plans)
+    def resume(self, number: int, offset: int) -> None:
+        self.number, self.offset, self._offered = number, offset, None
 
-    def begin(self, step: int, plan: StageSettings) -> None:
-        """A trainer starts training at this step of its own."""
-        if step + self.offset >= self._last_step():
-            self.plans = self.plans or [plan]
-            return
+    def begin(self, step: int, stage: int | None) -> None:
+        """A trainer that has loaded no checkpoint of the run starts training at this step of its own."""
+        last = self._last_step()
         if self._offered is not None:
             raise InputError(
                 f"The run has reached step {self._offered.step}, and the trainer starts at step {step}. "
                 "Give it the path that callback.resuming() yields, or choose another run name."
             )
-        if self._resumed_stage == len(self.plans) > 1 and plan == self.plans[-1]:
+        if step + self.offset >= last and stage in (None, self.number):
+            self.number = self.number or 1
+        elif not (self.number or stage) or (stage or self.number + 1) <= self.reached():
             raise InputError(
-                f"Stage {len(self.plans)} of this run was resumed, and a trainer with the same settings now starts "
-                "over. Skip the stages that are done, or give each stage a run of its own."
+                f"The run has reached step {last}, and the trainer starts over at step {step}. Resume it, give the "
+                f"callback stage={self.reached() + 1} if it is a new stage, or choose another run name."
             )
-        self.add(step, plan)
+        else:
+            self.number, self.offset = stage or self.number + 1, max(last - step, 0)
 
-    def add(self, step: int, plan: StageSettings) -> None:
-        self.offset = max(self._last_step() - step, 0)
-        self.plans.append(plan)
+    def done(self, stage: int, reached: int) -> InputError:
+        return InputError(
+            f"The newest checkpoint is from stage {reached} of this run, and this is stage {stage}. Skip the stages "
+            "that are done, which callback.is_done tells of a KeepbestCallback(run, stage=...)."
+        )
 
     def has_best(self) -> bool:
         self._run._writer.wait()
@@ -85,5 +99,7 @@ class Stages:
         return stored is not None and stored.best is not None
 
     def _last_step(self) -> int:
-        resumed = self._run._writer.resumed
-        return max(self._run._asked or 0, resumed.saved.step if resumed else 0)
+        stored = None if self._run._asked is not None else self._run._writer.resumed
+        if stored is None and self._run._asked is None and (run := read_run(self._run._writer.folder)):
+            return run.state.step
+        return stored.saved.step if stored else self._run._asked or 0

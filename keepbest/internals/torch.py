@@ -10,6 +10,7 @@ from torch import nn
 from torch._compile import _disable_dynamo
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
+from torch.utils import _pytree
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -173,3 +174,19 @@ def rebuild_reducer(ddp: Any) -> None:
     hooks, ddp._comm_hooks = ddp._comm_hooks, []
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
+
+
+def forget_persistent_workers(loader: Any) -> None:
+    """Its next pass then starts new processes. Accelerate's loader keeps torch's inside it."""
+    for one in (loader, getattr(loader, "base_dataloader", None)):
+        if getattr(one, "persistent_workers", False) and "_iterator" in vars(one):
+            vars(one)["_iterator"] = None
+
+
+def flattened_nesting(nesting: Any) -> tuple[list[Any], Any]:
+    """Its leaves, and the shape that `nested_again` takes."""
+    return _pytree.tree_flatten(nesting)
+
+
+def nested_again(leaves: list[Any], shape: Any) -> Any:
+    return _pytree.tree_unflatten(leaves, shape)

@@ -25,7 +25,7 @@ from keepbest.planning.spec import TrainJob
 from keepbest.recipe.base import Recipe
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import check_function, load_recipe, take_snapshot, uses_ray_data
-from keepbest.recipe.packages import imported_by
+from keepbest.recipe.packages import imported_by, reaches_keepbest
 from keepbest.recipe.relocation import relocated
 from keepbest.recipe.source import tell_of_withheld
 from keepbest.store import liveness, resolution
@@ -137,7 +137,13 @@ def claimed(job: TrainJob, executor: Executor) -> Iterator[Claimed | None]:
 def checked_recipe(job: TrainJob, code: UsersCode) -> tuple[type[Recipe] | None, Config]:
     """The recipe, or None for a function; and the config with its parameters settled."""
     if job.config.function:
-        check_function(code)
+        check_function(code, has_params=bool(job.config.params))
+        if not reaches_keepbest(code):
+            raise InputError(
+                f"{job.bundle.code} cannot open a run, since none of its code imports keepbest, so nothing that it "
+                "trains would be saved. Train inside `with keepbest.open_run() as run:`, with a callback or run.save. "
+                "If a library does that for it, import keepbest in its file."
+            )
         recipe, params = None, hide(job.config.params, "params")
         reveal(params, "params")  # A variable that is not set is refused before any worker starts.
     else:

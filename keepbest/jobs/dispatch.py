@@ -72,8 +72,9 @@ def needs_ray_data(job: Job, executor: Executor) -> bool:
 
 def _check_scoring(job: EvaluateJob | PredictJob | AverageJob, executor: Executor) -> bool:
     """Returns whether there is a stored result that may still hold."""
+    from keepbest.integrations.scorers.script import load_scorer
     from keepbest.jobs.evaluate import earlier_results, settled_params
 
     with (code := executor.code(job.bundle)).entered():
-        params = settled_params(job, load_recipe(code, job.needs))
+        params = settled_params(job, (load_scorer if job.kind == "evaluate" else load_recipe)(code, job.needs))
     return job.kind == "evaluate" and bool(earlier_results(job, params))

@@ -12,12 +12,13 @@ from keepbest.config.schema import Resources
 from keepbest.errors import InputError, KeepbestError, OtherResultsError, RecipeError
 from keepbest.evaluation.evaluate import Scored, evaluate_checkpoint, recognize
 from keepbest.evaluation.restore import Task
+from keepbest.integrations.scorers.script import load_scorer, scorer_for
 from keepbest.jobs.executor import Executor, RayData
 from keepbest.planning.code import is_own_code
 from keepbest.planning.spec import CheckpointJob, CompareJob, EvaluateJob, Side, SuiteJob
 from keepbest.recipe.base import Recipe
 from keepbest.recipe.importing import UsersCode
-from keepbest.recipe.inspection import load_recipe, take_snapshot, uses_ray_data
+from keepbest.recipe.inspection import take_snapshot, uses_ray_data
 from keepbest.results.wording import CODE_NAMES
 from keepbest.store import resolution
 from keepbest.store.evaluations import StoredEvaluation, find_evaluations, keep_evaluation
@@ -32,7 +33,8 @@ _SECONDS_TO_START_WORKERS = 30  # Worth paying for a split that one process woul
 
 
 def settled_params(job: CheckpointJob, recipe: type[Recipe]) -> dict[str, Any]:
-    foreign = set(job.inherited) - set(recipe.Params.model_fields)
+    takes_any = recipe.Params.model_config.get("extra") == "allow"
+    foreign = set() if takes_any else set(job.inherited) - set(recipe.Params.model_fields)
     return settle_params(recipe.Params, {k: v for k, v in job.params.items() if k not in foreign}, job.origins)
 
 
@@ -64,7 +66,7 @@ def earlier_results(job: EvaluateJob, params: Mapping[str, Any]) -> list[StoredE
 def evaluate(job: EvaluateJob, executor: Executor) -> Result:
     code = executor.code(job.bundle)
     with code.entered():
-        recipe = load_recipe(code, job.needs)
+        recipe = load_scorer(code, job.needs)
         task, checkpoint = task_of(job, recipe), resolution.follow(job.checkpoint)
         warn_of_other_versions(checkpoint.start.packages, str(checkpoint))
         found = earlier_results(job, task.params)
@@ -74,6 +76,7 @@ def evaluate(job: EvaluateJob, executor: Executor) -> Result:
         task = dataclasses.replace(
             task,
             known=known,
+            recipe_of=scorer_for,
             slices=job.slices,
             needs_slices=job.needs_slices,
             show_examples=job.show_examples,
@@ -171,7 +174,7 @@ def _other_data(job: CompareJob, first: list[dict[str, Result]], executor: Execu
     own, scored = next(iter(job.sides[1].jobs.values())), next(iter(first[1].values()))
     try:
         with (code := executor.code(own.bundle)).entered():
-            snapshot = task_of(own, load_recipe(code, own.needs)).snapshot
+            snapshot = task_of(own, load_scorer(code, own.needs)).snapshot
         if snapshot is None or snapshot == scored["snapshot"]:
             return None
         result = evaluate(own.but(snapshot=snapshot, flow_run=job.flow_run), executor)

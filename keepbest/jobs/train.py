@@ -10,12 +10,13 @@ from keepbest.errors import (
     InputError,
     StoppedError,
 )
-from keepbest.integrations.own_loop.run_writer import FlowJob, under_flow
+from keepbest.integrations.own_loop.run_writer import FlowJob, under
 from keepbest.jobs.claim import Claimed, claimed
 from keepbest.jobs.executor import Executor
 from keepbest.planning.spec import TrainJob
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.inspection import call_function
 from keepbest.state.rng import seed_all
 from keepbest.store.ownership import Claim, check_reachable
 from keepbest.store.runs import read_run
@@ -80,10 +81,10 @@ def _call_function(assignment: Assignment, code: UsersCode, context: WorkerConte
     """A worker runs this in place of `train_attempt` when the config names a function with a loop of its own."""
     config, peers = assignment.config, context.peers
     peers.each(lambda: check_reachable(assignment.folder, assignment.token, peers.rank))
-    seed_all(assignment.start.seed or 0, context.device)
-    sizes = {key: value for key in ("epochs", "steps", "batch_size") if (value := getattr(config, key))}
-    with under_flow(FlowJob(assignment.folder, assignment.token, config, context.progress)):
-        code.value(reveal(config.params, "params") | sizes)
+    function, seed = code.value, assignment.start.seed or 0
+    seed_all(seed, context.device)
+    with under(FlowJob(assignment.folder, assignment.token, config, seed, context.progress)):
+        call_function(function, reveal(config.params, "params"), config.model_dump())
     if peers.rank == 0 and not ((run := read_run(assignment.folder)) and run.state.checkpoints):
         raise InputError(
             f"{code.bundle.code} saved nothing. Call run.save(...) inside `with keepbest.open_run() as run:`."

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def code_for(checkpoint: StoredCheckpoint, asked: str | None, origin: Origin, *, needs_data: bool = True) -> Bundle:
     """`asked` is the `recipe` key. Unless it `needs_data` as it was, a copy does without data files that are gone."""
-    recorded = relocated_code(checkpoint.start, str(Path.cwd()))
+    recorded = relocated_code(checkpoint.recipe, checkpoint.start, str(Path.cwd()))
     if asked not in (None, "stored", "current"):
         bundle = find_named(str(asked), origin)
         if recorded and (recorded.file, recorded.name) == (bundle.code.file, bundle.code.name):
@@ -42,7 +42,7 @@ def code_for(checkpoint: StoredCheckpoint, asked: str | None, origin: Origin, *,
 
 def is_own_code(checkpoint: StoredCheckpoint, bundle: Bundle, *, data_too: bool = True) -> bool:
     """Whether this is the code that trained the checkpoint, with the files that it read as they were."""
-    recorded = checkpoint.start.recipe
+    recorded = checkpoint.recipe
     edited = [path for path in _edited(checkpoint, bundle) if data_too or not checkpoint.manifest.opened[path].is_data]
     return recorded is not None and not edited and means_the_same(checkpoint.run.folder, recorded, bundle)
 
@@ -91,7 +91,7 @@ def _own_code(checkpoint: StoredCheckpoint, recorded: Code, today: Bundle | None
 
 
 def _with_todays_files(checkpoint: StoredCheckpoint, bundle: Bundle) -> Bundle:
-    bundle, recorded = as_they_are_now(bundle, checkpoint.manifest.opened), checkpoint.start.recipe
+    bundle, recorded = as_they_are_now(bundle, checkpoint.manifest.opened), checkpoint.recipe
     if recorded and recorded.name == bundle.code.name and not is_own_code(checkpoint, bundle):
         what = _what_changed(checkpoint, bundle)
         log.warning("%s has changed since %s was trained, and today's version runs, as asked.", what, checkpoint.run)
@@ -99,7 +99,7 @@ def _with_todays_files(checkpoint: StoredCheckpoint, bundle: Bundle) -> Bundle:
 
 
 def _what_changed(checkpoint: StoredCheckpoint, bundle: Bundle) -> str:
-    recorded = checkpoint.start.recipe
+    recorded = checkpoint.recipe
     if recorded and means_the_same(checkpoint.run.folder, recorded, bundle):
         return f"{listing(_edited(checkpoint, bundle))}, which the recipe reads,"
     return str(bundle.code)

@@ -53,7 +53,9 @@ def score_side_by_side(checkpoints: Sequence[StoredCheckpoint], job: CompareJob,
 def _rival(
     checkpoint: StoredCheckpoint, first: EvaluateJob, config: str | None, changes: dict[str, Any], is_champion: bool
 ) -> Side:
-    recorded, name = checkpoint.start.recipe, str(checkpoint)
+    is_named = first.resources.recipe not in (None, "stored", "current")
+    # A script scores itself only where nobody has named a recipe for that.
+    recorded, name = checkpoint.start.recipe if is_named else checkpoint.recipe, str(checkpoint)
     if is_champion and recorded:
         try:
             main = _own(checkpoint, config, changes, "stored" if changes.get("recipe") == "stored" else None)
@@ -62,7 +64,6 @@ def _rival(
     else:
         main = plan_evaluation(checkpoint, config, changes, needs_data=False)
     jobs: dict[CodeUsed, EvaluateJob] = {main.code_used: main}
-    is_named = first.resources.recipe not in (None, "stored", "current")
     if (
         first.resources.recipe != "stored"
         and (is_named or first.bundle.code.name == main.bundle.code.name)

@@ -245,7 +245,7 @@ def _job_fields(
         each = batch // (workers if isinstance(workers, int) else checkpoint.manifest.workers) if batch else 32
         resources = resources.model_copy(update={"batch_size": each * resources.sizes[0]})
     bundle = code_for(checkpoint, request.recipe, origin_of(origins, "recipe"), needs_data=needs_data)
-    own = checkpoint.start.recipe
+    own = checkpoint.recipe
     overridden = {key.split(".")[1] for key in origins if key.startswith("params.")}
     inherited = set() if own and own.name == bundle.code.name else set(request.params) - overridden
     return {

@@ -13,6 +13,7 @@ from keepbest.errors import InputError
 from keepbest.planning.jobs import Overrides, plan_training
 from keepbest.planning.outcomes import Runner
 from keepbest.planning.spec import TrainJob
+from keepbest.recipe.packages import imports_a_callback
 from keepbest.store.aliases import Alias
 from keepbest.store.finding import survey
 from keepbest.store.location import Location
@@ -32,8 +33,12 @@ def plan_night(config: str, overrides: Overrides, alias: str) -> TrainJob:
     """Whatever would keep the run from being judged is refused before it is trained."""
     job = plan_training(config, overrides)
     settings, rule = job.config, Alias(job.storage, job.config.experiment, alias).state().rule
-    if settings.function and not (settings.evaluate and settings.evaluate.recipe):
-        raise InputError("retrain scores what it trains, and a function has no eval_step. Name one in evaluate.recipe.")
+    is_named = settings.evaluate and settings.evaluate.recipe
+    if settings.function and not (is_named or imports_a_callback(job.bundle)):
+        raise InputError(
+            "retrain scores what it trains, and a function without a callback has no eval_step. "
+            "Name one in evaluate.recipe."
+        )
     if not (settings.checkpoint.metric or (settings.promote.metric if settings.promote else rule)):
         raise InputError("retrain needs a metric to judge by. Give checkpoint.metric and checkpoint.mode.")
     if settings.function and settings.skip_unchanged:

@@ -10,6 +10,7 @@ from keepbest.planning.jobs import Overrides, Use, UseOfAlias, checked_request, 
 from keepbest.results.promotion import Rule
 from keepbest.store.aliases import Alias, AliasState
 from keepbest.store.differences import differences, in_brief
+from keepbest.store.names import key_of
 from keepbest.store.runs import StoredCheckpoint
 
 _RULE = ("split", "metric", "mode", "margin", "floors", "slices", "decisions")
@@ -96,7 +97,7 @@ def _settled(
     state = checkpoint.run.state
     metric, mode = (watched["metric"], watched["mode"]) if watched.get("metric") else (state.metric, state.mode)
     if metric is not None:
-        return block | {"metric": f"{given.split}_{metric.removeprefix('val_')}", "mode": mode}
+        return block | {"metric": f"{given.split}_{key_of(metric)}", "mode": mode}
     if fallback is None:
         raise InputError(f"{checkpoint.run} has no metric to judge by. Give one: metric=test_loss mode=min.")
     return {**fallback, **block}

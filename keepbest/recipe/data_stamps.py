@@ -4,9 +4,10 @@ import os
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 
+import xxhash
+
 from keepbest.recipe.opened import SMALL_BYTES
 from keepbest.recipe.private_files import is_credential
-from keepbest.store.documents import checksum
 
 _WHOLE_BYTES = 2**30
 _BLOCKS, _BLOCK_BYTES = 1024, 2**16  # What is read of a larger file, evenly spread.
@@ -36,5 +37,8 @@ def _stamp(file: Path) -> str | None:
         return None
     size = file.stat().st_size
     stride = _BLOCK_BYTES if size <= _WHOLE_BYTES else size // _BLOCKS
+    digest = xxhash.xxh3_128()
     with file.open("rb") as opened:
-        return f"{size}-" + checksum(os.pread(opened.fileno(), _BLOCK_BYTES, at) for at in range(0, size, stride))
+        for at in range(0, size, stride):
+            digest.update(os.pread(opened.fileno(), _BLOCK_BYTES, at))
+    return f"{size}-{digest.hexdigest()}"

@@ -2,7 +2,8 @@
 
 import inspect
 import json
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -38,16 +39,30 @@ def load_recipe(code: UsersCode, needs: Iterable[str] = ()) -> type[Recipe]:
     return recipe
 
 
-def check_function(code: UsersCode) -> None:
+def check_function(code: UsersCode, *, has_params: bool) -> None:
     function, bundle = code.value, code.bundle
     if isinstance(function, type) or not callable(function):
         raise InputError(f"{bundle.code} is not a function. If it is a recipe, name it under recipe.")
+    if not (_takes(function, {}) or (_takes(function) and not has_params)):
+        raise InputError(f"{bundle.code} must take one argument, the parameters: def {bundle.code.name}(params).")
+
+
+def call_function(function: Callable[..., Any], params: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    """A script's own `main` may take nothing. If it parses a command line, that must not be keepbest's."""
+    sizes = {key: value for key in ("epochs", "steps", "batch_size") if (value := config.get(key))}
+    words, sys.argv = sys.argv, [getattr(inspect.getmodule(function), "__file__", None) or ""]
     try:
-        inspect.signature(function).bind({})
+        function(*[{**params, **sizes}] * _takes(function, {}))
+    finally:
+        sys.argv = words
+
+
+def _takes(function: Callable[..., Any], *arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
     except TypeError:
-        raise InputError(
-            f"{bundle.code} must take one argument, the parameters: def {bundle.code.name}(params)."
-        ) from None
+        return False
+    return True
 
 
 def overrides(recipe: type[Recipe], method: str) -> bool:

@@ -6,21 +6,39 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from keepbest.recipe.importing import UsersCode
+from keepbest.recipe.source import Bundle
 
 
 def imported_by(code: UsersCode) -> set[str]:
     """Their top-level names, wherever in the code each import stands. Ask within `code.entered`."""
-    bundle = code.bundle
-    sources = [data for path, data in bundle.files.items() if path.endswith(".py")]
-    names = set(code.libraries)
-    if not bundle.code.file:
-        file = getattr(sys.modules.get(bundle.code.module), "__file__", None) or ""
-        sources += [Path(file).read_bytes()] if file.endswith(".py") else []
-    names.update(name for data in sources for name in _imports(data))
+    bundle, names = code.bundle, code.libraries | _named_in(code)
     local = {path.split("/")[0].removesuffix(".py") for path in bundle.code.files}
     is_installed = bundle.code.is_installed or not bundle.code.file
     own = {bundle.code.module.partition(".")[0]} if is_installed else set()
     return ({name.partition(".")[0] for name in names} - local | own) - sys.stdlib_module_names - {"keepbest", ""}
+
+
+def reaches_keepbest(code: UsersCode) -> bool:
+    """Whether the code imports it, or a module that is loaded by now holds its `open_run`. Ask after `code.value`."""
+    if not code.bundle.code.file or "keepbest" in {name.partition(".")[0] for name in _named_in(code)}:
+        return True
+    tops = imported_by(code)
+    others = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] in tops)
+    return any({"keepbest", "open_run"} & getattr(module, "__dict__", {}).keys() for module in others)
+
+
+def imports_a_callback(bundle: Bundle) -> bool:
+    names = (name for path, data in bundle.files.items() if path.endswith(".py") for name in _imports(data))
+    return any(name.startswith("keepbest.integrations") for name in names)
+
+
+def _named_in(code: UsersCode) -> set[str]:
+    bundle = code.bundle
+    sources = [data for path, data in bundle.files.items() if path.endswith(".py")]
+    if not bundle.code.file:
+        file = getattr(sys.modules.get(bundle.code.module), "__file__", None) or ""
+        sources += [Path(file).read_bytes()] if file.endswith(".py") else []
+    return {name for data in sources for name in _imports(data)}
 
 
 def _imports(data: bytes) -> Iterator[str]:

@@ -60,5 +60,5 @@ def relocated(value: T, start: Start, here: str | None) -> T:
     return moved(value) if is_a_checkout else value
 
 
-def relocated_code(start: Start, here: str | None) -> Code | None:
-    return start.recipe and start.recipe.but(root=relocated(start.recipe.root, start, here))
+def relocated_code(code: Code | None, start: Start, here: str | None) -> Code | None:
+    return code and code.but(root=relocated(code.root, start, here))

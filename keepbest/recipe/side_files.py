@@ -18,6 +18,7 @@ FILES_SUFFIX = "-files"
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTERS = "adapters.json"  # Our own record of a peft model's adapters.
+LAYERS = "layers.json"  # Our own record of each layer's class, which no config shows to have been replaced.
 
 
 class _SideFiles(Files):
@@ -74,11 +75,11 @@ def _model_files(model: Any) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     base: Any = unwrap(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
     if (config := copy.deepcopy(_base_config(base))) is not None:
-        # FSDP swaps a model's class for a subclass of its own.
-        config.architectures = [next(kind for kind in type(base).__mro__ if "fsdp" not in kind.__module__).__name__]
+        config.architectures = [_class_name(base)]
         config.dtype = getattr(base, "dtype", None)
         # save_pretrained refuses some configs that train and load well, so it is only for those with code to copy.
         files |= _saved_by(config) if has_code(config) else {CONFIG: config.to_json_string().encode()}
+        files |= {} if _has_adapters(model) else {LAYERS: json.dumps(layers_of(base)).encode()}
     if hasattr(getattr(base, "generation_config", None), "to_json_string"):
         files["generation_config.json"] = base.generation_config.to_json_string().encode()
     if _has_adapters(model):
@@ -91,6 +92,19 @@ def _model_files(model: Any) -> dict[str, bytes]:
         }
         files[ADAPTERS] = json.dumps(record, default=lambda v: sorted(v) if isinstance(v, set) else str(v)).encode()
     return files
+
+
+def layers_of(module: nn.Module, path: str = "") -> dict[str, str]:
+    """By path, as its weights are named."""
+    found = {}
+    for name, child in unwrap(module).named_children():
+        found |= {path + name: _class_name(unwrap(child))} | layers_of(child, f"{path}{name}.")
+    return found
+
+
+def _class_name(module: nn.Module) -> str:
+    """FSDP swaps a module's class for a subclass of its own."""
+    return next(kind for kind in type(module).__mro__ if "fsdp" not in kind.__module__).__name__
 
 
 def _base_config(model: Any) -> Any:

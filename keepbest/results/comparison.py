@@ -23,6 +23,7 @@ from keepbest.results.intervals import (
 from keepbest.results.tables import read_columns
 from keepbest.results.wording import CodeUsed
 from keepbest.store.evaluations import Evaluation, Interval, SliceScores, StoredEvaluation
+from keepbest.store.names import key_of
 from keepbest.store.ranking import cost
 from keepbest.store.records import Mode
 from keepbest.store.runs import json_numbers
@@ -123,7 +124,7 @@ def as_asked(a: Mapping[CodeUsed, StoredEvaluation], b: Mapping[CodeUsed, Stored
 
     def rank(side: Mapping[CodeUsed, StoredEvaluation], code: CodeUsed) -> tuple[bool, float]:
         state, record = side[code].run.state, side[code].record
-        value = record.metrics.get(f"{record.split}_{(state.metric or '').removeprefix('val_')}", math.nan)
+        value = record.metrics.get(f"{record.split}_{key_of(state.metric or '')}", math.nan)
         is_anothers = code not in (next(iter(side)), "stored", "original")
         return is_anothers, float(f"{cost(value, state.mode):.6g}") if state.mode and math.isfinite(value) else math.inf
 

@@ -65,7 +65,7 @@ def _against_champion(evaluation: StoredEvaluation) -> Comparison | str:
         return str(error)
     if champion.saved.id == record.checkpoint.id:
         return "This checkpoint is the champion."
-    own = champion.start.recipe
+    own = champion.recipe
     paired = max(  # With its own code if possible, and on the very same examples, not only on the same ids.
         (found for found in find_evaluations(champion, record.split) if found.record.data == record.data),
         key=lambda found: (

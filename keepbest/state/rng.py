@@ -92,3 +92,11 @@ class OwnGenerators:
 
     def moved_since(self, states: list[Any]) -> bool:
         return bool(states) and digest(states) != digest(self.get_states())
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        states = self.get_states()
+        try:
+            yield
+        finally:
+            self.set_states(states)

@@ -69,3 +69,8 @@ def is_of_a_run(path: str) -> bool:
 
 def is_manifest(path: str) -> bool:
     return bool(re.search(r"/manifest\.[\w-]+\.json$", path) and author_of(path))
+
+
+def key_of(metric: str) -> str:
+    """A validation score's name without its split's, in any of the spellings that trainers have."""
+    return re.sub(r"^(val[_/]|eval_)", "", metric)

@@ -14,6 +14,7 @@ class Retention:
 
     keep_best: int | None = 3
     keep_last: int | None = 2
+    step: int | None = None  # One more, which a trainer means to load at its end.
 
 
 def cost(value: float, mode: Mode) -> float:
@@ -56,6 +57,7 @@ def to_keep(state: RunState, retention: Retention, now: float) -> set[str]:
     kept = by_step[-retention.keep_last :] if retention.keep_last else by_step
     last_steps = {saved.step for saved in kept}
     kept += _one_per_step(saved for saved in state.checkpoints if saved.metrics and saved.step in last_steps)
+    kept += [saved for saved in state.checkpoints if saved.step == retention.step]
     if state.metric and state.mode and (candidates := scored(state.checkpoints, state.metric)):
         for data in {saved.data for saved in candidates}:
             count = retention.keep_best if data == candidates[-1].data else 1

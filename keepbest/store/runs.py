@@ -26,9 +26,11 @@ from keepbest.store.location import Location
 from keepbest.store.manifest import File, Index, Item, Manifest
 from keepbest.store.names import attempt_of, check_name, step_folder
 from keepbest.store.ranking import best_of_run
-from keepbest.store.records import Change, DataSample, RunState, Saved, Start, as_json
+from keepbest.store.records import Change, Code, DataSample, RunState, Saved, Start, as_json
 
 _ID_PREFIX = 8
+
+FIT_ITEM = "keepbest-fit"  # What a callback notes of its trainer's fit.
 
 
 def run_folder(storage: Location, experiment: str, run: str) -> Location:
@@ -195,6 +197,12 @@ class StoredCheckpoint:
     @property
     def training_data(self) -> DataSample | None:
         return next(iter(self.later_changes), self.run.state).training_data
+
+    @property
+    def recipe(self) -> Code | None:
+        """The code that can score it: its run's recipe, or a training function with a callback."""
+        start = self.start
+        return start.recipe or (start.code if start.code and FIT_ITEM in self.manifest.items else None)
 
     @functools.cached_property
     def manifest(self) -> Manifest:

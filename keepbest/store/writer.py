@@ -41,7 +41,7 @@ class AttemptWriter:
     def __init__(self, folder: Location, token: str, retention: Retention, workers: int = 1, **facts: Any) -> None:
         self.folder = folder
         self._token = token
-        self._retention = retention
+        self.retention = retention
         self._journal = RunJournal(folder)
         self._pruner = Pruner(folder, is_owner=True)
 
@@ -81,6 +81,9 @@ class AttemptWriter:
         if self.attempt > 1:
             self._pruner.sweep(self.state, through_attempt=self.attempt - 1)
 
+    def note(self, **facts: Any) -> None:
+        self._append("note", lambda state: state.but(**facts))
+
     def borrow(self, paths: Iterable[str]) -> None:
         """Say that files of the experiment's pool are about to be used."""
         self._append("borrow", lambda state: state.but(borrowed=tuple(sorted({*state.borrowed, *paths}))))
@@ -114,7 +117,7 @@ class AttemptWriter:
             now = time.time()
             repeat = saved.step <= state.removed_step or any(other.step >= saved.step for other in state.kept)
             listed = (*state.checkpoints, saved.but(repeat=repeat))
-            keep = to_keep(state.but(checkpoints=listed), self._retention, now)
+            keep = to_keep(state.but(checkpoints=listed), self.retention, now)
             retired[:] = self._pruner.may_retire(
                 [other for other in listed if other.id not in keep],
                 state.but(checkpoints=tuple(other for other in listed if other.id in keep)),

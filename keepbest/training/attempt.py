@@ -128,6 +128,12 @@ def _open_validation(run: TrainingRun, *, is_new: bool) -> None:
         with run.traces.none_left(in_data=True):
             trial = run.open_validation()
     split = run.validation_split
+    if is_new and split.is_unknowable:
+        raise InputError(
+            'The examples of "val" differ each time that they are fetched, by a generator or a counter that keepbest '
+            "cannot seed, so any data of the same length would pass for the same. Draw from the generators of Python, "
+            "NumPy or torch, or define fingerprint(split)."
+        )
     if trial is not None and not split.has_the_examples_of(trial):
         raise InputError(
             'dataset("val") has other examples each time that it is called, so they may be in the training data, and '

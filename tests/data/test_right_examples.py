@@ -42,6 +42,18 @@ def test_noise_that_cannot_be_seeded_leaves_the_other_fields_to_tell_the_data(pr
     assert first.latest.saved.data == second.latest.saved.data != other.latest.saved.data
 
 
+def test_validation_data_of_which_nothing_repeats_needs_a_fingerprint(project):
+    recipe = project.add("""
+    def dataset(self, split):
+        class Noise:
+            def __len__(_): return 5
+            def __getitem__(_, n): return random.SystemRandom().random()
+        return Noise() if split == "val" else super().dataset(split)
+""")
+    with pytest.raises(InputError, match=r"differ each time that they are fetched.*define fingerprint"):
+        project.train(recipe=recipe)
+
+
 @pytest.mark.parametrize(
     "share",
     [

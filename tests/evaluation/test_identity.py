@@ -126,14 +126,9 @@ def test_a_stored_evaluation_serves_only_while_nothing_has_changed(project, monk
 
 
 @pytest.mark.parametrize(
-    ("generator", "seedable"),
-    [
-        ("np.random.default_rng().random", True),
-        ("random.Random(0).random", True),
-        ("random.SystemRandom().random", False),
-    ],
+    "generator", ["np.random.default_rng().random", "random.Random(0).random", "random.SystemRandom().random"]
 )
-def test_validation_data_with_noise_of_its_own_is_ranked_together(project, said, generator, seedable):
+def test_validation_data_with_noise_of_its_own_is_ranked_together(project, generator):
     recipe = project.add(f"""
     def dataset(self, split):
         data, draw = super().dataset(split), {generator}
@@ -146,7 +141,6 @@ def test_validation_data_with_noise_of_its_own_is_ranked_together(project, said,
     project.train(recipe=recipe, epochs=3, **options)
     run = project.train(recipe=recipe, epochs=4, **options)
     assert (run.best.saved.step, steps(run)) == (20, [20, 40])
-    assert ("differ each time" in said()) != seedable
 
 
 def test_the_batches_that_keep_sharded_workers_in_step_are_not_counted(project):

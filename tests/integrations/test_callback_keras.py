@@ -13,7 +13,7 @@ from tests.support.projects import same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 DATA = frameworks.points()
-QUIET = {"batch_size": 4, "validation_data": DATA, "shuffle": False, "verbose": 0}
+QUIET = {"batch_size": 4, "validation_data": DATA, "verbose": 0}
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +81,7 @@ def test_later_callbacks_may_add_scores_and_stop_training():
     with opened(metric="dev") as run:
         callbacks = [KeepbestCallback(run, every_epochs=2), Scorer(), stopper]
         frameworks.keras_model().fit(*DATA, epochs=9, callbacks=callbacks, **QUIET)
-    assert scored_steps(metric="dev") == [10, 15]
+    assert scored_steps(metric="dev") == [5, 10, 15]
 
 
 def test_a_run_that_never_validates_says_so(said):

@@ -103,7 +103,7 @@ def test_scored_weights_are_stored_and_training_weights_resumed(kind, others, ev
 
 def test_weights_that_are_averaged_when_training_ends_do_not_get_the_last_score():
     run = fit(others=[StochasticWeightAveraging(0.05, 1)], every={"every_epochs": 2})
-    assert assert_scores_are_true(run) == [10, 15]
+    assert assert_scores_are_true(run) == [5, 10, 15]
 
 
 def test_a_score_from_an_earlier_step_is_not_stored(said):
@@ -115,7 +115,8 @@ def test_a_score_from_an_earlier_step_is_not_stored(said):
 
     assert assert_scores_are_true(fit("sometimes", 5, Sometimes)) == [10, 20] and "without scores" in said()
     assert assert_scores_are_true(fit("seldom", 3, check_val_every_n_epoch=2)) == [10]
-    assert fit("between", 2, val_check_interval=3).best is None and "none is the best" in said()
+    assert assert_scores_are_true(fit("between", 2, val_check_interval=3)) == [3, 8]
+    assert fit("never", 1, limit_val_batches=0).best is None and "none is the best" in said()
 
 
 @pytest.mark.parametrize("metric", ["loss/val", "late", "by_hook"])
@@ -170,22 +171,33 @@ def test_optimizer_state_follows_its_parameter_and_keeps_its_dtype():
     assert same_weights(*(keepbest.resolve(f"toy/{name}@latest").state_dict() for name in ("first", "whole")))
 
 
-def test_a_second_trainer_is_a_second_stage():
-    def stages(*lengths, resumed):
+def test_a_second_trainer_is_a_second_stage_and_a_rerun_must_say_which_it_is():
+    def two_stages(name, *, declared, lengths=(2, 1)):
         module = frameworks.lightning_module()
-        with opened() as run:
-            for stage, epochs in enumerate(lengths):
-                callback = KeepbestCallback(run)
-                with callback.resuming() if stage == resumed else contextlib.nullcontext() as file:
-                    frameworks.lightning_fit(".", [callback], epochs, file, lambda: module)
-        return assert_scores_are_true(keepbest.runs("toy")[0])
+        with opened(name) as run:
+            for stage, epochs in enumerate(lengths, 1):
+                callback = KeepbestCallback(run, stage=stage if declared else None)
+                if not (declared and callback.is_done):
+                    with callback.resuming() if declared or stage == 1 else contextlib.nullcontext() as file:
+                        frameworks.lightning_fit(".", [callback], epochs, file, lambda: module)
+        return assert_scores_are_true(keepbest.runs(f"toy/{name}")[0])
 
-    assert stages(2, resumed=0) == [5, 10]
-    assert stages(2, 1, resumed=0) == [5, 10, 15]
-    with pytest.raises(InputError, match="Skip the stages"):
-        stages(2, 1, resumed=0)
-    assert stages(3, resumed=0) == [5, 10, 15, 20, 25]
-    with pytest.raises(InputError, match="Give it the path"), opened() as run, KeepbestCallback(run).resuming():
+    assert two_stages("first", declared=False, lengths=[2]) == [5, 10]
+    assert two_stages("first", declared=False) == [5, 10, 15]
+    with pytest.raises(InputError, match="nothing says which stage"):
+        two_stages("first", declared=False)
+    assert two_stages("first", declared=True, lengths=(2, 3)) == [5, 10, 15, 20, 25]
+    two_stages("whole", declared=True, lengths=(2, 3))
+    assert same_weights(*(keepbest.resolve(f"toy/{name}@latest").state_dict() for name in ("first", "whole")))
+    with pytest.raises(InputError, match="Skip the stages"), opened() as run, KeepbestCallback(run, stage=1).resuming():
+        pass
+    with (
+        pytest.raises(InputError, match="Give it the path"),
+        opened() as run,
+        KeepbestCallback(run, stage=2).resuming(),
+    ):
+        frameworks.lightning_fit(".", [KeepbestCallback(run)], 1)
+    with pytest.raises(InputError, match="starts over at step 0"), opened() as run:
         frameworks.lightning_fit(".", [KeepbestCallback(run)], 1)
 
 

@@ -24,10 +24,10 @@ def default_store(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def train(name="first", make=frameworks.roberta, prepare=None, metric="val_loss", times=1, **options):
+def train(name="first", make=frameworks.roberta, prepare=None, metric="val_loss", times=1, stage=None, **options):
     trainer = frameworks.hugging_face_trainer(name, [], make, lr_scheduler_type="constant", **options)
     with keepbest.open_run(f"toy/{name}", metric=metric, mode="min", keep_last=None, keep_best=None) as run:
-        trainer.add_callback(callback := KeepbestCallback(run))
+        trainer.add_callback(callback := KeepbestCallback(run, stage=stage))
         if prepare:
             prepare(trainer)
         with callback.resuming() as folder:
@@ -151,7 +151,7 @@ def test_several_evaluation_sets_and_the_best_model_at_the_end():
 
 def test_a_second_train_is_a_second_stage():
     train(times=2, max_steps=4)
-    train(max_steps=8)
+    train(max_steps=8, stage=2)
     assert scored_steps() == [4, 8, 12]
 
 

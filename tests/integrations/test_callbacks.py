@@ -62,9 +62,9 @@ def test_lightning(project, tmp_path):
         train(name, epochs, every_epochs=2)
     train("steps", 4, every_steps=4)
 
-    assert [(saved.step, saved.epoch) for saved in project.run().state.checkpoints] == [(10, 2), (20, 4), (25, 5)]
+    assert [(saved.step, saved.epoch) for saved in project.run().state.checkpoints] == [(5 * n, n) for n in range(1, 6)]
     assert [(saved.step, bool(saved.metrics)) for saved in project.run("steps").state.checkpoints] == [
-        (step, step == 20) for step in (4, 8, 12, 16, 20)
+        (step, step % 5 == 0) for step in (4, 5, 8, 10, 12, 15, 16, 20)
     ]
     assert same_weights(project.weights(), project.weights("unbroken")) and not list(tmp_path.rglob("*.ckpt"))
     assert_scored_alike(project, "Lightning")
@@ -84,7 +84,7 @@ def test_keras(project):
         train(name, epochs, every_epochs=2)
     train("steps", 2, every_steps=4)
 
-    assert [(saved.step, saved.epoch) for saved in project.run().state.checkpoints] == [(10, 2), (20, 4), (25, 5)]
-    assert steps(project.run("steps")) == [4, 8, 10]
+    assert [(saved.step, saved.epoch) for saved in project.run().state.checkpoints] == [(5 * n, n) for n in range(1, 6)]
+    assert steps(project.run("steps")) == [4, 5, 8, 10]
     assert same_weights(project.weights(), project.weights("unbroken"))
     assert_scored_alike(project, "Keras")

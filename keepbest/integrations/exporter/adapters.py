@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from keepbest.errors import InputError, listing
-from keepbest.integrations.exporter.pretrained import skeleton
+from keepbest.integrations.exporter.pretrained import skeleton, tied_once
 from keepbest.recipe.side_files import ADAPTER_CONFIG, ADAPTERS, CONFIG
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def in_peft_layout(state: Weights, files: Mapping[str, bytes], folder: Path, wha
     written: dict[str, bytes] = {}
     if original is None or changed or _settings(original) != _settings(base):
         place = "base/" if is_prompt else ""  # from_pretrained takes a base and a prompt from no one folder.
-        weights[f"{place}model.safetensors"] = {key: tensor.detach() for key, tensor in own.items()}
+        weights[f"{place}model.safetensors"] = tied_once(base, {key: tensor.detach() for key, tensor in own.items()})
         written = {place + name: data for name, data in files.items()}
         why = "is not on this machine" if original is None else "is not what the adapter was trained with"
         log.info("The base model is written too, since %s.", f"{source} {why}" if source else "it has no name")
@@ -85,7 +85,7 @@ def in_peft_layout(state: Weights, files: Mapping[str, bytes], folder: Path, wha
     return weights, written
 
 
-def merged(state: Weights, files: Mapping[str, bytes], what: str) -> Layout:
+def merged(state: Weights, files: Mapping[str, bytes], what: str) -> tuple[Weights, dict[str, bytes]]:
     """A plain Transformers model, with the active adapters folded into its weights."""
     record = json.loads(files[ADAPTERS])
     files = {name: data for name, data in files.items() if name != ADAPTERS}
@@ -110,7 +110,7 @@ def merged(state: Weights, files: Mapping[str, bytes], what: str) -> Layout:
     ends = [plain.get_input_embeddings(), plain.get_output_embeddings()]
     if None not in ends and not torch.equal(*(end.weight for end in ends)):
         files[CONFIG] = json.dumps(json.loads(files[CONFIG]) | {"tie_word_embeddings": False}, indent=2).encode()
-    return {"model.safetensors": dict(plain.state_dict())}, files
+    return dict(plain.state_dict()), files
 
 
 def _rebuilt(base: Any, record: Mapping[str, Any], state: Weights, what: str) -> Any:
@@ -182,7 +182,7 @@ def _of_own_model(state: Weights, record: Mapping[str, Any], what: str) -> Layou
     config = record["configs"].get(name, {})
     is_plain = config.get("peft_type") == "LORA" and not config.get("trainable_token_indices")
     if not is_plain or len(record["active"]) > 1 or record["merged"]:
-        log.warning("%s is written whole, for load_state_dict: its adapter cannot be told from its base here.", what)
+        log.info("%s is written whole, for load_state_dict: its adapter cannot be told from its base here.", what)
         return weights, {}
     mark = re.compile(rf"(\.lora_\w+|\.modules_to_save)\.{re.escape(name)}(?=\.|$)")
     adapter = {k: v for k, v in state.items() if mark.search(k) or (config["bias"] != "none" and k.endswith("bias"))}
@@ -190,9 +190,9 @@ def _of_own_model(state: Weights, record: Mapping[str, Any], what: str) -> Layou
         re.sub(r"\.modules_to_save|(?<=magnitude_vector)\.weight", "", mark.sub(r"\1", key)): tensor
         for key, tensor in adapter.items()
     }
-    log.warning(
-        "The adapter of %s is right only on its base as it was in training, which cannot be checked here. "
-        "model.safetensors holds both, for load_state_dict.",
+    log.info(
+        "The base of %s cannot be compared here with any other, so its adapter names none. Build that base as in "
+        "training, for PeftModel.from_pretrained(base, folder). model.safetensors holds both, for load_state_dict.",
         what,
     )
-    return weights, {ADAPTER_CONFIG: _config_file(config)}
+    return weights, {ADAPTER_CONFIG: _config_file(config | {"base_model_name_or_path": None})}

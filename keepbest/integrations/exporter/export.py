@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from keepbest.checkpoint.loading import read_state
 from keepbest.errors import InputError, listing
 from keepbest.integrations.exporter.adapters import in_peft_layout, merged
 from keepbest.integrations.exporter.new_folder import whole_or_absent
-from keepbest.integrations.exporter.pretrained import UNUSED_SUFFIX, check_fit
+from keepbest.integrations.exporter.pretrained import UNUSED_SUFFIX, for_from_pretrained
 from keepbest.integrations.importer.files import write_files
 from keepbest.recipe.side_files import ADAPTER_CONFIG, ADAPTERS, CONFIG, FILES_SUFFIX
 from keepbest.store.runs import StoredCheckpoint
@@ -87,8 +87,8 @@ def _write_tokenizers(checkpoint: StoredCheckpoint, modules: list[str], folder: 
 def _write_module(checkpoint: StoredCheckpoint, name: str, stem: str, folder: Path, final: Path, merge: bool) -> None:
     """`final` is where the folder will be."""
     state, files = read_state(checkpoint, name), _files_of(checkpoint, name)
-    if name + UNUSED_SUFFIX in checkpoint.manifest.items:
-        state = read_state(checkpoint, name + UNUSED_SUFFIX) | state
+    unused = read_state(checkpoint, name + UNUSED_SUFFIX) if name + UNUSED_SUFFIX in checkpoint.manifest.items else {}
+    state = unused | state
     if ADAPTER_CONFIG in files and not (folder / ADAPTER_CONFIG).exists() and stem in ("model", "adapter_model"):
         stem = "adapter_model"  # It was imported, so it has peft's layout already.
         write_files(files, folder)
@@ -97,7 +97,7 @@ def _write_module(checkpoint: StoredCheckpoint, name: str, stem: str, folder: Pa
         return
     what = f'"{name}" of {checkpoint}'
     _write_model(
-        state, {k: v for k, v in files.items() if "/" not in k}, folder, final, what, checkpoint.saved.id, merge
+        state, {k: v for k, v in files.items() if "/" not in k}, folder, final, what, checkpoint.saved.id, merge, unused
     )
     for path in sorted({file.partition("/")[0] for file in files if "/" in file}):  # Models inside a wrapper.
         inner, place = _under(state, f"{path}."), _folder_name(path)
@@ -116,13 +116,16 @@ def _write_model(
     what: str,
     checkpoint_id: str,
     merge: bool,
+    unused: Container[str] = (),
 ) -> None:
-    if ADAPTERS in files:
-        weights, files = merged(state, files, what) if merge else in_peft_layout(state, files, final, what)
+    if ADAPTERS in files and not merge:
+        weights, files = in_peft_layout(state, files, final, what)
     else:
-        weights = {"model.safetensors": state}
+        if ADAPTERS in files:
+            state, files = merged(state, files, what)
         if CONFIG in files:
-            check_fit(state, files, what)
+            state, files = for_from_pretrained(state, files, unused, what)
+        weights = {"model.safetensors": state}
     write_files(files, folder)
     for file, tensors in weights.items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)

@@ -6,17 +6,17 @@ import importlib.util
 import json
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from keepbest.errors import InputError, listing, shortened
-from keepbest.integrations.importer.contents import without_prefixes
+from keepbest.integrations.importer.contents import same_tensor, without_prefixes
 from keepbest.integrations.importer.documents import TransformersConfig
 from keepbest.integrations.importer.files import is_beyond
-from keepbest.recipe.side_files import CONFIG
+from keepbest.recipe.side_files import CONFIG, LAYERS, layers_of
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +82,12 @@ def as_the_library_loads(folder: Path, stored: dict[str, Any]) -> tuple[dict[str
     return used, {key: tensor for key, tensor in stored.items() if key.removeprefix(prefix) not in known}
 
 
-def check_fit(state: Mapping[str, Any], files: Mapping[str, bytes], what: str) -> None:
-    """`from_pretrained` fills whatever it does not find with random numbers."""
-    config = json.loads(files[CONFIG])
+def for_from_pretrained(
+    state: dict[str, Any], files: dict[str, bytes], unused: Container[str], what: str
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Tied weights come once. A model that its config no longer describes goes without it, and so cannot be opened."""
+    config, layers = json.loads(files[CONFIG]), json.loads(files.get(LAYERS, "{}"))
+    files = {name: data for name, data in files.items() if name != LAYERS}
     name = str((config.get("architectures") or [""])[0])
     if name.startswith("Peft") or any(".base_layer." in key for key in state):
         raise InputError(
@@ -93,12 +96,28 @@ def check_fit(state: Mapping[str, Any], files: Mapping[str, bytes], what: str) -
             "call its save_pretrained."
         )
     if "quantization_config" in config or (model := skeleton(files[CONFIG])) is None:
-        return
-    if misfits := [k for k, v in model.state_dict().items() if getattr(state.get(k), "shape", None) != v.shape]:
-        log.warning(
-            "from_pretrained will not give the trained model: %s differs from a %s with its config in %s. "
-            "Build the model as in training, and give model.safetensors to its load_state_dict.",
+        return state, files
+    if misfits := _misfits(model, {key: tensor for key, tensor in state.items() if key not in unused}, layers):
+        log.info(
+            "%s is no %s any more, in %s, so it is written without a config for from_pretrained. Build the model as in "
+            "training, and give model.safetensors to its load_state_dict.",
             what,
             name,
             listing(misfits, 5),
         )
+        return state, {name: data for name, data in files.items() if name != CONFIG}
+    return tied_once(model, state), files
+
+
+def tied_once(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Where training has untied two, the library finds both in the file, and leaves them apart."""
+    repeats = {key for key, source in model.all_tied_weights_keys.items() if same_tensor(state[key], state[source])}
+    return {key: tensor for key, tensor in state.items() if key not in repeats}
+
+
+def _misfits(model: Any, state: Mapping[str, Any], layers: Mapping[str, str]) -> list[str]:
+    """The library would fill what it misses with random numbers, and pass over the rest."""
+    wanted, made = model.state_dict(), layers_of(model)
+    shapes = [{key: getattr(value, "shape", None) for key, value in one.items()} for one in (wanted, state)]
+    found = {key for key, _ in shapes[0].items() ^ shapes[1].items()}
+    return sorted(found or {path for path, kind in made.items() if layers and layers.get(path) != kind})

@@ -19,6 +19,7 @@ import torch
 
 from keepbest.checkpoint.encoding import memory_of
 from keepbest.errors import InputError, listing
+from keepbest.integrations.importer import hydra
 from keepbest.integrations.importer.documents import ShardIndex
 from keepbest.internals.numpy import pickled_names
 from keepbest.internals.torch import sparse_parts
@@ -83,14 +84,17 @@ def load_safely(file: Path) -> Any:
         raise InputError(f"{file} is empty. Whatever wrote it did not finish.")
     try:
         check_archive(file)
-        with torch.serialization.safe_globals(_harmless()), warnings.catch_warnings(action="ignore"):
+        stand_ins = hydra.stand_ins(_unknown_names(file))
+        with torch.serialization.safe_globals([*_harmless(), *stand_ins]), warnings.catch_warnings(action="ignore"):
             value = torch.load(file, map_location="cpu", weights_only=True)
+        value = hydra.as_plain_values(value) if stand_ins else value
         check_expansion(file, expanded_size(value, file))
         return value
     except (InputError, PermissionError):
         raise
     except pickle.UnpicklingError as error:
-        if objects := _unsafe_objects(file, error):
+        unknown = [name for name in _unknown_names(file) if not hydra.is_part_of_a_config(name)]
+        if objects := unknown or re.findall(r"GLOBAL ([\w.]+)", str(error))[:1]:
             raise InputError(
                 f"{file} holds pickled objects ({listing(objects, 5)}), and loading those could run any code. "
                 "If you trust it, load it yourself and save only its state_dict."
@@ -101,11 +105,11 @@ def load_safely(file: Path) -> Any:
     raise InputError(f"Cannot read {file}: {problem}.")
 
 
-def _unsafe_objects(file: Path, error: Exception) -> list[str]:
+def _unknown_names(file: Path) -> list[str]:
+    """Only torch's zip format can be asked. Loading any other says what is wrong with it."""
     with contextlib.suppress(Exception), torch.serialization.safe_globals(_harmless()):
-        if found := torch.serialization.get_unsafe_globals_in_checkpoint(file):
-            return sorted(found)
-    return re.findall(r"GLOBAL ([\w.]+)", str(error))[:1]
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+    return []
 
 
 def _harmless() -> list[Any]:

@@ -52,10 +52,20 @@ def find_checkpoints(source: Path) -> list[Reader]:
                 f"{source} holds several trials ({listing(t.name for t in trials)}). Import each by its folder."
             )
         return _of_older_ray_run(trials[0])
+    if states := _accelerates_states(source):
+        return [functools.partial(read_folder, folder) for folder in states]
     numbered = [path for path in source.glob("checkpoint-*") if path.name[11:].isdigit()]
     folders = sorted(numbered, key=lambda path: int(path.name[11:])) or [source]
     readers: list[Reader] = [functools.partial(read_folder, folder) for folder in folders]
     return readers + (_final_model(source, folders) if numbered else [])
+
+
+def _accelerates_states(source: Path) -> list[Path]:
+    """Each has a file of random states. Their folder may be a project's, which keeps them under checkpoints."""
+    if _weight_files(source):
+        return []
+    found = (file.parent for place in ("*", "checkpoints/*") for file in source.glob(f"{place}/random_states_0.pkl"))
+    return sorted(found, key=_natural)
 
 
 def read_file(file: Path, name: str = "model") -> Contents:

@@ -9,9 +9,12 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from datetime import datetime
+from typing import Any
+
+import torch
 
 from keepbest.api import Checkpoint, Storage
 from keepbest.checkpoint.items import LoopState, anchor, is_item
@@ -21,6 +24,7 @@ from keepbest.checkpoint.writer import CheckpointWriter
 from keepbest.config.origins import validate
 from keepbest.config.recording import as_recorded
 from keepbest.config.schema import Checkpointing, Config
+from keepbest.data.fingerprint import example_hash
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError, KeepbestError, StoppedError, did_you_mean, listing
 from keepbest.integrations.own_loop import ranks as own_ranks
@@ -49,30 +53,50 @@ class FlowJob:
     folder: Location
     token: str
     config: Config
+    seed: int
     progress: Callable[..., None]
 
 
-_flow_jobs: list[FlowJob] = []
+@dataclass
+class Scoring:
+    """An evaluation's, while it runs a training function as far as its trainer's first fit. Nothing is written."""
+
+    checkpoint: StoredCheckpoint
+    as_of: datetime | None
+    fingerprint: str | None = None  # The function tells these two.
+    test_data: Any = None
+
+
+_jobs: list[FlowJob | Scoring] = []
 
 
 @contextlib.contextmanager
-def under_flow(job: FlowJob) -> Iterator[None]:
-    _flow_jobs.append(job)
+def under(job: FlowJob | Scoring) -> Iterator[None]:
+    _jobs.append(job)
     try:
         yield
     finally:
-        _flow_jobs.pop()
+        _jobs.pop()
 
 
 class RunWriter:
     """An open run, from `open_run`."""
 
     def __init__(
-        self, writer: CheckpointWriter, params: Mapping[str, Any] | None, flow: FlowJob | None, accepts_state: bool
+        self,
+        writer: CheckpointWriter,
+        params: Mapping[str, Any] | None,
+        job: FlowJob | Scoring | None,
+        accepted: Collection[str],
+        fingerprint: str | None,
     ) -> None:
-        self._accepts_state, self._warnings = accepts_state, Warnings(speaks=writer.is_first)
+        flow, self._scoring = job if isinstance(job, FlowJob) else None, job if isinstance(job, Scoring) else None
+        self._accepted, self._warnings = accepted, Warnings(speaks=writer.is_first)
+        self._fingerprint = None if fingerprint is None else f"{example_hash(str(fingerprint)):016x}"
+        self._seed = flow.seed if flow else torch.initial_seed()
+        self._patches = contextlib.ExitStack()  # A callback's changes to its framework, which end with the run.
         self.uri = writer.folder.uri
-        self.as_of = flow.config.date if flow else None
+        self.as_of = flow.config.date if flow else self._scoring.as_of if self._scoring else None
         self._writer, self._params, self._flow = writer, params, flow
         self._peers: Peers | None = None  # Made once all ranks are needed.
         self._asked: int | None = None
@@ -124,6 +148,16 @@ class RunWriter:
         self, step: int, items: Mapping[str, Any], metrics: Mapping[str, Any] | None = None, epoch: int | None = None
     ) -> None:
         """`save`, for items whose names are not keywords."""
+        self._save(step, items, metrics, epoch, None)
+
+    def _save(
+        self,
+        step: int,
+        items: Mapping[str, Any],
+        metrics: Mapping[str, Any] | None,
+        epoch: int | None,
+        data: str | None,
+    ) -> None:
         step, scores, metric = _whole(step), _numbers(metrics or {}), self._writer.settings.metric
         if scores and metric and metric not in scores:
             raise InputError(
@@ -142,7 +176,8 @@ class RunWriter:
             return
         self._record(step, scores, scored=bool(scores))
         others = {key: value for some in files.values() for key, value in some.items()} | self._loose_item(items, peers)
-        self._writer.save(step, stateful | others, peers, epoch=epoch, metrics=scores, params=self._params)
+        facts = {"metrics": scores, "data": (self._fingerprint or data) if scores else None, "seed": self._seed}
+        self._writer.save(step, stateful | others, peers, epoch=epoch, params=self._params, **facts)
         if peers.share(self._writer.stop_requested.is_set()):
             self._writer.wait()
             raise StoppedError(f"Stopped after saving step {step}.")
@@ -156,7 +191,7 @@ class RunWriter:
         """What has changed inside the restored objects and is no part of their state, such as `requires_grad`."""
         same = self._loose is not None and all(items.get(name) is item for name, item in self._restored.items())
         loose = self._loose.collect() if self._loose and same else {}
-        if loose.get("lost") and not self._accepts_state:
+        if loose.get("lost") and "state" not in self._accepted:
             self._warnings.once(
                 f"{listing(loose['lost'], 6)} changed after restore and cannot be saved, so a resume is refused until "
                 'open_run has accept="state". Make such a thing before restore.'
@@ -164,11 +199,15 @@ class RunWriter:
         return {LOOSE_ITEM: LoopState(**loose)} if any(peers.gather(bool(loose))) else {}
 
     def _refuse(self, paths: list[str], why: str) -> None:
-        if paths and not self._accepts_state:
-            raise InputError(
-                f"{listing(paths, 6)} changed during training and {why}, so going on would not be the same run. "
-                f"""Add {"accept=state" if self._flow else 'accept="state" to open_run'} to go on without it."""
-            )
+        if paths:
+            cause = f"{listing(paths, 6)} changed during training and {why}, so going on would not be the same run"
+            self._refuse_unless("state", cause, "to go on without it")
+
+    def _refuse_unless(self, key: str, cause: str, effect: str) -> None:
+        if key not in self._accepted:
+            keys = ",".join([*self._accepted, key])
+            how = f"accept={keys}" if self._flow else f'accept="{keys}" to open_run'
+            raise InputError(f"{cause}. Add {how} {effect}.")
 
     def _peers_for(self, items: Mapping[str, Any], action: str) -> Peers:
         if own_ranks.need_each_other(items):
@@ -178,7 +217,7 @@ class RunWriter:
 
     def _resume(self, load: Callable[[StoredCheckpoint], None], peers: Peers) -> StoredCheckpoint | None:
         self._resuming = True
-        return self._writer.resume(load, peers)
+        return None if self._scoring else self._writer.resume(load, peers)
 
     def _continue_at(self, step: int) -> StoredCheckpoint | None:
         """Refuses a step that cannot come next. Returns the step's newest save, if that has scores."""
@@ -216,16 +255,28 @@ def open_run(
     keep_best: int | None = 3,
     keep_last: int | None = 2,
     background: bool = True,
-    accept: Literal["state"] | None = None,
+    accept: str | None = None,
+    fingerprint: str | None = None,
 ) -> Iterator[RunWriter]:
     """Open "EXPERIMENT/RUN" for writing, in a `with` block. Under the train flow, the config decides instead.
 
     `params` is a mapping or a config object: a dataclass, a namespace, OmegaConf's or pydantic's.
-    With `accept="state"`, a run resumes although something in its objects could not be saved.
+    With `accept="state"`, a run resumes although something in its objects could not be saved, and with
+    "data" although a callback finds other training data. `fingerprint` is text that stands for the validation data.
     """
+    accepted = [key.strip() for key in accept.split(",")] if accept else []
+    if unknown := set(accepted) - {"state", "data"}:
+        raise InputError(f'accept names {listing(sorted(unknown))}. It takes "state", "data" or "state,data".')
+    if isinstance(job := _jobs[-1] if _jobs else None, Scoring):
+        job.fingerprint = fingerprint
+        unwritten = CheckpointWriter(job.checkpoint.run.folder, "", Checkpointing(), is_first=False, workers=1)
+        with (idle := RunWriter(unwritten, None, job, accepted, fingerprint))._patches:
+            yield idle
+        return
     opened, is_first, claim = time.time(), own_ranks.rank() == 0, None
     recorded: dict[str, Any] | None
-    if job := _flow_jobs[-1] if _flow_jobs else None:
+    if job is not None:
+        accepted = list(job.config.accept)
         folder, token, settings, recorded = job.folder, job.token, job.config.checkpoint, job.config.params
     else:
         given = {
@@ -242,8 +293,9 @@ def open_run(
     writer = None
     try:
         checkpoints = CheckpointWriter(folder, token, settings, is_first=is_first, workers=own_ranks.count())
-        writer = RunWriter(checkpoints, recorded, job, job.config.accepts("state") if job else accept == "state")
-        yield writer
+        writer = RunWriter(checkpoints, recorded, job, accepted, fingerprint)
+        with writer._patches:
+            yield writer
         writer._writer.close(failed=False)
         if claim is not None:
             claim.finish("finished")

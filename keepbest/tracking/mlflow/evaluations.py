@@ -93,7 +93,7 @@ def publish_evaluation(mlflow: Mlflow, training: RunMirror, evaluation: StoredEv
 
 def _name(evaluation: StoredEvaluation) -> str:
     """One checkpoint is scored on one split many times, so the name says on which data and with whose code."""
-    record, own = evaluation.record, evaluation.checkpoint.start.recipe
+    record, own = evaluation.record, evaluation.checkpoint.recipe
     date = f" as of {shown(record.as_of)}" if record.as_of else ""
     is_own = own is not None and (own.meaning or own.digest) == (record.code.meaning or record.code.digest)
     what = f"{evaluation.run.name}@step={record.checkpoint.step} on {record.split}{date}"

@@ -1,0 +1,109 @@
+"""The examples behind another trainer's loaders, known as a recipe's are, whatever their batches and order."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.utils import data
+from torch.utils.data import DataLoader, Subset
+
+from keepbest.checkpoint.stateful import GENERATORS
+from keepbest.data.fetching import is_stream
+from keepbest.data.fingerprint import example_hash, fingerprint_of, rough_hash
+from keepbest.data.samples import Examples, Marks, marks_of, steady_hash
+from keepbest.internals.lightning import inner_sampler
+from keepbest.state import rng
+from keepbest.state.authors import OwnCode
+from keepbest.state.snapshot import Scope, Snapshot
+
+_SAMPLED = 1024
+_OF_EVERYTHING = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
+
+
+@dataclass(frozen=True)
+class TrainingSample:
+    digest: str
+    marks: Marks
+    is_steady: bool  # Whether an example is the same each time that it is fetched with one seed.
+
+
+def generators_in(source: Any) -> rng.OwnGenerators:
+    """Those of a loader, its sampler, its collate function and its data set."""
+    scope = Scope(OwnCode(), lambda value: isinstance(value, nn.Module), hashes=lambda value: False, code=False)
+    snapshot = Snapshot({"dataset": source}, scope)
+    found = (node for node in snapshot.nodes.values() if node.role == "stateful" and isinstance(node.value, GENERATORS))
+    return rng.OwnGenerators({snapshot.paths[node.id]: node.value for node in found if node.id in snapshot.paths})
+
+
+def dataset_of(source: Any) -> Any:
+    """What a loader's sampler picks from its data set. Any other source, or a loader without batches, is its own."""
+    if not isinstance(source, DataLoader) or source.batch_sampler is None:
+        return source
+    sampler = inner_sampler(getattr(source.batch_sampler, "sampler", None))
+    if is_stream(source.dataset) or isinstance(sampler, _OF_EVERYTHING):
+        return source.dataset
+    own = generators_in([sampler, source.batch_sampler])
+    with rng.preserved(), own.preserved():
+        rng.seed_all(0)
+        batches = itertools.islice(source.batch_sampler if sampler is None else ([one] for one in sampler), 10**8)
+        return Subset(source.dataset, sorted({key for batch in batches for key in batch}))
+
+
+def fingerprint(sources: Sequence[Any], limits: Sequence[int | None]) -> tuple[str | None, Marks]:
+    """Of all the examples of validation data, or of its first ones; and a sample of them. An iterator has neither."""
+    hashes, marks = list[int](), Marks()
+    for source, limit in zip(sources, limits, strict=True):
+        if is_stream(dataset := dataset_of(source)):
+            found = [*itertools.islice(_marks_of_stream(source, dataset), limit)]
+            marks |= dict(enumerate(found[:_SAMPLED], len(hashes)))
+            hashes += [whole for whole, *_ in found]
+            continue
+        examples = _examples(source, dataset)
+        unsteady, positions = examples.glance()[1], range(min(len(dataset), limit or len(dataset)))
+        found = examples.each(lambda one, left=unsteady: _known_by(one, left), positions)  # type: ignore[misc]
+        marks |= {len(hashes) + at: found[at][1:] for at in examples.sampled() if at in positions}
+        hashes += [example_hash([at, one[0]]) if unsteady else one[0] for at, one in enumerate(found)]
+    return fingerprint_of(np.array(hashes, np.uint64)) if hashes else None, marks
+
+
+def sample_of(sources: Sequence[Any]) -> TrainingSample:
+    """Of map-style training data. A stream is not touched, since reading it could move it."""
+    hashes, marks, is_steady = list[Any](), Marks(), True
+    for source in sources:
+        picks = isinstance(inner_sampler(getattr(source, "sampler", None)), data.SubsetRandomSampler)
+        dataset = dataset_of(source) if picks else source.dataset if isinstance(source, DataLoader) else source
+        if is_stream(dataset) or getattr(source, "batch_sampler", ()) is None or not hasattr(dataset, "__len__"):
+            is_steady = False
+            continue
+        examples = _examples(source, dataset)
+        unsteady, positions = examples.glance()[1], examples.sampled(_SAMPLED)
+        found = examples.each(lambda one, left=unsteady: (steady_hash(left, one), *marks_of(one)), positions)  # type: ignore[misc]
+        marks |= dict(enumerate((one[1:] for one in found), len(marks)))
+        hashes += [len(dataset), [one[0] for one in found]]
+        is_steady &= not unsteady
+    return TrainingSample(f"{example_hash(hashes):016x}", marks, is_steady)
+
+
+def _known_by(example: Any, unsteady: set[Any]) -> tuple[int, ...]:
+    marks = marks_of(example)
+    return steady_hash(unsteady, example) if unsteady else rough_hash(example), *marks
+
+
+def _examples(source: Any, dataset: Any) -> Examples:
+    """A data set that is only ever read in loader processes may open files that must not be shared with them."""
+    return Examples(dataset, "data", generators_in(dataset), getattr(source, "num_workers", 0))
+
+
+def _marks_of_stream(source: Any, dataset: Iterable[Any]) -> Iterator[tuple[int, ...]]:
+    if isinstance(dataset, Iterator):
+        return
+    with rng.preserved(), generators_in(dataset).preserved():
+        rng.seed_all(0)
+        if isinstance(dataset, data.IterableDataset):
+            processes = getattr(source, "num_workers", 0)
+            yield from DataLoader(dataset, batch_size=None, collate_fn=marks_of, num_workers=processes)
+        else:
+            yield from map(marks_of, dataset)
