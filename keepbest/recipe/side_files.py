@@ -96,7 +96,7 @@ def _model_files(model: Any) -> dict[str, bytes]:
 
 def layers_of(module: nn.Module, path: str = "") -> dict[str, str]:
     """By path, as its weights are named."""
-    found = {}
+    found: dict[str, str] = {}
     for name, child in unwrap(module).named_children():
         found |= {path + name: _class_name(unwrap(child))} | layers_of(child, f"{path}{name}.")
     return found

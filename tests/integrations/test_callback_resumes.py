@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 
 import keras
 import lightning
@@ -194,7 +195,7 @@ def train(name, saves=None, collator=None, callbacks=(), run=None, **options):
 )
 def test_the_trainer(options, said):
     assert_resumes_anywhere(lambda name, saves: train(name, saves, **options))
-    assert ("batches of this epoch again" in said()) == ("collator" in options)
+    assert bool(re.search("Reading [2-9] batches of this epoch again", said())) == ("collator" in options)
 
 
 @SLOW

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import threading
 from pathlib import Path
@@ -160,6 +161,36 @@ class Trap:
 
     def __reduce__(self):
         return os.mkdir, (self.path,)
+
+
+@dataclasses.dataclass
+class Settings:
+    width: int = 3
+
+
+def test_a_hydra_config_comes_along_as_plain_values_and_shelters_no_other_object(project, tmp_path):
+    import omegaconf
+
+    config = omegaconf.OmegaConf.create({"net": Settings(), "sizes": [1, {"home": "${oc.env:HOME}"}], "none": None})
+    state = {"state_dict": Tied().state_dict(), "pytorch-lightning_version": "2", "hyper_parameters": config}
+    torch.save(state, file := tmp_path / "last.ckpt")
+    assert imported(file)["params"] == {"net": {"width": 3}, "sizes": [1, {"home": "${oc.env:HOME}"}], "none": None}
+    torch.save(state | {"x": [Trap(tmp_path / "sprung")]}, file)
+    assert "posix.mkdir" in cli("import", file, "toy/second").err and not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("inside", ["", "checkpoints"])
+def test_accelerates_states_come_in_their_order(tmp_path, inside):
+    import accelerate
+
+    naming = accelerate.utils.ProjectConfiguration(str(tmp_path / "old"), automatic_checkpoint_naming=True, iteration=9)
+    accelerator = accelerate.Accelerator(cpu=True, project_config=naming)
+    model = accelerator.prepare(nn.Linear(1, 1))
+    for value in (1, 2):
+        model.bias.data.fill_(value)
+        accelerator.save_state()
+    imported(tmp_path / "old" / inside)
+    assert [one.state_dict()["bias"].item() for one in keepbest.runs("toy")[0].checkpoints] == [1, 2]
 
 
 def cut_short(file):

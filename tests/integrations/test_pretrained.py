@@ -182,11 +182,30 @@ def test_a_config_is_stored_as_it_is_at_each_save():
         assert AutoModelForCausalLM.from_pretrained(f"out{step}").config.vocab_size == size
 
 
-def test_a_model_that_its_config_no_longer_describes_is_not_exported_in_silence(said):
-    (model := gpt()).transformer.ln_f = nn.Sequential(nn.LayerNorm(8))
-    with keepbest.open_run("toy/first") as run:
-        run.save(1, model=model)
-    assert "transformer.ln_f.weight" in cli("export", "toy@latest", "out").err + said()
+@pytest.mark.parametrize(
+    ("path", "layer"),
+    [
+        ("transformer.ln_f", lambda: nn.Sequential(nn.LayerNorm(8))),
+        ("transformer.h.0.mlp.act", nn.Tanh),
+        ("x", nn.PReLU),
+    ],
+)
+def test_a_model_that_its_config_no_longer_describes_is_exported_without_it(said, path, layer):
+    (model := gpt()).set_submodule(path, layer())
+    assert "config.json" not in exported(model) and path in said()
+    model.load_state_dict(safetensors.torch.load_file("out/model.safetensors"))
+    with pytest.raises((ValueError, OSError)):
+        AutoModelForCausalLM.from_pretrained("out")
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_tied_weights_are_written_once_and_untied_ones_stay_apart(is_tied):
+    model = gpt()
+    if not is_tied:
+        model.lm_head.weight = nn.Parameter(torch.randn(30, 8))
+    assert exported(model) == ["config.json", "generation_config.json", "model.safetensors"]
+    assert ("lm_head.weight" in safetensors.torch.load_file("out/model.safetensors")) != is_tied
+    assert_alike(AutoModelForCausalLM.from_pretrained("out"), model)
 
 
 @pytest.mark.parametrize("way", ["imported", "saved"])
@@ -215,8 +234,8 @@ def test_weights_that_the_architecture_does_not_use_are_kept_unrounded():
     keepbest.load_checkpoint(checkpoint, model=transformers.BertForMaskedLM(model.config))
     cli("export", checkpoint.uri, "out")
     state = safetensors.torch.load_file("out/model.safetensors")
-    assert same_weights(state, model.state_dict())
-    assert all(state[key].dtype == tensor.dtype for key, tensor in model.state_dict().items())
+    untied = {key: tensor for key, tensor in model.state_dict().items() if key not in model.all_tied_weights_keys}
+    assert same_weights(state, untied) and all(state[key].dtype == tensor.dtype for key, tensor in untied.items())
 
 
 def test_further_files_of_a_folder_come_along_or_are_named(said):

@@ -82,20 +82,20 @@ class Scorer(Framework):
 
     def step(self, examples: list[Any], device: torch.device) -> Results:
         module, precision, results = self._module, self._trainer.precision_plugin, Results()
-        updates, names = dict[Any, tuple[Any, ...]](), dict[Any, str]()
+        updates, names = dict[int, tuple[Any, ...]](), dict[int, str]()  # By id, since a metric's hash changes.
 
         def log(name: str, value: Any, *args: Any, batch_size: int | None = None, **kwargs: Any) -> None:
             if isinstance(value, torchmetrics.Metric):
-                names[value] = name
+                names[id(value)] = name
             else:
                 results.means[_key(name)] = float(value), batch_size or len(examples)
 
         def update(holder: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
             """A collection updates only one of the metrics that share their state."""
             if isinstance(holder, torchmetrics.Metric):
-                updates[holder] = inspect.signature(usual).bind(*args, **kwargs).args
+                updates[id(holder)] = inspect.signature(usual).bind(*args, **kwargs).args
             elif not kwargs:
-                updates.update(dict.fromkeys(holder.values(copy_state=False), args))
+                updates.update(dict.fromkeys(map(id, holder.values(copy_state=False)), args))
             return usual(*args, **kwargs)
 
         with contextlib.ExitStack() as stack:
@@ -110,12 +110,12 @@ class Scorer(Framework):
             with precision.test_step_context():
                 step(*(batch, 0)[: len(inspect.signature(step).parameters)])
         for path, metric in self._held.items():
-            if isinstance(metric, torchmetrics.Metric) and metric in updates:
-                key = _key(names.get(metric) or path.rpartition(".")[2])
+            if id(metric) in updates:
+                key = _key(names.get(id(metric)) or path.rpartition(".")[2])
                 if type(metric) is torchmetrics.MeanMetric:
-                    results.means[key] = float(torch.as_tensor(updates[metric][0]).float().mean()), len(examples)
+                    results.means[key] = float(torch.as_tensor(updates[id(metric)][0]).float().mean()), len(examples)
                 else:
-                    results.inputs[key], self._named[key] = updates[metric], metric
+                    results.inputs[key], self._named[key] = updates[id(metric)], metric
                 metric.reset()
         return results
 

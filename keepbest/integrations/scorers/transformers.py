@@ -21,6 +21,7 @@ class Scorer(Framework):
     def __init__(self, reached: Reached, test_data: Any, ranks: int) -> None:
         self._trainer = trainer = reached.trainer
         self.model, self.batch_size = trainer.model, trainer.args.per_device_eval_batch_size
+        trainer.args.average_tokens_across_devices = False  # Each worker scores other batches, and as many as it has.
         self._test_data, self._ignored = test_data, reached.arguments.get("ignore_keys_for_eval")
         self._collate, self._keys = collator_of(trainer), [""]
         self._shape: Any = None  # Of the predictions and labels, as a nesting.
