@@ -55,7 +55,7 @@ class Lora(keepbest.Recipe):
         self.tokenizer = AutoTokenizer.from_pretrained(self.params.base)
         base = AutoModelForCausalLM.from_pretrained(self.params.base)
         settings = LoraConfig(task_type="CAUSAL_LM", r=self.params.rank, lora_alpha=2 * self.params.rank)
-        self.model = run.prepare(get_peft_model(base, settings).train())
+        self.model = run.prepare(get_peft_model(base, settings))
 
     def setup_training(self, run: keepbest.Run) -> None:
         self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], self.params.lr)

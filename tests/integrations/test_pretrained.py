@@ -190,9 +190,11 @@ def test_a_config_is_stored_as_it_is_at_each_save():
         ("x", nn.PReLU),
     ],
 )
-def test_a_model_that_its_config_no_longer_describes_is_exported_without_it(said, path, layer):
+def test_a_model_that_its_config_no_longer_describes_is_exported_without_it(path, layer):
     (model := gpt()).set_submodule(path, layer())
-    assert "config.json" not in exported(model) and path in said()
+    with keepbest.open_run("toy/first") as run:
+        run.save(1, model=model)
+    assert f"any more, in {path}" in " ".join(cli("export", "toy@latest", "out").err.split())
     model.load_state_dict(safetensors.torch.load_file("out/model.safetensors"))
     with pytest.raises((ValueError, OSError)):
         AutoModelForCausalLM.from_pretrained("out")
