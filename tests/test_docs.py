@@ -388,7 +388,8 @@ def test_the_page_on_moving_over(page):
 
     page.follow()
     steps = {run.name: run.best.step and run.step for run in keepbest.runs("mine")}
-    assert steps == {"old": 7, "plain": 200, "trainer": 12, "lightning": 20, "keras": 4}
+    assert steps == {"old": 7, "plain": 200, "trainer": 12, "lightning": 20, "keras": 4, "stages": 15}
+    assert keepbest.resolve("script@champion").epoch == 3
     assert page.names["model"].weight.equal(old.weight)
 
 
@@ -402,7 +403,7 @@ def test_the_training_function_runs_in_the_flow_and_survives_a_lost_worker(tmp_p
                 os._exit(1)
             optimizer.zero_grad()"""
     (tmp_path / "own.py").write_text("import os\n" + source.replace("\n            optimizer.zero_grad()", die_once))
-    (tmp_path / "own.yaml").write_text(*blocks("docs/migrating.md", "yaml"))
+    (tmp_path / "own.yaml").write_text(*(one for one in blocks("docs/migrating.md", "yaml") if "# own.yaml" in one))
 
     outcome = command("train", "own.yaml", "device=cpu", "--json", cwd=tmp_path)
     best = outcome.json["best"]

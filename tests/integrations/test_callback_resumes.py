@@ -1,6 +1,7 @@
 """A callback's run that is cut off after any save ends at the bits of an unbroken one, with shuffling and noise on."""
 
 import contextlib
+import os
 import random
 import re
 
@@ -19,8 +20,10 @@ from keepbest.integrations import keras as for_keras
 from keepbest.integrations import lightning as for_lightning
 from keepbest.integrations import transformers as for_transformers
 from keepbest.integrations.own_loop.run_writer import RunWriter
+from keepbest.store.runs import FIT_ITEM
 from tests.support import frameworks
 from tests.support.projects import same_weights
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X, Y = frameworks.points()
@@ -231,3 +234,46 @@ def test_keras(given, options):
             model.fit(*given(), epochs=4, initial_epoch=start, callbacks=[callback, plateau], verbose=0, **options)
 
     assert_resumes_anywhere(train)
+
+
+@pytest.mark.parametrize(
+    ("go", "steps"),
+    [
+        (lambda more: fit("first", max_epochs=1 + more), [5, 10]),
+        (lambda more: train("first", max_steps=3 + 3 * more), [3, 5, 6]),
+    ],
+    ids=["lightning", "trainer"],
+)
+def test_a_run_with_no_record_of_its_fit_goes_on_and_keeps_its_scores_in_the_ranking(monkeypatch, go, steps):
+    """So it is in format 2."""
+    usual = RunWriter._save
+
+    def as_then(run, step, items, metrics, epoch, data):
+        usual(run, step, {name: item for name, item in items.items() if name != FIT_ITEM}, metrics, epoch, None)
+
+    with monkeypatch.context() as then:
+        then.setattr(RunWriter, "_save", as_then)
+        go(0)
+    go(1)
+    saved = keepbest.runs("toy")[0]._stored.state.checkpoints
+    assert [(one.step, one.data) for one in saved] == [(step, None) for step in steps]
+
+
+def on_this_rank(context, name, saves, framework):
+    os.environ |= {"LOCAL_RANK": str(context.peers.rank), "RANK": str(context.peers.rank), "WORLD_SIZE": "2"}
+    os.environ |= {"LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1"}
+    with contextlib.suppress(Cut):
+        if framework == "lightning":
+            fit(name, saves, strategy="ddp", devices=2, val_check_interval=2, accumulate_grad_batches=3, max_epochs=3)
+        else:
+            train(name, saves, collator=masking, eval_steps=2, max_steps=7, ddp_backend="gloo")
+
+
+@SLOW
+@pytest.mark.parametrize("framework", ["lightning", "trainer"])
+def test_two_ranks_each_get_their_own_place_and_random_state_back(framework):
+    for name, saves in [("whole", None), ("first", 1), ("first", 2), ("first", None)]:
+        on_ranks(2, on_this_rank, name, saves, framework)
+    first, whole = (keepbest.runs(f"toy/{name}")[0] for name in ("first", "whole"))
+    assert [attempt.workers for attempt in first._stored.state.attempts] == [2, 2, 2]
+    assert same_weights(first.latest.state_dict(), whole.latest.state_dict())

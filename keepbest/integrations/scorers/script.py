@@ -86,7 +86,7 @@ class _Script:
         rng.seed_all(checkpoint.manifest.seed or 0, run.device)  # Again, since an import may draw.
         with under(scoring):
             reached = self._run_until(kind.entry, lambda: call_function(function, given, checkpoint.start.config))
-        self._framework = kind(reached, scoring.test_data, checkpoint.manifest.workers)
+        self._framework = kind(reached, scoring.test_data, len(self._record["ranks"]))
         self.model, self.fingerprint = self._framework.model, scoring.fingerprint
         self._dataset: Any = None
         self._metrics: dict[str, Any] | None = None
