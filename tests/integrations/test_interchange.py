@@ -173,7 +173,7 @@ def test_a_hydra_config_comes_along_as_plain_values_and_shelters_no_other_object
 
     config = omegaconf.OmegaConf.create({"net": Settings(), "sizes": [1, {"home": "${oc.env:HOME}"}], "none": None})
     state = {"state_dict": Tied().state_dict(), "pytorch-lightning_version": "2", "hyper_parameters": config}
-    torch.save(state, file := tmp_path / "last.ckpt")
+    torch.save(state | {"hparams_type": type(config)}, file := tmp_path / "last.ckpt")
     assert imported(file)["params"] == {"net": {"width": 3}, "sizes": [1, {"home": "${oc.env:HOME}"}], "none": None}
     torch.save(state | {"x": [Trap(tmp_path / "sprung")]}, file)
     assert "posix.mkdir" in cli("import", file, "toy/second").err and not (tmp_path / "sprung").exists()

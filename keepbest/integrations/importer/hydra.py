@@ -30,7 +30,7 @@ def stand_ins(names: Sequence[str]) -> list[Any]:
     """For a file's unknown classes, if OmegaConf's are among them. A structured config names the user's as types."""
     if not any(name.startswith("omegaconf.") for name in names):
         return []
-    return [(type("StandIn", (_Node if name.startswith("omegaconf.") else _Inert,), {}), name) for name in names]
+    return [(type(name, (_Node if name.startswith("omegaconf.") else _Inert,), {}), name) for name in names]
 
 
 def as_plain_values(value: Any, done: dict[int, Any] | None = None) -> Any:
@@ -38,6 +38,8 @@ def as_plain_values(value: Any, done: dict[int, Any] | None = None) -> Any:
     done = {} if done is None else done
     if isinstance(value, _Node):
         return as_plain_values(vars(value).get("_content", vars(value).get("_val")), done)
+    if isinstance(value, type) and issubclass(value, _Node):  # Lightning notes the class of the hyperparameters.
+        return value.__name__
     if isinstance(value, _Inert) or (isinstance(value, type) and issubclass(value, _Inert)):
         raise pickle.UnpicklingError
     if id(value) not in done and type(value) in (dict, collections.OrderedDict, list, tuple):
