@@ -1,7 +1,7 @@
 """The examples behind another trainer's loaders, known as a recipe's are, whatever their batches and order."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,14 +42,14 @@ def dataset_of(source: Any) -> Any:
     """What a loader's sampler picks from its data set. Any other source, or a loader without batches, is its own."""
     if not isinstance(source, DataLoader) or source.batch_sampler is None:
         return source
-    sampler = inner_sampler(getattr(source.batch_sampler, "sampler", None))
-    if is_stream(source.dataset) or isinstance(sampler, _OF_EVERYTHING):
+    if is_stream(source.dataset) or isinstance(sampler := _sampler_of(source), _OF_EVERYTHING):
         return source.dataset
-    own = generators_in([sampler, source.batch_sampler])
-    with rng.preserved(), own.preserved():
+    if not isinstance(source.batch_sampler if sampler is None else sampler, Sized):  # It may never end.
+        return source
+    with rng.preserved(), generators_in([sampler, source.batch_sampler]).preserved():
         rng.seed_all(0)
-        batches = itertools.islice(source.batch_sampler if sampler is None else ([one] for one in sampler), 10**8)
-        return Subset(source.dataset, sorted({key for batch in batches for key in batch}))
+        keys = itertools.chain.from_iterable(source.batch_sampler) if sampler is None else sampler
+        return Subset(source.dataset, sorted(set(keys)))
 
 
 def fingerprint(sources: Sequence[Any], limits: Sequence[int | None]) -> tuple[str | None, Marks]:
@@ -70,12 +70,11 @@ def fingerprint(sources: Sequence[Any], limits: Sequence[int | None]) -> tuple[s
 
 
 def sample_of(sources: Sequence[Any]) -> TrainingSample:
-    """Of map-style training data. A stream is not touched, since reading it could move it."""
+    """Of map-style training data. A stream or a sampler of the user's own is not touched, since that could move it."""
     hashes, marks, is_steady = list[Any](), Marks(), True
     for source in sources:
-        picks = isinstance(inner_sampler(getattr(source, "sampler", None)), data.SubsetRandomSampler)
-        dataset = dataset_of(source) if picks else source.dataset if isinstance(source, DataLoader) else source
-        if is_stream(dataset) or getattr(source, "batch_sampler", ()) is None or not hasattr(dataset, "__len__"):
+        is_known = isinstance(_sampler_of(source), (*_OF_EVERYTHING, data.SubsetRandomSampler))
+        if is_stream(dataset := dataset_of(source) if is_known else source):
             is_steady = False
             continue
         examples = _examples(source, dataset)
@@ -85,6 +84,10 @@ def sample_of(sources: Sequence[Any]) -> TrainingSample:
         hashes += [len(dataset), [one[0] for one in found]]
         is_steady &= not unsteady
     return TrainingSample(f"{example_hash(hashes):016x}", marks, is_steady)
+
+
+def _sampler_of(loader: Any) -> Any:
+    return inner_sampler(getattr(getattr(loader, "batch_sampler", None), "sampler", None))
 
 
 def _known_by(example: Any, unsteady: set[Any]) -> tuple[int, ...]:

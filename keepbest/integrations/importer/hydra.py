@@ -3,7 +3,9 @@
 import collections
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
+
+from keepbest.internals.omegaconf import content_of
 
 _TYPES = {f"builtins.{name}" for name in ("dict", "list", "tuple", "int", "float", "str", "bool", "bytes", "object")}
 
@@ -11,7 +13,7 @@ _TYPES = {f"builtins.{name}" for name in ("dict", "list", "tuple", "int", "float
 class _Inert:
     """It takes a pickled object's attributes, and has no code that they could reach."""
 
-    def __new__(cls, *arguments: Any) -> "_Inert":
+    def __new__(cls, *arguments: Any) -> Self:
         return super().__new__(cls)
 
     def __init__(self, *arguments: Any) -> None:
@@ -37,7 +39,7 @@ def as_plain_values(value: Any, done: dict[int, Any] | None = None) -> Any:
     """Interpolations stay text. Any other object that was stood in for refuses the file, as it would have alone."""
     done = {} if done is None else done
     if isinstance(value, _Node):
-        return as_plain_values(vars(value).get("_content", vars(value).get("_val")), done)
+        return as_plain_values(content_of(vars(value)), done)
     if isinstance(value, type) and issubclass(value, _Node):  # Lightning notes the class of the hyperparameters.
         return value.__name__
     if isinstance(value, _Inert) or (isinstance(value, type) and issubclass(value, _Inert)):
