@@ -26,6 +26,8 @@ from keepbest.cli.main import app
 from keepbest.config import parsing
 from keepbest.config.loading import load_config, parse_overrides
 from keepbest.config.schema import Config, Evaluating
+from keepbest.results.wording import overlap_in_words
+from keepbest.store.records import Overlap
 from keepbest.store.references import parse_reference
 from keepbest.tracking.servers.addresses import serving_lines
 from tests.support import frameworks
@@ -347,6 +349,7 @@ class Files:
     with pytest.raises(keepbest.KeepbestError) as failure:
         project.train(run="failing", recipe=failing, batch_size=600)
     assert str(failure.value).splitlines()[-2:] == page.take('  File "recipe.py"').splitlines()[-2:]
+    assert overlap_in_words(Overlap(examples=3, of=10, training=20)) in page.take("  overlap")
     page.follow()
     for split in ("train", "val"):
         rows = ({"x": [index / 9] * 8, "y": index % 3, "index": index, "name": ""} for index in range(20))

@@ -1,5 +1,6 @@
 """`dataset` may return a stream: each example once, an exact resume, and no hang."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -207,7 +208,10 @@ def test_check_rehearses_a_stream(project):
     result = cli(
         "check", project.config, f"recipe={project.folder}/streams.py:Streamed", "params.kind=Stateful", "--json"
     )
-    assert result.json["estimate"]["steps"] == 16
+    found = json.loads(result.out)
+    assert found["estimate"]["steps"] == 16
+    (overlap,) = found["findings"]  # The recipe validates on the stream that it trains on.
+    assert overlap["what"].startswith("50 of 50 validation examples are also in the training data")
 
 
 UNTIDY = {
