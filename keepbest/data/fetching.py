@@ -72,7 +72,10 @@ def opens_validation_first(items: Mapping[str, Any]) -> bool:
 def generators_of(recipe: Recipe, dataset: Any, split: str) -> OwnGenerators:
     """The generators that fetching could draw from: the data set's, and with a `collate` of its own the recipe's."""
     roots = {"dataset": dataset} | ({} if is_default(recipe.collate) else {"self": recipe})
-    snapshot = Snapshot(roots, scope_of(recipe, hashes=lambda value: False))
+    return generators_among(Snapshot(roots, scope_of(recipe, hashes=lambda value: False)), split)
+
+
+def generators_among(snapshot: Snapshot, split: str = "") -> OwnGenerators:
     found = [node for node in snapshot.nodes.values() if node.role == "stateful" and isinstance(node.value, GENERATORS)]
     return OwnGenerators({snapshot.paths[node.id]: node.value for node in found if node.id in snapshot.paths}, split)
 

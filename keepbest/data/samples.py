@@ -1,6 +1,7 @@
 """What a fixed choice of a data set's examples shows: whether it is another's, and whether two splits overlap."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ T = TypeVar("T")
 Marks = dict[int, tuple[int, ...]]  # By position, the hashes by which an example is known again in another split.
 Fields = dict[Any, int]  # The hash of each field of one example.
 
-_SAMPLED = 1024
+SAMPLED = 1024
 _SAMPLED_IN_MEMORY = 65_536  # Fetching from a list or from tensors runs none of the user's code, and is quick.
 _GLANCED = 32
 
@@ -39,13 +40,14 @@ class Examples:
 
     def sampled(self, count: int | None = None) -> list[int]:
         """Positions that are spread over the data, and the same in every process."""
-        most = _SAMPLED_IN_MEMORY if type(self.dataset) in (list, tuple, TensorDataset) else _SAMPLED
+        most = _SAMPLED_IN_MEMORY if type(self.dataset) in (list, tuple, TensorDataset) else SAMPLED
         positions: list[int] = shuffled(len(self.dataset), 0, 0)[: count or most].tolist()
         return positions
 
     def marks(self) -> Marks:
         return dict(zip(positions := self.sampled(), self.each(marks_of, positions), strict=True))
 
+    @functools.cached_property
     def glance(self) -> tuple[list[Fields], set[Any]]:
         """A few examples, and the fields that differ when those are fetched again, which the examples leave out."""
         positions = range(0, len(self.dataset), len(self.dataset) // _GLANCED + 1)
@@ -60,7 +62,7 @@ def steady_hash(unsteady: Collection[Any], example: Any) -> int:
 
 
 def marks_of(example: Any) -> tuple[int, ...]:
-    """Its arrays count by themselves too, since an index or a name beside them would make two copies differ."""
+    """The whole, and then its arrays alone, since an index or a name beside them would make two copies differ."""
     arrays = [one for one in leaves(example).values() if hasattr(one, "shape") and torch.Size(one.shape).numel() > 1]
     return (rough_hash(example), *([rough_hash(arrays)] if arrays else []))
 
@@ -76,7 +78,7 @@ def refuse_other_than_the_others(examples: Examples, split: str, fingerprint: st
     """keepbest divides a map-style data set, so a worker with a share of its own would use only a part of that."""
     if peers.size == 1:
         return
-    glanced, unsteady = examples.glance() if fingerprint is None else ([], set())
+    glanced, unsteady = examples.glance if fingerprint is None else ([], set())
     found = peers.gather((len(examples.dataset), glanced, unsteady))
     unsteady = unsteady.union(*(theirs for _, _, theirs in found))
     first, *others = (

@@ -107,7 +107,7 @@ class Split:
                 raise InputError(f'example_ids("{name}") must give {self.total} different ids, one per example.')
             examples, declared = Examples(self.dataset, name, self._generators), recipe.fingerprint(name)
             if self._keyed and self._ids is None and declared is None:
-                glanced, unsteady = examples.glance()
+                glanced, unsteady = examples.glance
                 self._unsteady = self._unsteady.union(*context.peers.gather(unsteady))
                 self.is_unknowable = bool(self._unsteady) and all(one.keys() <= self._unsteady for one in glanced)
             refuse_other_than_the_others(examples, name, declared, context.peers)

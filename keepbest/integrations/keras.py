@@ -10,8 +10,8 @@ import keras
 import torch
 
 from keepbest.checkpoint.items import State
-from keepbest.errors import InputError
 from keepbest.integrations.fit import Fit, Validated
+from keepbest.integrations.intervals import crossed, intervals
 from keepbest.integrations.keras_data import examples_in
 from keepbest.integrations.keras_resume import Progress, Resumer, Weights, averages_of, other_variables
 from keepbest.integrations.own_loop.run_writer import RunWriter
@@ -38,9 +38,8 @@ class KeepbestCallback(keras.callbacks.Callback):  # type: ignore[misc]
         test_data: Any = None,
     ) -> None:
         super().__init__()
-        if every_steps and every_epochs:
-            raise InputError("Give every_steps or every_epochs, not both.")
-        self._run, self._every_steps, self._every_epochs = run, every_steps, every_epochs or int(not every_steps)
+        self._run = run
+        self._every_steps, self._every_epochs = intervals(every_steps, every_epochs)
         self._fit, self._resumer = Fit(run, "keras", stage, test_data), Resumer.of(run)
         self._epoch = self._first_epoch = self._taken = self._seen = self._saved = 0
         self._in_epoch = self._wants_data = self._has_begun = False
@@ -80,7 +79,7 @@ class KeepbestCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._taken += 1
         if self._every_steps:
             before, self._seen = self._seen, self._step()
-            if self._seen // self._every_steps > before // self._every_steps:
+            if crossed(before, self._seen, self._every_steps):
                 self._save({}, {}, weights_of(Weights(self.model)), {}, is_over=False)
         self._watch_for_the_last_batch()
 

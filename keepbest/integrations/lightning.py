@@ -20,6 +20,7 @@ from keepbest.checkpoint.stateful import is_stateful
 from keepbest.distributed.wrappers import wrapped_keys
 from keepbest.errors import InputError
 from keepbest.integrations.fit import Fit, Validated, settings_of
+from keepbest.integrations.intervals import crossed, intervals
 from keepbest.integrations.own_loop.run_writer import RunWriter
 from keepbest.integrations.patches import followed, mend, names_in, replaced
 from keepbest.integrations.scores import Validation, Witness, single_numbers
@@ -51,9 +52,8 @@ class KeepbestCallback(Checkpoint):
         stage: int | None = None,
         test_data: Any = None,
     ) -> None:
-        if every_steps and every_epochs:
-            raise InputError("Give every_steps or every_epochs, not both.")
-        self._run, self._every_steps, self._every_epochs = run, every_steps, every_epochs or int(not every_steps)
+        self._run = run
+        self._every_steps, self._every_epochs = intervals(every_steps, every_epochs)
         self._fit, self._witness = Fit(run, "lightning", stage, test_data), Witness()
         self._offered: StoredCheckpoint | None = None
         self._seen = self._saved = 0  # Steps.
@@ -124,10 +124,8 @@ class KeepbestCallback(Checkpoint):
         self.teardown(trainer, pl_module, "fit")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        data, reloads = (
-            internals.training_loader(trainer).flattened,
-            bool(vars(trainer)["reload_dataloaders_every_n_epochs"]),
-        )
+        data = internals.training_loader(trainer).flattened
+        reloads = bool(vars(trainer)["reload_dataloaders_every_n_epochs"])
         settings, saved = settings_of(trainer.optimizers), self._fit.saved
         self._fit.begin(trainer.global_step, settings, data, pl_module.device, data_may_change=reloads)
         self._run._writer.note_frozen(pl_module)
@@ -146,11 +144,11 @@ class KeepbestCallback(Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         before, self._seen = self._seen, trainer.global_step
-        if _crossed(before, self._seen, getattr(trainer, "log_every_n_steps", 50)):
+        if crossed(before, self._seen, getattr(trainer, "log_every_n_steps", 50)):
             logs = single_numbers(trainer.callback_metrics)
             curves = {k: v for k, v in logs.items() if k not in self._score_names and not _sounds_like_a_score(k)}
             self._run.log(self._seen + self._fit.stages.offset, curves)
-        self._is_due = _crossed(before, self._seen, self._every_steps or 0)
+        self._is_due = crossed(before, self._seen, self._every_steps)
         if trainer.is_last_batch or _is_ending(trainer):  # A hook at the epoch's end may validate by itself.
             self._logged = dict(trainer.callback_metrics)
             self._witness.watch(pl_module)
@@ -362,8 +360,3 @@ def _is_new(value: Any, earlier: Any) -> bool:
 
 def _sounds_like_a_score(name: str) -> bool:
     return name.startswith("val") and not name.startswith("value")
-
-
-def _crossed(before: int, now: int, every: int) -> bool:
-    """With several optimizers, a batch moves the step by more than one."""
-    return every > 0 and now // every > before // every

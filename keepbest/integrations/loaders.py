@@ -10,16 +10,14 @@ from torch import nn
 from torch.utils import data
 from torch.utils.data import DataLoader, Subset
 
-from keepbest.checkpoint.stateful import GENERATORS
-from keepbest.data.fetching import is_stream
-from keepbest.data.fingerprint import example_hash, fingerprint_of, rough_hash
-from keepbest.data.samples import Examples, Marks, marks_of, steady_hash
+from keepbest.data.fetching import generators_among, is_stream
+from keepbest.data.fingerprint import example_hash, fingerprint_of
+from keepbest.data.samples import SAMPLED, Examples, Marks, marks_of, steady_hash
 from keepbest.internals.lightning import inner_sampler
 from keepbest.state import rng
 from keepbest.state.authors import OwnCode
 from keepbest.state.snapshot import Scope, Snapshot
 
-_SAMPLED = 1024
 _OF_EVERYTHING = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 
 
@@ -33,9 +31,7 @@ class TrainingSample:
 def generators_in(source: Any) -> rng.OwnGenerators:
     """Those of a loader, its sampler, its collate function and its data set."""
     scope = Scope(OwnCode(), lambda value: isinstance(value, nn.Module), hashes=lambda value: False, code=False)
-    snapshot = Snapshot({"dataset": source}, scope)
-    found = (node for node in snapshot.nodes.values() if node.role == "stateful" and isinstance(node.value, GENERATORS))
-    return rng.OwnGenerators({snapshot.paths[node.id]: node.value for node in found if node.id in snapshot.paths})
+    return generators_among(Snapshot({"dataset": source}, scope))
 
 
 def dataset_of(source: Any) -> Any:
@@ -58,11 +54,11 @@ def fingerprint(sources: Sequence[Any], limits: Sequence[int | None]) -> tuple[s
     for source, limit in zip(sources, limits, strict=True):
         if is_stream(dataset := dataset_of(source)):
             found = [*itertools.islice(_marks_of_stream(source, dataset), limit)]
-            marks |= dict(enumerate(found[:_SAMPLED], len(hashes)))
+            marks |= dict(enumerate(found[:SAMPLED], len(hashes)))
             hashes += [whole for whole, *_ in found]
             continue
         examples = _examples(source, dataset)
-        unsteady, positions = examples.glance()[1], range(min(len(dataset), limit or len(dataset)))
+        unsteady, positions = examples.glance[1], range(min(len(dataset), limit or len(dataset)))
         found = examples.each(lambda one, left=unsteady: _known_by(one, left), positions)  # type: ignore[misc]
         marks |= {len(hashes) + at: found[at][1:] for at in examples.sampled() if at in positions}
         hashes += [example_hash([at, one[0]]) if unsteady else one[0] for at, one in enumerate(found)]
@@ -78,7 +74,7 @@ def sample_of(sources: Sequence[Any]) -> TrainingSample:
             is_steady = False
             continue
         examples = _examples(source, dataset)
-        unsteady, positions = examples.glance()[1], examples.sampled(_SAMPLED)
+        unsteady, positions = examples.glance[1], examples.sampled(SAMPLED)
         found = examples.each(lambda one, left=unsteady: (steady_hash(left, one), *marks_of(one)), positions)  # type: ignore[misc]
         marks |= dict(enumerate((one[1:] for one in found), len(marks)))
         hashes += [len(dataset), [one[0] for one in found]]
@@ -92,7 +88,7 @@ def _sampler_of(loader: Any) -> Any:
 
 def _known_by(example: Any, unsteady: set[Any]) -> tuple[int, ...]:
     marks = marks_of(example)
-    return steady_hash(unsteady, example) if unsteady else rough_hash(example), *marks
+    return steady_hash(unsteady, example) if unsteady else marks[0], *marks
 
 
 def _examples(source: Any, dataset: Any) -> Examples:

@@ -99,7 +99,9 @@ class Stages:
         return stored is not None and stored.best is not None
 
     def _last_step(self) -> int:
-        stored = None if self._run._asked is not None else self._run._writer.resumed
-        if stored is None and self._run._asked is None and (run := read_run(self._run._writer.folder)):
-            return run.state.step
-        return stored.saved.step if stored else self._run._asked or 0
+        if self._run._asked is not None:
+            return self._run._asked
+        if resumed := self._run._writer.resumed:
+            return resumed.saved.step
+        stored = read_run(self._run._writer.folder)
+        return stored.state.step if stored else 0
