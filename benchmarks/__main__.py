@@ -27,6 +27,7 @@ BENCHMARKS = {
     "resolve-folder": ("resolving.resolve_many", ["folder", "store"]),
     "resolve-s3": ("resolving.resolve_many", ["folder", "bucket"]),
     "streaming": ("streaming.stream", ["folder"]),
+    "scoring": ("scoring.scoring", ["folder"]),
     "resume-stream": ("streaming.resume", ["folder"]),
     "journal": ("upkeep.journal", ["folder"]),
     "ls": ("upkeep.listing", ["folder"]),

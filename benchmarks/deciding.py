@@ -29,4 +29,4 @@ def _detected(kind: str, decisions: int | None) -> str:
 
 
 def _examples(kind: str) -> int:
-    return 300 if "AUROC" in kind else 1000
+    return 300 if "AUROC" in kind or "NDCG" in kind else 1000

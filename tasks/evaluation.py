@@ -15,7 +15,7 @@ from keepbest.planning.jobs import find_checkpoint, find_checkpoints
 from keepbest.planning.spec import Job
 from keepbest.planning.suites import Suite, plan_suite
 from keepbest.results.charts import scores_by_step
-from keepbest.results.wording import score_rows, slice_table, suite_table
+from keepbest.results.wording import examples_scored, score_rows, slice_table, suite_table
 from keepbest.store.evaluations import StoredEvaluation
 from keepbest.store.runs import StoredCheckpoint
 from keepbest.system.logs import format_metrics
@@ -67,8 +67,8 @@ def record_evaluation(evaluation: StoredEvaluation, mlflow: Publisher, *, with_a
     log.info("%s", _scores(evaluation))
     links = mlflow.publish_evaluation(evaluation)
     paragraphs = [
-        f"{markdown.code(checkpoint.uri)} on {record.examples:,} examples of {markdown.code(record.split)}",
-        markdown.table(("metric", "score", "95% interval"), score_rows(record.metrics, record.intervals)),
+        f"{markdown.code(checkpoint.uri)} on {examples_scored(result)} of {markdown.code(record.split)}",
+        markdown.table(("metric", "score", "95% interval"), score_rows(result)),
         *(markdown.table(*slice_table(key, slices)) for key, slices in result["slices"].items()),
         *([markdown.link("Report", links["report"]), markdown.link("MLflow run", links["run"])] if links else []),
         f"The report in the store: {markdown.code(report.uri)}",

@@ -13,11 +13,13 @@ from keepbest.errors import listing
 from keepbest.results.wording import (
     CODE_NAMES,
     duration,
+    examples_scored,
     key_and_value,
     overlap_in_words,
     reference,
     score_rows,
     size,
+    slice_notes,
     slice_table,
     suite_table,
 )
@@ -116,15 +118,16 @@ def show_evaluation(result: Mapping[str, Any]) -> None:
     workers = result["workers"]
     devices = ", ".join(dict.fromkeys(worker["device"] for worker in workers))
     print(
-        f"\n{reference(result['checkpoint'])} on {result['split']}: {result['examples']:,} examples, "
+        f"\n{reference(result['checkpoint'])} on {result['split']}: {examples_scored(result)}, "
         f"{len(workers)} worker{'s' * (len(workers) > 1)} ({devices})"
     )
     show_terms(result)
-    show_table(score_rows(result["metrics"], result["intervals"]), ("metric", "score", "95% interval"), "  ")
+    show_table(score_rows(result), ("metric", "score", "95% interval"), "  ")
     for key, slices in result["slices"].items():
         print()
         header, rows = slice_table(key, slices)
         show_table(rows, header, "  ")
+        show_table([[note] for note in slice_notes(slices)], indent="  ")
     print(f"  report: {result['report']}")
 
 

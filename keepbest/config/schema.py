@@ -30,6 +30,7 @@ from keepbest.config.values import (
     name_of,
 )
 from keepbest.errors import did_you_mean
+from keepbest.store.names import split_of
 from keepbest.system.secrets import hide
 
 # Keys whose values are taken as typed, so that `run: 007` and `run: 1e3` stay names.
@@ -48,6 +49,10 @@ TEXT_KEYS = {
 }
 
 
+def _keys(value: Any) -> Any:
+    return tuple(key.strip() for key in value.split(",")) if isinstance(value, str) else value or ()
+
+
 class Schedule(Block):
     every_steps: Count | None = None
     every_epochs: Count | None = None
@@ -61,6 +66,16 @@ class Schedule(Block):
     @property
     def is_given(self) -> bool:
         return bool(self.every_steps or self.every_epochs)
+
+
+class Validation(Schedule):
+    splits: Annotated[tuple[Split, ...], BeforeValidator(_keys), Field(min_length=1, max_length=20)] = ("val",)
+
+    @model_validator(mode="after")
+    def _named_apart(self) -> Self:
+        if "train" in self.splits or len(set(self.splits)) < len(self.splits):
+            raise ValueError('splits must name each split once, and not "train", whose scores are the steps\' own')
+        return self
 
 
 class Checkpointing(Schedule):
@@ -87,10 +102,6 @@ class InitFrom(Block):
     ref: Text
     items: tuple[str, ...] | None = None
     optional: bool = False
-
-
-def _keys(value: Any) -> Any:
-    return tuple(key.strip() for key in value.split(",")) if isinstance(value, str) else value or ()
 
 
 def _acceptable(key: str) -> str:
@@ -214,6 +225,7 @@ def _one_or_several(value: Any, _: Any) -> str | tuple[str, ...]:
 
 class Sliced(Scoring):
     slices: Annotated[tuple[Text, ...], BeforeValidator(_keys), Field(max_length=20)] = ()
+    group_by: Text | None = None
     show_examples: bool = False
 
 
@@ -271,7 +283,7 @@ class Config(Resources):
     fork_from: Text | None = None
     accept: Annotated[tuple[Annotated[Text, AfterValidator(_acceptable)], ...], BeforeValidator(_keys)] = ()
     checkpoint: Checkpointing = Checkpointing()
-    validation: Schedule | None = None
+    validation: Validation | None = None
     early_stopping: EarlyStopping | None = None
     evaluate: Evaluating | None = None
     predict: Scoring | None = None
@@ -290,13 +302,21 @@ class Config(Resources):
         return bool(self.checkpoint.metric or self.validation)
 
     @property
+    def validated(self) -> tuple[str, ...]:
+        """The splits that each validation scores. That of `checkpoint.metric` is the first."""
+        splits = (self.validation or Validation()).splits if self.validates else ()
+        watched = split_of(self.checkpoint.metric or "", splits)
+        return tuple(sorted(splits, key=lambda split: split != watched))
+
+    @property
     def sizes(self) -> list[int]:
         return [size for size in super().sizes if self.batch_size % size == 0]
 
     @property
     def slices(self) -> tuple[str, ...]:
         """Keys of `eval_step` that are groups, and no scores."""
-        return tuple(dict.fromkeys(key for block in (self.evaluate, self.promote) if block for key in block.slices))
+        blocks = filter(None, (self.evaluate, self.promote))
+        return tuple(dict.fromkeys(key for block in blocks for key in (*block.slices, block.group_by) if key))
 
     def accepts(self, key: str) -> bool:
         return any(key == given or key.startswith(f"{given}.") for given in self.accept)

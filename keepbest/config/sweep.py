@@ -69,6 +69,13 @@ def _space(space: Any) -> dict[str, Any]:
     return found
 
 
+def _repeat(repeat: Any) -> dict[str, Any]:
+    found = _space(repeat) if repeat else {}
+    if ranges := [key for key, given in found.items() if not isinstance(given, list)]:
+        raise ValueError(f"{ranges[0]} must list its values, as in {{params.fold: [0, 1, 2]}}")
+    return found
+
+
 class Halving(Block):
     after_steps: Count
     keep: Annotated[float, Field(gt=0, lt=1), NUMBER] = 0.5
@@ -81,6 +88,7 @@ class Sweep(Block):
     trials: Count | None = None
     parallel: Count | None = None
     seeds: tuple[Natural, ...] | None = None
+    repeat: Annotated[dict[str, list[Any]], BeforeValidator(_repeat)] = {}
     prune: Halving | None = None
 
     @property
@@ -95,7 +103,19 @@ class Sweep(Block):
 
     @property
     def repeats(self) -> int:
-        return len(self.seeds or [None])
+        return math.prod(map(len, self._repeated.values()))
+
+    @property
+    def _repeated(self) -> dict[str, list[Any]]:
+        return self.repeat | ({"seed": list(self.seeds)} if self.seeds else {})
+
+    def repetition(self, number: int) -> dict[str, Any]:
+        """The values by which this trial differs from the others of its setting."""
+        found = {}
+        for key, values in reversed(self._repeated.items()):
+            number, position = divmod(number, len(values))
+            found[key] = values[position]
+        return dict(reversed(found.items()))
 
     @property
     def method(self) -> str:
@@ -109,6 +129,8 @@ class Sweep(Block):
             not self.seeds or len(set(self.seeds)) < len(self.seeds) or "seed" in self.space
         ):
             raise ValueError("seeds must list different seeds, and seed may then not be in the space")
+        if twice := [key for key in self.repeat if key in self.space or (key == "seed" and self.seeds)]:
+            raise ValueError(f"repeat names {twice[0]}, which space or seeds varies too. Keep it in one of them")
         if (runs := self.settings * self.repeats) > MOST_RUNS:
             count = f"{runs:,}" if runs < 10**15 else f"about 1e{math.log10(runs):.0f}"
             raise ValueError(f"that would be {count} runs, and the limit is {MOST_RUNS:,}. Give fewer as trials")

@@ -58,7 +58,7 @@ def check(checkpoint: StoredCheckpoint, evaluated: Split) -> None:
 
 def _scored_again(saved: Canary, evaluated: Split) -> Canary | None:
     """None if any worker cannot read the validation data, which a job on another split must do without."""
-    if evaluated.name == "val":
+    if evaluated.name == saved.split:
         return _canary_of(evaluated, saved.size)
     recipe, context = evaluated.recipe, evaluated.context
 
@@ -72,11 +72,11 @@ def _scored_again(saved: Canary, evaluated: Split) -> Canary | None:
             found = None
         return found if all(context.peers.gather(found is not None)) else None
 
-    if (dataset := unless_gone(lambda: open_dataset(recipe, "val"))) is None:
+    if (dataset := unless_gone(lambda: open_dataset(recipe, saved.split))) is None:
         return None
     options: dict[str, Any] = {"dataset": dataset, "slices": evaluated.slices, "warns": False}
     canary: Canary | None = unless_gone(
-        lambda: _canary_of(Split(recipe, "val", context, saved.size, **options), saved.size)
+        lambda: _canary_of(Split(recipe, saved.split, context, saved.size, **options), saved.size)
     )
     return canary
 
@@ -89,6 +89,7 @@ def _canary_of(split: Split, size: int) -> Canary | None:
     keys, canary = _keys(split, found), None
     if keys:
         canary = Canary(
+            split=split.name,
             size=size,
             keys=keys,
             results={name: result for name, values in found.numbers.items() if (result := _result(name, values))},

@@ -12,16 +12,16 @@ from typing import Any
 from keepbest.data.splits import Split
 from keepbest.distributed.parallel import sharded_modules
 from keepbest.evaluation import canary
-from keepbest.evaluation.intervals import SliceCheck, estimate, score_slices
+from keepbest.evaluation.intervals import KeyCheck, estimate, score_slices
 from keepbest.evaluation.previews import previews
 from keepbest.evaluation.restore import Task, restoring
-from keepbest.evaluation.score import Scores, probe, score
+from keepbest.evaluation.score import Division, Scores, probe, score
 from keepbest.evaluation.serve import find_serving
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import find_items, modules_of
 from keepbest.recipe.opened import unchanged
-from keepbest.results.columns import ID
+from keepbest.results.columns import GROUP, ID, Columns
 from keepbest.results.comparison import worst_rows
 from keepbest.results.tables import to_parquet
 from keepbest.state.traces import Traces
@@ -53,10 +53,11 @@ def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> 
     checkpoint, split, sums = _probed(task, code, context)
     if reused := _still_holding(task.known, split, sums, code.root):
         return Scored(reused)
-    scores = score(split, counting(split), SliceCheck(task.slices, are_needed=task.needs_slices))
-    intervals, resamples = estimate(scores, task.split, peers)
+    check = KeyCheck(task.slices, task.group_by, are_needed=task.needs_slices)
+    scores = score(split, counting(split), Division(task.slices, task.group_by, check))
+    whole = estimate(scores, task.split, context)
     opened = {path: stamp for some in peers.gather(code.opened.stamps(code.root)) for path, stamp in some.items()}
-    slices = score_slices(scores, task.slices, task.split, peers)
+    slices = score_slices(scores, task.slices, task.split, context)
     inputs = _inputs(split, scores, checkpoint, task.show_examples)
     if peers.rank:
         return Scored()
@@ -76,22 +77,34 @@ def evaluate_checkpoint(task: Task, code: UsersCode, context: WorkerContext) -> 
         snapshot=task.snapshot,
         as_of=task.as_of,
         metrics=scores.metrics,
-        intervals=intervals,
-        resamples=resamples,
+        intervals=whole.intervals,
+        group_by=task.group_by,
+        groups=whole.groups,
+        reasons=whole.reasons,
+        terms=whole.terms,
         sliced_by=task.slices,
         slices=slices,
         shows_examples=task.show_examples,
         seconds=time.monotonic() - began,
         workers=scores.workers,
     )
-    return Scored(None, record, to_parquet(scores.columns), inputs)
+    return Scored(None, record, to_parquet(_table(scores)), inputs)
+
+
+def _table(scores: Scores) -> Columns:
+    """The group comes last, so that an output of the same name keeps that."""
+    table = {name: values for name, values in scores.columns.items() if name != GROUP and name[1] != "query"}
+    for tally in scores.tallies.values():
+        table |= tally.inputs()
+    return table | ({GROUP: scores.columns[GROUP]} if GROUP in scores.columns else {})
 
 
 def _probed(task: Task, code: UsersCode, context: WorkerContext) -> tuple[StoredCheckpoint, Split, dict[str, float]]:
     peers = context.peers
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
     with restoring(task.recipe_of(code, task) if task.recipe_of else code.value, task, checkpoint, context) as recipe:
-        split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), slices=task.slices)
+        labels = [*task.slices, *filter(None, [task.group_by])]
+        split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), slices=labels)
     if task.is_as_trained and not task.accepts_state:
         canary.check(checkpoint, split)
     with Traces(recipe).none_left():
@@ -101,7 +114,7 @@ def _probed(task: Task, code: UsersCode, context: WorkerContext) -> tuple[Stored
 def _inputs(split: Split, scores: Scores, checkpoint: StoredCheckpoint, show_examples: bool) -> Inputs:
     """The worst examples for the report, and the first of the table for a served model's signature."""
     peers, recipe, ids = split.context.peers, split.recipe, scores.columns[ID]
-    worst = worst_rows(scores.columns, checkpoint.run.state.metric, checkpoint.run.state.mode)
+    worst = worst_rows(scores.columns, checkpoint.run)
     shown, (first,) = ids[worst[1]].tolist() if worst and show_examples else [], ids[:1].tolist()
     mine: dict[Any, Any] = {}
     try:

@@ -1,74 +1,118 @@
-"""The scores of a split's slices, and an interval for each score. The workers share the bootstrap."""
+"""The scores of a split and of its slices, each with an interval or the reason why it has none."""
 
 import dataclasses
+import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from keepbest.distributed.peers import Peers
+import numpy as np
+
 from keepbest.errors import InputError, did_you_mean, listing
-from keepbest.evaluation import whole_split
+from keepbest.evaluation.metric_states import Value
 from keepbest.evaluation.score import Scores, means_of
-from keepbest.results.columns import MISSING, Columns, groups, refuse_too_many
-from keepbest.results.intervals import mean_interval, percentile_interval, resample, resample_count
-from keepbest.store.evaluations import Interval, SliceScores
+from keepbest.evaluation.whole_split import WHOLE, Part, Tally
+from keepbest.recipe.context import WorkerContext
+from keepbest.results.columns import GROUP, KEY, MISSING, Columns, groups, lots_of, refuse_too_many
+from keepbest.results.intervals import halves, interval_of_terms, mean_interval, terms_from_halves
+from keepbest.store.evaluations import SliceScores
 
-_SLICE_RESAMPLES = 200
-
-
-def estimate(
-    scores: Scores, split: str, peers: Peers, *, is_slice: bool = False
-) -> tuple[dict[str, Interval | None], dict[str, list[float]]]:
-    """The intervals by metric, and the bootstrap values behind those that have no closed form."""
-    intervals: dict[str, Interval | None] = dict.fromkeys(scores.metrics)
-    for (key, role), values in scores.columns.items():
-        if role == "value":
-            intervals[f"{split}_{key}"] = mean_interval(values, scores.columns.get((key, "count")))
-    resamples = {}
-    size, count = scores.examples, _SLICE_RESAMPLES if is_slice else resample_count(scores.examples)
-    compute = whole_split.if_defined if is_slice else whole_split.from_inputs
-    for key, metric in scores.objects.items():
-        if size > 1 and (inputs := scores.inputs(key)):
-            numbers = range(peers.rank, count, peers.size)
-            shares = peers.gather([compute(key, metric, inputs, resample(size, n)) for n in numbers])
-            resamples[f"{split}_{key}"] = [shares[n % peers.size][n // peers.size] for n in range(count)]
-            intervals[f"{split}_{key}"] = percentile_interval(resamples[f"{split}_{key}"])
-    return intervals, resamples
+_TOO_FEW = "there are too few examples or groups"
 
 
-def score_slices(scores: Scores, keys: Sequence[str], split: str, peers: Peers) -> dict[str, dict[str, SliceScores]]:
-    """A metric that `eval_step` updates itself has no inputs to divide, and is left out."""
+def estimate(scores: Scores, split: str, context: WorkerContext, part: Part = WHOLE) -> SliceScores:
+    """Of the `part` whose examples are in `scores.columns`. The workers share the resamples."""
+    columns = scores.columns
+    found = SliceScores(
+        examples=len(columns[KEY]),
+        groups=len(np.unique(columns[GROUP])) if GROUP in columns else None,
+        metrics=means_of(columns, split),
+        intervals={},
+    )
+    for key in (key for key, role in columns if role == "value"):
+        name = f"{split}_{key}"
+        found.intervals[name] = mean_interval(columns[key, "value"], columns.get((key, "count")), columns.get(GROUP))
+        if found.intervals[name] is None:
+            found.reasons[name] = _TOO_FEW if math.isfinite(found.metrics[name]) else "the score is not finite"
+    for key, tally in scores.tallies.items():
+        if part == WHOLE or not tally.obstacle:
+            name, value = f"{split}_{key}", tally.score if part == WHOLE else context.peers.share(tally.of(part))
+            found.metrics[name], found.intervals[name] = value.number, None
+            reason = value.reason and f"the score is undefined, since {value.reason}"
+            if (
+                reason := reason
+                or _obstacle(tally, columns, value.number)
+                or _resample(tally, part, columns, found, name, context)
+            ):
+                found.reasons[name] = reason
+    return found
+
+
+def score_slices(
+    scores: Scores, keys: Sequence[str], split: str, context: WorkerContext
+) -> dict[str, dict[str, SliceScores]]:
+    """A metric that cannot be computed for a part of the split is left out."""
     found: dict[str, dict[str, SliceScores]] = {}
     for key in (key for key in keys if (key, "note") in scores.columns):
         found[key], parts = {}, groups(scores.columns[key, "note"])
         refuse_too_many(key, set(parts) - {MISSING})
         for label, rows in parts.items():
-            columns = {name: values[rows] for name, values in scores.columns.items()}
-            part = dataclasses.replace(scores, columns=columns, metrics=means_of(columns, split))
-            for name, metric in scores.objects.items():
-                if inputs := part.inputs(name):
-                    part.metrics[f"{split}_{name}"] = whole_split.if_defined(name, metric, inputs)
-            intervals, resamples = estimate(part, split, peers, is_slice=True)
-            found[key][label] = SliceScores(
-                examples=len(rows), metrics=part.metrics, intervals=intervals, resamples=resamples
-            )
+            part = dataclasses.replace(scores, columns={name: values[rows] for name, values in scores.columns.items()})
+            found[key][label] = estimate(part, split, context, (key, label))
     return found
 
 
-class SliceCheck:
-    """Refuses a key that is absent at the first batch, and one with too many values as soon as they have come."""
+def _obstacle(tally: Tally, columns: Columns, score: float) -> str:
+    if tally.obstacle or not math.isfinite(score):
+        return tally.obstacle or "the score is not finite"
+    if (queries := columns.get((tally.meter.key, "query"))) is not None:
+        pairs = set(zip(queries.tolist(), columns[GROUP].tolist(), strict=True))
+        if None in (distinct := {query for query, _ in pairs}) or len(distinct) < len(pairs):
+            return "its queries do not lie each within one group"
+    return "its state is too large to keep for parts of the split" if tally.lots == 1 else ""
 
-    def __init__(self, keys: Sequence[str], *, are_needed: bool) -> None:
-        self._keys, self._are_needed = keys, are_needed
+
+def _resample(tally: Tally, part: Part, columns: Columns, found: SliceScores, name: str, context: WorkerContext) -> str:
+    """Gives `found` the metric's interval and terms, or returns why it has none."""
+    peers, score, reported = context.peers, found.metrics[name], time.monotonic()
+    lots, sizes = np.unique(lots_of(columns, tally.lots), return_counts=True)
+    if len(lots) < 2:
+        return _TOO_FEW
+    kept, mine = halves(len(lots)), {}
+    for number in range(peers.rank, len(kept), peers.size):
+        mine[number] = value = tally.of(part, lots[kept[number]].tolist()) if kept[number].any() else Value(score)
+        if not math.isfinite(value.number):
+            break
+        if peers.rank == 0 and time.monotonic() - reported > 0.25:
+            reported = time.monotonic()
+            context.progress(done=number + 1, total=len(kept), unit="resample")
+    values = [value for _, value in sorted(entry for some in peers.gather(mine) for entry in some.items())]
+    if undefined := next((value for value in values if not math.isfinite(value.number)), None):
+        return f"it is undefined in a resample{undefined.reason and ', where '}{undefined.reason}"
+    resampled = np.array([value.number for value in values])
+    terms = terms_from_halves(score, resampled, sizes)
+    found.intervals[name] = interval_of_terms(score, terms, resampled)
+    found.terms[name] = [*map(dict(zip(lots.tolist(), terms.tolist(), strict=True)).get, range(tally.lots))]
+    return ""
+
+
+class KeyCheck:
+    """Refuses a key that is absent at the first batch, and a slice with too many values as soon as they have come."""
+
+    def __init__(self, slices: Sequence[str], group_by: str | None, *, are_needed: bool) -> None:
+        self._slices = slices
+        self._needed = (
+            dict.fromkeys(slices, "slices") | ({group_by: "group_by"} if group_by else {}) if are_needed else {}
+        )
         self._seen = defaultdict[str, set[str | None]](set)
 
     def __call__(self, batch: Columns) -> None:
-        for key in self._keys:
-            if (key, "note") in batch:
-                self._seen[key].update(batch[key, "note"].tolist())
-                refuse_too_many(key, self._seen[key])
-            elif self._are_needed:
-                known = list(dict.fromkeys(name for name, _ in batch))
-                raise InputError(
-                    f'slices names "{key}", which eval_step does not return.{did_you_mean(key, known)} '
-                    f"Return it with one value per example. Its keys: {listing(known)}."
-                )
+        for key in (key for key in self._needed if (key, "note") not in batch):
+            known = list(dict.fromkeys(name for name, _ in batch))
+            raise InputError(
+                f'{self._needed[key]} names "{key}", which eval_step does not return.{did_you_mean(key, known)} '
+                f"Return it with one value per example. Its keys: {listing(known)}."
+            )
+        for key in (key for key in self._slices if (key, "note") in batch):
+            self._seen[key].update(batch[key, "note"].tolist())
+            refuse_too_many(key, self._seen[key])

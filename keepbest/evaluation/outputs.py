@@ -20,6 +20,7 @@ _PER_EXAMPLE = (
 
 
 def to_columns(output: Any, size: int, whole_split: Container[str], slices: Container[str] = ()) -> Columns:
+    """Without the inputs of `whole_split` metrics."""
     if not isinstance(output, Mapping):
         raise InputError(
             f'eval_step returned a {type(output).__name__}, not a dict like {{"loss": ...}}. {_PER_EXAMPLE}'
@@ -30,8 +31,7 @@ def to_columns(output: Any, size: int, whole_split: Container[str], slices: Cont
         if key in slices:
             columns[key, "note"] = _groups(key, value, size)
         elif key in whole_split:
-            for position, argument in enumerate(value if isinstance(value, tuple) else (value,)):
-                columns[key, f"input{position}"] = per_example("eval_step", key, argument, size)
+            continue
         elif isinstance(value, tuple) and len(value) == 2 and not any(isinstance(half, str) for half in value):
             columns[key, "value"], columns[key, "count"] = (_numbers(key, half, size) for half in value)
         elif key in NOTES or (isinstance(value, list | tuple) and value and isinstance(value[0], str | None)):

@@ -44,7 +44,7 @@ def _preview(name: str, value: Any, tokenizer: Any) -> Preview:
     is_numbers = isinstance(value, list | tuple) and all(isinstance(inner, int | float) for inner in value)
     array = as_array(value.to_dense()) if isinstance(value, torch.Tensor) else np.array(value) if is_numbers else value
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf" or array.size < 2:
-        return Preview(name=name, text=_cut(f"{array.item():.6g}" if _is_one_number(array) else str(array)))
+        return Preview(name=name, text=_cut(f"{np.asarray(array).item():.6g}" if _is_one_number(array) else str(array)))
     if array.ndim == 1 and array.dtype.kind == "i" and hasattr(tokenizer, "decode") and array.min() >= 0:
         return Preview(name=name, text=_cut(tokenizer.decode(array[:_CHARACTERS].tolist(), skip_special_tokens=True)))
     if (pixels := _as_pixels(array)) is not None:
@@ -77,7 +77,9 @@ def _png(image: Image.Image) -> str:
 
 
 def _is_one_number(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.floating) and value.size == 1 and value.dtype.kind == "f"
+    return isinstance(value, float | np.floating) or (
+        isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind == "f"
+    )
 
 
 def _cut(text: str) -> str:

@@ -40,6 +40,7 @@ class Task:
     has_own_params: bool = True
     known: tuple[Evaluation, ...] = ()  # Earlier results with this code and these parameters, newest first.
     slices: tuple[str, ...] = ()
+    group_by: str | None = None
     needs_slices: bool = True
     show_examples: bool = False
     accepts_state: bool = False  # The loaded model may differ from the saved one.

@@ -1,6 +1,7 @@
 """Scoring a split. Validation during training and the evaluate flow both run this code."""
 
 import functools
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,15 +12,28 @@ import numpy as np
 import torch
 
 from keepbest.data.batches import as_array
+from keepbest.data.fingerprint import example_hash
 from keepbest.data.splits import Block, Split, content_of
 from keepbest.errors import InputError, listing
-from keepbest.evaluation import whole_split
+from keepbest.evaluation.metric_inputs import Piece, piece_of
+from keepbest.evaluation.metric_states import Meter, unchanged
 from keepbest.evaluation.outputs import to_columns
-from keepbest.results.columns import ID, KEY, Columns
+from keepbest.evaluation.whole_split import Tally
+from keepbest.results.columns import GROUP, ID, KEY, Columns, label_of
 from keepbest.state import rng
 from keepbest.store.names import check_metric_name
 
 _PROBED = 4
+_MOST_PROBED_NUMBERS = 2**16  # Of one input.
+
+
+@dataclass(frozen=True)
+class Division:
+    """The parts of a split that an evaluation will ask about. Validation wants only the scores."""
+
+    slices: Sequence[str]
+    group_by: str | None
+    check: Callable[[Columns], None]  # It sees each of this worker's batches, so that it can refuse early.
 
 
 @dataclass(frozen=True)
@@ -30,15 +44,12 @@ class Scores:
     data: str
     content: str | None
     columns: Columns
-    objects: Mapping[str, Any]  # The whole-split metrics, by key.
+    tallies: Mapping[str, Tally]  # The whole-split metrics, by key.
     workers: list[dict[str, Any]]
 
     @property
     def examples(self) -> int:
         return len(self.columns[KEY])
-
-    def inputs(self, key: str) -> list[np.ndarray]:
-        return [column for (name, role), column in self.columns.items() if name == key and role.startswith("input")]
 
 
 @dataclass(frozen=True)
@@ -52,22 +63,29 @@ class FirstResults:
     is_random: bool
 
 
-def score(
-    split: Split, progress: Callable[[int], None] | None = None, check: Callable[[Columns], None] | None = None
-) -> Scores:
-    """`check` sees each of this worker's batches, so that it can refuse early."""
+def score(split: Split, progress: Callable[[int], None] | None = None, division: Division | None = None) -> Scores:
     peers = split.context.peers
     objects = _metric_objects(split)
+    tallies = {key: Tally(key, metric, division.slices if division else None) for key, metric in objects.items()}
+    queried = {key: at for key, metric in objects.items() if division and (at := _place_of_indexes(metric)) is not None}
     contents: list[int | None] = []
 
     def results() -> Iterator[Columns]:
-        uncounted = functools.partial(whole_split.unchanged, objects.values())
+        uncounted = functools.partial(unchanged, objects.values())
         for block, output in split.run(split.recipe.eval_step, progress, uncounted=uncounted):
             contents.append(content_of(block))
             found = to_columns(output, len(block.ids), objects, split.slices)
-            if check is not None:
-                check(found)
-            yield {ID: np.asarray(block.ids), KEY: block.keys} | found
+            rows = {ID: np.asarray(block.ids), KEY: block.keys}
+            pieces = _pieces(output, objects, rows)
+            if division is not None:
+                division.check(found)
+                for key in (key for key in queried if key in pieces):
+                    found[key, "query"] = _queries(pieces[key], queried[key], len(block.ids))
+                rows.update(_parts(found, block, division))  # The pieces hold this very dict.
+            for key in list(pieces):
+                tallies[key].add(pieces.pop(key))
+            yield rows | found | {(key, "given"): np.empty(len(block.ids), bool) for key in objects if key in output}
+            del output  # It may be large, and the next step makes its own.
 
     mine = _join(results())
     shares = peers.gather((str(split.context.device), mine))
@@ -85,17 +103,15 @@ def score(
     for name in columns:
         columns[name] = columns[name][order]
 
-    scores = Scores({}, split.fingerprint(columns[KEY]), split.content(contents), columns, objects, workers)
+    columns = {name: values for name, values in columns.items() if name[1] != "given"}
+    scores = Scores({}, split.fingerprint(columns[KEY]), split.content(contents), columns, tallies, workers)
     scores.metrics.update(means_of(columns, split.name))
+    own = {key: tally.meter.states() for key, tally in tallies.items()}  # Several keys may pick from one object.
     with rng.preserved(split.context.device):
-        for key, metric in objects.items():
+        for key, tally in tallies.items():
             rng.seed_all(0, split.context.device)
-            inputs = scores.inputs(key)
-            value = (
-                whole_split.from_inputs(key, metric, inputs) if inputs else whole_split.from_states(key, metric, peers)
-            )
-            # Rank 0's, since kernels may round differently, and ranks that act on the score must act alike.
-            scores.metrics[f"{split.name}_{key}"] = peers.share(value)
+            tally.finish(own.pop(key), peers)
+            scores.metrics[f"{split.name}_{key}"] = tally.score.number
     if not scores.metrics:
         raise InputError("eval_step returned no scores. Return at least one, such as the loss of each example.")
     return scores
@@ -111,12 +127,30 @@ def means_of(columns: Columns, split: str) -> dict[str, float]:
 
 
 def metric_names(split: Split) -> list[str]:
-    """What `score` would report, found from one batch."""
-    objects = _metric_objects(split)
-    keys = list(objects)
+    """What `score` would report, or its refusal. One batch shows that, unless it is too little for some metric."""
+    objects, peers = _metric_objects(split), split.context.peers
+    keys, pieces = list(objects), defaultdict[str, list[Piece]](list)
     for block, output in split.run(split.recipe.eval_step, first=split.batch_size):
         keys += [key for key, role in to_columns(output, len(block.ids), objects, split.slices) if role == "value"]
-    return sorted({f"{split.name}_{key}" for found in split.context.peers.gather(keys) for key in found})
+        for key, piece in _pieces(output, objects, {KEY: block.keys}).items():
+            pieces[key].append(piece)
+    meters = [Meter(key, metric) for key, metric in objects.items()]
+    own = [meter.states() for meter in meters]
+
+    def computes(meter: Meter, states: Any) -> bool:
+        if meter.key not in pieces and not states:
+            return False
+        filled = meter.fed(pieces[meter.key]) if meter.key in pieces else meter.merged([states])
+        try:
+            filled.value()
+        except (ValueError, RuntimeError, IndexError, ZeroDivisionError):
+            return False
+        return True
+
+    with rng.preserved(split.context.device):
+        if not any(peers.together(lambda: all(map(computes, meters, own)))):
+            return sorted(score(split).metrics)
+    return sorted({f"{split.name}_{key}" for found in peers.gather(keys) for key in found})
 
 
 def first_results(split: Split, size: int) -> FirstResults:
@@ -135,6 +169,11 @@ def first_results(split: Split, size: int) -> FirstResults:
         for (key, role), values in to_columns(output, len(block.ids), objects, split.slices).items():
             if values.dtype.kind in "biuf":
                 parts[f"{key}:{role}"].append(values)
+        for key, piece in _pieces(output, objects, {KEY: block.keys}).items():
+            for at, tensor in ((at, one) for at, one in enumerate(piece.arguments) if torch.is_tensor(one)):
+                step = tensor.numel() // _MOST_PROBED_NUMBERS | 1
+                name = f"{key}:input{at}" + f"/{step}" * (step > 1)
+                parts[name].append(as_array(tensor.flatten()[::step]).copy())
     for key, metric in objects.items():
         for name, state in metric.metric_state.items():
             tensors = (part for part in (state if isinstance(state, list) else [state]) if torch.is_tensor(part))
@@ -169,6 +208,37 @@ def _metric_objects(split: Split) -> dict[str, Any]:
         check_metric_name(key)
         metric.to(split.context.device).reset()
     return objects
+
+
+def _pieces(output: Mapping[str, Any], objects: Mapping[str, Any], rows: Columns) -> dict[str, Piece]:
+    return {key: piece_of(key, output[key], rows) for key in objects if key in output}
+
+
+def _place_of_indexes(metric: Any) -> int | None:
+    """Where among its arguments a retrieval metric takes the numbers of the queries."""
+    every = (list(inspect.signature(one.update).parameters) for one in metric.modules() if hasattr(one, "metric_state"))
+    return next((names.index("indexes") for names in every if "indexes" in names), None)
+
+
+def _queries(piece: Piece, position: int, size: int) -> np.ndarray:
+    """Each example's, or None for all if an example is not within one query."""
+    indexes = piece.arguments[position] if position < len(piece.arguments) else None
+    if piece.rows is None or not torch.is_tensor(indexes):
+        return np.full(size, None)
+    numbers = as_array(indexes).reshape(size, -1)
+    return numbers[:, 0].astype(object) if (numbers == numbers[:, :1]).all() else np.full(size, None)
+
+
+def _parts(found: Columns, block: Block, division: Division) -> Columns:
+    """The slices and the group of each example. One without a group stands alone."""
+    parts = {name: found[name] for key in division.slices if (name := (key, "note")) in found}
+    sources = [(division.group_by or "", "note"), *(name for name in found if name[1] == "query")]
+    if (source := next((name for name in sources if name in found), None)) is not None:
+        labels = [*map(label_of, found[source].tolist())]
+        hashes = {label: example_hash(label) for label in set(labels)}
+        own = zip(labels, block.keys.tolist(), strict=True)
+        parts[GROUP] = np.array([key if label is None else hashes[label] for label, key in own], np.uint64)
+    return parts
 
 
 def _join(parts: Iterable[Columns]) -> Columns:

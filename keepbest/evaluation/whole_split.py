@@ -1,10 +1,13 @@
-"""Scores of a whole split, through torchmetrics objects, exact at any number of workers."""
+"""A torchmetrics object's score of a whole split, and of parts of it, at any number of workers.
 
-import contextlib
-import copy
+The score always comes of plain updates with many examples at once. For intervals and slices the examples are also
+dealt into lots, whose states can be merged in any combination. Those count only if together they give the score.
+"""
+
 import math
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,88 +15,213 @@ import torch
 
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
-from keepbest.internals.torchmetrics import reductions, set_update_count, unsynchronised
+from keepbest.evaluation.metric_inputs import Piece, joined, moved, sorted_by_key
+from keepbest.evaluation.metric_states import Meter, States, Value, unchanged
+from keepbest.results.columns import MOST_VALUES, Columns, groups, lots_of
+from keepbest.results.intervals import FEWEST_LOTS, LOTS_OF_LISTS, LOTS_OF_SUMS
 
-_UPDATE_ROWS = 2**17
+Part = tuple[str, str]  # A slice's key and label.
+WHOLE: Part = ("", "")
 
+_HELD_BYTES = 16 * 2**20  # Of inputs, on each worker.
+_MOST_HELD_BYTES = 2 * 2**30  # For a metric whose states cannot be merged.
+_BYTES_OF_LOTS, _BYTES_OF_SLICES = 128 * 2**20, 2 * 2**30
 
-def from_inputs(key: str, metric: Any, inputs: Sequence[np.ndarray], rows: np.ndarray | None = None) -> float:
-    """The metric over every example's inputs, or over a resample of them."""
-    metric.reset()
-    for start in range(0, len(inputs[0]), _UPDATE_ROWS):
-        chosen = slice(start, start + _UPDATE_ROWS) if rows is None else rows[start : start + _UPDATE_ROWS]
-        metric.update(*(_argument(column[chosen], metric.device) for column in inputs))
-    return _compute(key, metric)
-
-
-def if_defined(key: str, metric: Any, inputs: Sequence[np.ndarray], rows: np.ndarray | None = None) -> float:
-    """`from_inputs` for a slice. NaN where the metric refuses it, as some do a single example."""
-    try:
-        return from_inputs(key, metric, inputs, rows)
-    except (ValueError, RuntimeError, IndexError, ZeroDivisionError):
-        return math.nan
+_NOT_BY_EXAMPLE = "its inputs do not have one entry for each example"
+_NO_INPUTS = "eval_step updates it, and does not return its inputs"
+_NOT_MERGED = "its states for parts of the split do not add up to its score"
 
 
-def from_states(key: str, metric: Any, peers: Peers) -> float:
-    """For a metric that `eval_step` updated itself: merge the workers' states, as torchmetrics would.
+@dataclass
+class _Share:
+    """What one worker has of a metric."""
 
-    Its own merge hangs or fails when a worker has seen no example.
-    """
-    states = [
-        state for state in peers.gather(_on(metric.metric_state, "cpu") if metric.update_count else None) if state
-    ]
-    if not states:
-        raise InputError(
-            f'The metric "{key}" got no data. Return its inputs from eval_step, as in {{"{key}": (probabilities, y)}}, '
-            "or keep it as an attribute and call its update method there."
-        )
-    for name, reduce in reductions(metric).items():
-        values = [state[name] for state in states]
-        merged: Any
-        if isinstance(values[0], list):
-            merged = [entry for value in values for entry in value]
+    held: list[Piece] = field(default_factory=list)
+    total: States = field(default_factory=dict)  # Of the inputs that are no longer held.
+    cells: dict[Part, dict[int, States]] = field(default_factory=dict)  # By lot.
+    lots: int = 0
+    obstacle: str = ""  # Why it has no cells.
+    merges: bool | None = None
+
+
+class Tally:
+    """With `slices` of None only the score is wanted, as in validation."""
+
+    def __init__(self, key: str, metric: Any, slices: Sequence[str] | None) -> None:
+        self.meter, self._slices = Meter(key, metric), slices
+        self._share, self._bytes = _Share(), 0
+        self.score = Value(math.nan)
+
+    @property
+    def lots(self) -> int:
+        return self._share.lots
+
+    @property
+    def obstacle(self) -> str:
+        """Why it cannot be computed for a part of the split, if that is so."""
+        return "" if self._share.obstacle == _NOT_MERGED and self._share.held else self._share.obstacle
+
+    def add(self, piece: Piece) -> None:
+        share = self._share
+        self._bytes += piece.bytes
+        if piece.rows is None:
+            share.obstacle = _NOT_BY_EXAMPLE
+        if self._bytes > _HELD_BYTES and share.merges is not False:
+            with unchanged([self.meter.metric]):  # Under another key, `eval_step` may be updating it.
+                if self._let_go([*share.held, piece]):
+                    return
+        if self._bytes > _MOST_HELD_BYTES:
+            raise self._unmerged()
+        share.held.append(piece.copy())
+
+    def finish(self, own: States, peers: Peers) -> None:
+        """`own` is what `eval_step` has put into the metric itself. A collective."""
+        share, meter = self._share, self.meter
+        if any(peers.gather(bool(share.total))):
+            peers.each(self._let_go_of_the_rest)
+            self._gather(peers)
+            self.score = meter.merged([self._share.total]).value()
+        elif any(peers.gather(bool(share.held))):
+            every = peers.gather([piece.to("cpu") for piece in joined(share.held)])
+            share.held = held = [*map(sorted_by_key, joined(piece for some in every for piece in some))]
+            del every
+            total = meter.fed(part for piece in held for part in piece.parts()).states()
+            self.score = meter.value()
+            if any(piece.rows is None for piece in held):
+                share.obstacle = _NOT_BY_EXAMPLE
+            self._deal(held, total, peers)
+            share.held = []
+            self._gather(peers)
+            self._share.held, self._share.total = held, moved(total, "cpu")
         else:
-            merged = reduce(torch.stack(values)) if reduce else torch.stack(values)
-        setattr(metric, name, _on(merged, metric.device))
-    set_update_count(metric, max(metric.update_count, 1))
-    return _compute(key, metric)
+            if not any(states := peers.gather(moved(own, "cpu"))):
+                raise InputError(
+                    f'The metric "{meter.key}" got no data. Return its inputs from eval_step, as in '
+                    f'{{"{meter.key}": (probabilities, y)}}, or keep it as an attribute and update it there.'
+                )
+            self.score, share.obstacle = meter.merged(states).value(), _NO_INPUTS
+        # Rank 0's, since kernels may round differently, and ranks that act on the score must act alike.
+        self.score = peers.share(self.score)
+        if self._slices is not None and not self._share.obstacle and not peers.share(self._cells_add_up()):
+            self._share.obstacle = _NOT_MERGED
 
+    def inputs(self) -> Columns:
+        """In the order of the examples' keys, if they are few enough to be held, and of one shape."""
+        held = self._share.held
+        return held[0].as_columns(self.meter.key) if len(held) == 1 and held[0].rows else {}
 
-@contextlib.contextmanager
-def unchanged(metrics: Iterable[Any]) -> Iterator[None]:
-    """Whatever these metrics are told meanwhile is forgotten."""
-    every = [inner for metric in metrics for inner in metric.modules() if hasattr(inner, "metric_state")]
-    before = [
-        (
-            metric.update_count,
-            {name: copy.copy(s) if isinstance(s, list) else s.clone() for name, s in metric.metric_state.items()},
+    def of(self, part: Part, lots: Collection[int] | None = None) -> Value:
+        """Undefined where the metric refuses these examples, as some do a single one."""
+        try:
+            if self._share.obstacle:
+                chosen = (self._chosen(piece, part, lots) for piece in self._share.held)
+                return self.meter.fed(some for piece in chosen if piece.size for some in piece.parts()).value()
+            cells = self._share.cells[part]
+            return self.meter.merged(cells[lot] for lot in (sorted(cells) if lots is None else lots)).value()
+        except (ValueError, RuntimeError, IndexError, ZeroDivisionError) as error:
+            return Value(math.nan, f"the metric refuses these examples ({error})")
+
+    def _chosen(self, piece: Piece, part: Part, lots: Collection[int] | None) -> Piece:
+        assert piece.rows is not None
+        at = np.arange(piece.size) if part == WHOLE else groups(piece.rows[part[0], "note"]).get(part[1], np.arange(0))
+        return piece.at(at if lots is None else at[np.isin(lots_of(piece.rows, self.lots)[at], list(lots))])
+
+    def _let_go(self, pieces: list[Piece]) -> bool:
+        """Put states in the place of these inputs, if a trial shows that they can be merged."""
+        share, meter, pieces = self._share, self.meter, joined(pieces)
+        if share.merges is None and sum(piece.size for piece in pieces) < 2:
+            return False
+        total = meter.fed(part for piece in pieces for part in piece.parts()).states()
+        if share.merges is None:
+            halves = (meter.fed([part]).states() for piece in pieces for part in piece.parts(2))
+            share.merges = bool(total) and self._agree(total, halves, 1e-3)
+        if share.merges:
+            meter.add(share.total, total)
+            self._deal(pieces, total, Peers())
+            share.held, self._bytes = [], 0
+        return share.merges
+
+    def _let_go_of_the_rest(self) -> None:
+        if self._share.merges is False:
+            raise self._unmerged()
+        self._share.merges = True  # Another worker's trial has shown it.
+        if self._share.held:
+            self._let_go(self._share.held)
+
+    def _deal(self, pieces: Sequence[Piece], total: States, peers: Peers) -> None:
+        """Add the pieces to the states of their lots. The `peers` have the same pieces, and share the work."""
+        share = self._share
+        if self._slices is None or share.obstacle == _NOT_BY_EXAMPLE:
+            return
+        share.lots = share.lots or self._lots_for(total)
+        try:
+            for lot, parts, cell in () if share.obstacle else self._cells(pieces):
+                if lot % peers.size == peers.rank:
+                    states = moved(self.meter.fed(cell.parts()).states(), "cpu")
+                    for part in parts:
+                        self.meter.add(share.cells.setdefault(part, {}).setdefault(lot, {}), states)
+        except Exception:  # It has taken the same inputs all at once, so it is only so few that it cannot take.
+            share.obstacle, share.cells = _NOT_MERGED, {}
+
+    def _cells(self, pieces: Sequence[Piece]) -> Iterator[tuple[int, list[Part], Piece]]:
+        """The examples that have the same lot and the same slices."""
+        for piece in pieces:
+            assert piece.rows is not None
+            codes = [lots := lots_of(piece.rows, self.lots)]
+            named: list[list[Part]] = []
+            for key in (key for key in self._slices or () if (key, "note") in piece.rows):
+                codes.append(np.zeros(piece.size, int))
+                named.append([])
+                for label, rows in groups(piece.rows[key, "note"]).items():
+                    codes[-1][rows] = len(named[-1])
+                    named[-1].append((key, label))
+            order = np.lexsort(codes)
+            for cell in np.split(order, np.flatnonzero(np.diff(np.stack(codes)[:, order]).any(0)) + 1):
+                parts = [names[code[cell[0]]] for names, code in zip(named, codes[1:], strict=True)]
+                yield int(lots[cell[0]]), [WHOLE, *parts], piece.at(cell)
+
+    def _lots_for(self, total: States) -> int:
+        """Each lot has a copy of every sum. Lists only add up, and merging them is slow."""
+        sums = [parts[0] for place, parts in total.items() if self.meter.is_sum(place)]
+        room = min(_BYTES_OF_LOTS, _BYTES_OF_SLICES // (MOST_VALUES * len(self._slices or ()) or 1))
+        most = LOTS_OF_SUMS if total and len(sums) == len(total) else LOTS_OF_LISTS
+        lots = min(most, room // (sum(one.nbytes for one in sums) or 1))
+        return lots if lots >= FEWEST_LOTS else 1
+
+    def _gather(self, peers: Peers) -> None:
+        self._share.total = moved(self._share.total, "cpu")
+        shares, self._share = peers.gather(self._share), (whole := _Share())
+        whole.cells = defaultdict(dict)
+        for share in shares:
+            self.meter.add(whole.total, share.total)
+            whole.lots, whole.obstacle = max(whole.lots, share.lots), whole.obstacle or share.obstacle
+            for part, cells in share.cells.items():
+                for lot, states in cells.items():
+                    self.meter.add(whole.cells[part].setdefault(lot, {}), states)
+
+    def _cells_add_up(self) -> bool:
+        """Without the inputs there is no other way, so the order of ties may then make a little difference."""
+        return self._agree(
+            self._share.total, iter(self._share.cells[WHOLE].values()), 1e-5 if self._share.held else 1e-3
         )
-        for metric in every
-    ]
-    yield
-    for metric, (count, states) in zip(every, before, strict=True):
-        set_update_count(metric, count)
-        for name, state in states.items():
-            setattr(metric, name, state)
 
+    def _agree(self, whole: States, parts: Iterator[States], tolerance: float) -> bool:
+        """Sums are compared too, since errors can cancel in a score. Both may be undefined."""
+        meter = self.meter
+        try:
+            total: States = {}
+            for states in parts:
+                meter.add(total, states)
+            for place in filter(meter.is_sum, whole):
+                if not torch.allclose(whole[place][0].double(), total[place][0].double(), tolerance, 1e-6, True):
+                    return False
+            ours, theirs = (meter.merged([states]).value().number for states in (total, whole))
+        except Exception:
+            return False
+        return bool(np.isclose(ours, theirs, tolerance, 1e-7, equal_nan=True))
 
-def _compute(key: str, metric: Any) -> float:
-    with unsynchronised(metric), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # A resample may lack a class.
-        value = metric.compute()
-    metric.reset()
-    if not isinstance(value, torch.Tensor | float | int) or torch.as_tensor(value).numel() != 1:
-        raise InputError(f'The metric "{key}" must compute one number. Set its average, or pick one of its outputs.')
-    return float(value)
-
-
-def _argument(column: np.ndarray, device: torch.device) -> Any:
-    return column.tolist() if column.dtype.kind in "OU" else torch.from_numpy(column).to(device)
-
-
-def _on(value: Any, device: torch.device | str) -> Any:
-    if isinstance(value, dict):
-        return {name: _on(inner, device) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_on(inner, device) for inner in value]
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+    def _unmerged(self) -> InputError:
+        return InputError(
+            f'The states of the metric "{self.meter.key}" cannot be merged, and its inputs are too many to hold. '
+            "Declare each state with add_state and its dist_reduce_fx, or return smaller inputs."
+        )

@@ -45,16 +45,15 @@ def average(job: AverageJob, executor: Executor) -> dict[str, Any]:
             flow_run=job.flow_run,
         )
         watched: dict[str, Any] = {"metric": first.run.state.metric, "mode": first.run.state.mode}
-        rows = RayData(task.params, ["val"], task.batch_size) if uses_ray_data(recipe) and job.is_scored else None
+        rows = RayData(task.params, [task.split], task.batch_size) if uses_ray_data(recipe) and job.is_scored else None
         claim = None
         try:
             with executor.stops.held():
                 claim = Claim(
                     folder, previous, start, files=job.bundle.stored_files, params=dict(task.params), **watched
                 )
-            work = Averaging(
-                dataclasses.replace(task, slices=job.slices), job.others, folder, claim.token, job.greedy, job.is_scored
-            )
+            task = dataclasses.replace(task, slices=(*job.slices, *filter(None, [job.group_by])))
+            work = Averaging(task, job.others, folder, claim.token, job.greedy, job.is_scored)
             executor.run(functools.partial(average_checkpoints, work), code, job.resources, rows)
         except BaseException as error:
             if claim is not None:

@@ -65,8 +65,8 @@ def _score(run: StoredRun, job: Assignment, code: UsersCode, executor: Executor,
         return None
     log.info("Evaluating the checkpoint at two batch sizes.")
     link = Link(uri=checkpoint.uri, id=checkpoint.saved.id)
-    task = Task(link, config.params, job.start.snapshot, job.start.as_of, "val", config.batch_size)
-    rows = RayData(config.params, ["val"], config.batch_size) if by_ray else None
+    task = Task(link, config.params, job.start.snapshot, job.start.as_of, config.validated[0], config.batch_size)
+    rows = RayData(config.params, [task.split], config.batch_size) if by_ray else None
     return executor.run(functools.partial(score_at_two_sizes, task, SCORED_EXAMPLES), code, config, rows)
 
 

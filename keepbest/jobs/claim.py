@@ -33,6 +33,7 @@ from keepbest.store.data_files import changed_files
 from keepbest.store.finding import survey
 from keepbest.store.leaderboards import newest_dated
 from keepbest.store.location import open_storage
+from keepbest.store.names import split_of
 from keepbest.store.ownership import Claim, wait_until_free
 from keepbest.store.pins import pinned
 from keepbest.store.records import Change, Difference, Fork, Link, Start
@@ -72,10 +73,11 @@ def check_run(job: TrainJob, code: UsersCode) -> bool:
     Two that the workers would give are added. Returns whether there is anything to train.
     """
     recipe, config = checked_recipe(job, code)
-    if recipe and (metric := config.checkpoint.metric) and not metric.startswith("val_"):
+    if recipe and (metric := config.checkpoint.metric) and not split_of(metric, config.validated):
+        prefixes = " or ".join(f"{split}_" for split in config.validated)
         raise InputError(
-            f'checkpoint.metric is "{metric}", which validation never reports. Its scores are named val_ and a key '
-            f'of eval_step, as in "val_{metric.removeprefix("train_").removeprefix("test_")}".'
+            f'checkpoint.metric is "{metric}", which validation never reports. Its scores are named {prefixes} and '
+            f'a key of eval_step, as in "{config.validated[0]}_{metric.removeprefix("train_").removeprefix("test_")}".'
         )
     previous = read_run(job.folder)
     if previous is None or liveness.is_here(previous.state.owner):
@@ -116,7 +118,7 @@ def claimed(job: TrainJob, executor: Executor) -> Iterator[Claimed | None]:
                 failure = error
         start = _start(job, code, lineage, snapshot)
     executor.check(config)
-    splits = ["train", "val"] if config.validates else ["train"]
+    splits = ["train", *config.validated]
     rows = RayData(config.params, splits, config.batch_size, True) if uses_ray_data(recipe) else None
     claim = None
     try:

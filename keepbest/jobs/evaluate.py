@@ -59,8 +59,12 @@ def earlier_results(job: EvaluateJob, params: Mapping[str, Any]) -> list[StoredE
     if job.force:
         return []
     found = find_evaluations(resolution.follow(job.checkpoint), job.resources.split, params, job.bundle.code.digest)
-    asked = (job.show_examples, bool(job.resources.accept))
-    return [stored for stored in found if (stored.record.shows_examples, bool(stored.record.accepted)) == asked]
+    asked = (job.show_examples, bool(job.resources.accept), job.group_by)
+    # One without `reasons` may have taken an undefined score for 0, or a query's rows for independent.
+    sound = (stored for stored in found if stored.record.reasons is not None)
+    return [
+        one for one in sound if (one.record.shows_examples, bool(one.record.accepted), one.record.group_by) == asked
+    ]
 
 
 def evaluate(job: EvaluateJob, executor: Executor) -> Result:
@@ -73,11 +77,13 @@ def evaluate(job: EvaluateJob, executor: Executor) -> Result:
         known = tuple(stored.record for stored in found if set(stored.record.sliced_by) >= set(job.slices))
         if job.needs_slices:
             known = tuple(record for record in known if record.slices.keys() >= set(job.slices))
+            known = tuple(record for record in known if record.groups or not job.group_by)
         task = dataclasses.replace(
             task,
             known=known,
             recipe_of=scorer_for,
             slices=job.slices,
+            group_by=job.group_by,
             needs_slices=job.needs_slices,
             show_examples=job.show_examples,
             is_as_trained=task.has_own_params and is_own_code(checkpoint, job.bundle),

@@ -149,8 +149,8 @@ def _sample(run: StoredRun, recipe_type: type[Recipe], job: TrainJob, like: Data
         for method in (recipe.setup, recipe.setup_training):
             method(view)
             view._first_state.ready(find_items(recipe), OwnCode(recipe_type))
-        if config.validates and opens_validation_first(find_items(recipe)):
-            open_dataset(recipe, "val")
+        for split in config.validated if opens_validation_first(find_items(recipe)) else ():
+            open_dataset(recipe, split)
     view.world_size = run.latest.manifest.workers if run.latest else 1
     return open_feed(recipe, context, 1, 0).sample(like, {})
 

@@ -30,7 +30,7 @@ def plan_comparison(
     changes = with_latest_date(checkpoints, config, overrides)
     first = plan_evaluation(checkpoints[0], config, changes)
     shared = first.resources.model_dump(mode="json", include={*Resources.model_fields, "split", "accept"})
-    shared |= {"slices": list(first.slices), "show_examples": first.show_examples}
+    shared |= {"slices": list(first.slices), "group_by": first.group_by, "show_examples": first.show_examples}
     jobs = {first.code_used: first} | ({} if challenge else _as_it_was(checkpoints[0], first, config, changes))
     sides = [Side(name=str(checkpoints[0]), jobs=jobs)]
     sides += [_rival(other, first, config, shared | changes, challenge) for other in checkpoints[1:]]

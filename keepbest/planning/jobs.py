@@ -233,6 +233,7 @@ def _request(
     values["slices"] = list(
         dict.fromkeys([*values.get("slices", ()), *(source.get("promote") or {}).get("slices", ())])
     )
+    values["group_by"] = values.get("group_by") or (source.get("promote") or {}).get("group_by")
     return checked_request(model, values, checkpoint, source, origins, overrides)
 
 
@@ -251,6 +252,7 @@ def _job_fields(
     return {
         "inherited": sorted(inherited),
         "slices": request.slices,
+        "group_by": request.group_by,
         "show_examples": request.show_examples,
         "checkpoint": Link(uri=checkpoint.uri, id=checkpoint.saved.id),
         "bundle": bundle,

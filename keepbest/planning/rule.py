@@ -13,7 +13,7 @@ from keepbest.store.differences import differences, in_brief
 from keepbest.store.names import key_of
 from keepbest.store.runs import StoredCheckpoint
 
-_RULE = ("split", "metric", "mode", "margin", "floors", "slices", "decisions")
+_RULE = ("split", "metric", "mode", "margin", "floors", "slices", "group_by", "decisions")
 
 
 @dataclass(frozen=True)
@@ -45,21 +45,23 @@ def terms_for(
     own, overrides = _block_of(source), dict(overrides or {})
     is_given = bool(config) and config_sets_rule and source.get("promote") is not None
     standing = None if is_given else seen.rule or _rule_of_the_holder(alias, seen)
-    values = own if standing is None else {key: own[key] for key in own if key not in _RULE} | standing
+    # A rule without groups takes the challenger's, since leaving them out would promote by luck.
+    brought = {key: own[key] for key in own if key not in _RULE or key == "group_by"}
+    values = own if standing is None else brought | standing
     if values.get("metric") and isinstance(split := overrides.get("split"), str) and "metric" not in overrides:
         values["metric"] = f"{split}_{values['metric'].removeprefix(values.get('split', 'test') + '_')}"
     request, _ = checked_request(UseOfAlias, values, checkpoint, source, origins, overrides)
-    block = _settled(request, (source.get("checkpoint") or {}) if config else {}, checkpoint)
+    block = _settled(request, source if config else {}, checkpoint)
     # In full, so that the champion's own config has no say in how it is scored.
-    scoring = request.model_dump(mode="json", include={*Scoring.model_fields, "cluster", "show_examples"})
+    scoring = request.model_dump(mode="json", include={*Scoring.model_fields, "cluster", "show_examples", "group_by"})
     reported = Use(slices=(source.get("evaluate") or {}).get("slices", ())).slices
     guarded = Use(slices=(source.get("promote") or {}).get("slices", ())).slices
     scoring["slices"] = list(dict.fromkeys([*reported, *guarded, *request.slices]))
     scoring |= {key: value for key, value in overrides.items() if key.split(".")[0] in ("params", "as_of")}
     note = ""
     if standing and not config and source.get("promote") is not None:
-        brought = _settled(Promotion(**own), {}, checkpoint, fallback=standing)
-        if other := differences(standing, brought):
+        wanted = _settled(Promotion(**own), {}, checkpoint, fallback=standing)
+        if other := differences({key: values[key] for key in _RULE if values.get(key) is not None}, wanted):
             note = (
                 f"{alias} has its own rule, and the promote block of {checkpoint.run} is not used. To change it "
                 f"({in_brief(other)}), give --config."
@@ -86,7 +88,7 @@ def _rule_of_the_holder(alias: Alias, seen: AliasState) -> dict[str, Any] | None
 
 def _settled(
     given: Promotion,
-    watched: Mapping[str, Any],
+    config: Mapping[str, Any],
     checkpoint: StoredCheckpoint,
     fallback: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -94,10 +96,10 @@ def _settled(
     block = given.model_dump(mode="json", include=set(_RULE), exclude_none=True)
     if given.metric is not None:
         return block
-    state = checkpoint.run.state
-    metric, mode = (watched["metric"], watched["mode"]) if watched.get("metric") else (state.metric, state.mode)
-    if metric is not None:
-        return block | {"metric": f"{given.split}_{key_of(metric)}", "mode": mode}
+    run, own = checkpoint.run, config.get("checkpoint") or {}
+    key, mode = (key_of(own["metric"], config), own["mode"]) if own.get("metric") else (run.watched, run.state.mode)
+    if key:
+        return block | {"metric": f"{given.split}_{key}", "mode": mode}
     if fallback is None:
         raise InputError(f"{checkpoint.run} has no metric to judge by. Give one: metric=test_loss mode=min.")
     return {**fallback, **block}

@@ -136,6 +136,7 @@ class CheckpointJob(_Job):
     checkpoint: Link
     resources: Scoring
     slices: tuple[str, ...] = ()
+    group_by: str | None = None
     show_examples: bool = False
     params: dict[str, Any] = {}
     inherited: list[str] = []  # Parameters of other code than this recipe, which takes only those it declares.

@@ -54,6 +54,7 @@ def plan_suite(
     first = plan_evaluation(checkpoints[0], config, changes)
     shared = first.resources.model_dump(mode="json", include={*Resources.model_fields, "accept"}) | {
         "slices": list(first.slices),
+        "group_by": first.group_by,
         "show_examples": first.show_examples,
     }
     planned = [first, *(plan_evaluation(other, config, shared | changes) for other in checkpoints[1:])]

@@ -92,7 +92,7 @@ class Run:
         return False
 
     def validate(self) -> dict[str, float]:
-        """Score the "val" split. Every worker must call it, and gets the same scores."""
+        """Score "val", or the config's `validation.splits`. Every worker must call it, and gets the same scores."""
         self._only_in_training("validate()")
 
     def save(self) -> None:

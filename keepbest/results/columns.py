@@ -7,11 +7,12 @@ import numpy as np
 
 from keepbest.errors import InputError
 
-# By (key, role): "value" and "count" make a mean, "note" is shown, and "input0"... feed a whole-split metric.
+# By (key, role): "value" and "count" make a mean, "note" is shown, and "input0"... fed a whole-split metric.
 Columns = dict[tuple[str, str], np.ndarray]
 
 ID = ("", "id")  # What people call an example: its own id, or its position in the split.
 KEY = ("", "key")  # What pairs it across evaluations: a hash of its id, or of its content.
+GROUP = ("", "group")  # A hash that is the same for examples that belong together, where some do.
 
 MISSING = "(missing)"
 MOST_VALUES = 100
@@ -34,6 +35,11 @@ def groups(column: np.ndarray) -> dict[str, np.ndarray]:
         rows, key=lambda label: (label == MISSING, not label.isdecimal(), len(label) * label.isdecimal(), label)
     )
     return {label: np.array(rows[label]) for label in order}
+
+
+def lots_of(columns: Columns, count: int) -> np.ndarray:
+    """Each example's lot. That depends on its group or its key alone, which is what pairs two evaluations."""
+    return (columns[GROUP if GROUP in columns else KEY] % np.uint64(count)).astype(int)
 
 
 def refuse_too_many(key: str, labels: Set[str | None]) -> None:

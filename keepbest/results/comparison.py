@@ -9,24 +9,23 @@ from typing import Any
 import numpy as np
 
 from keepbest.errors import InputError
-from keepbest.results.columns import ID, KEY, Columns, groups
+from keepbest.results.columns import GROUP, ID, KEY, Columns, groups
 from keepbest.results.intervals import (
     Evidence,
+    by_group,
     difference_interval,
     linearised,
     of_interval,
     of_means,
-    of_resamples,
-    percentile_interval,
+    of_terms,
+    student,
     unpaired_interval,
 )
 from keepbest.results.tables import read_columns
 from keepbest.results.wording import CodeUsed
 from keepbest.store.evaluations import Evaluation, Interval, SliceScores, StoredEvaluation
-from keepbest.store.names import key_of
 from keepbest.store.ranking import cost
-from keepbest.store.records import Mode
-from keepbest.store.runs import json_numbers
+from keepbest.store.runs import StoredRun, json_numbers
 from keepbest.system.secrets import alike
 
 SHOWN_EXAMPLES = 10
@@ -124,7 +123,7 @@ def as_asked(a: Mapping[CodeUsed, StoredEvaluation], b: Mapping[CodeUsed, Stored
 
     def rank(side: Mapping[CodeUsed, StoredEvaluation], code: CodeUsed) -> tuple[bool, float]:
         state, record = side[code].run.state, side[code].record
-        value = record.metrics.get(f"{record.split}_{key_of(state.metric or '')}", math.nan)
+        value = record.metrics.get(f"{record.split}_{side[code].run.watched}", math.nan)
         is_anothers = code not in (next(iter(side)), "stored", "original")
         return is_anothers, float(f"{cost(value, state.mode):.6g}") if state.mode and math.isfinite(value) else math.inf
 
@@ -132,20 +131,25 @@ def as_asked(a: Mapping[CodeUsed, StoredEvaluation], b: Mapping[CodeUsed, Stored
 
 
 def _independent(a: Evaluation, b: Evaluation) -> dict[str, Difference]:
-    found = {}
-    for name in (name for name in a.metrics if name in b.metrics):
-        ours, theirs = a.metrics[name], b.metrics[name]
-        interval = unpaired_interval(ours, a.intervals[name], theirs, b.intervals[name])
-        found[name] = Difference(
-            ours, theirs, interval, of_interval(ours - theirs, interval, min(a.examples, b.examples))
-        )
-    return found
+    return {name: _of_intervals(name, a, b) for name in a.metrics if name in b.metrics}
+
+
+def _of_intervals(metric: str, a: Evaluation | SliceScores, b: Evaluation | SliceScores) -> Difference:
+    """As if the two were independent samples. Where only one knows of groups, its error stands for the other's."""
+    ours, theirs, of_a, of_b = a.metrics[metric], b.metrics[metric], a.intervals[metric], b.intervals[metric]
+    if a.groups and not b.groups:
+        of_b = of_a and (of_a[0] - ours + theirs, of_a[1] - ours + theirs)
+    elif b.groups and not a.groups:
+        of_a = of_b and (of_b[0] - theirs + ours, of_b[1] - theirs + ours)
+    interval = unpaired_interval(ours, of_a, theirs, of_b)
+    units = [one.groups or one.examples for one in (a, b)]
+    units += [sum(term is not None for term in one.terms[metric]) for one in (a, b) if metric in one.terms]
+    return Difference(ours, theirs, interval, of_interval(ours - theirs, interval, a.examples, min(units)))
 
 
 def main_key(evaluation: StoredEvaluation, keys: set[str]) -> str | None:
     """The per-example score that best tells examples apart: the run's own metric, else the loss."""
-    watched = (evaluation.run.state.metric or "").partition("_")[2]
-    return next((key for key in (watched, "loss", *sorted(keys)) if key in keys), None)
+    return next((key for key in (evaluation.run.watched, "loss", *sorted(keys)) if key in keys), None)
 
 
 def per_example(columns: Columns, key: str) -> np.ndarray:
@@ -155,7 +159,13 @@ def per_example(columns: Columns, key: str) -> np.ndarray:
 
 
 def notes_at(columns: Columns, row: int) -> dict[str, str]:
-    return {key: str(values[row])[:300] for (key, role), values in columns.items() if role == "note"}
+    return {key: _rounded(values[row])[:300] for (key, role), values in columns.items() if role == "note"}
+
+
+def _rounded(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"[{' '.join(map(_rounded, value[:100]))}]"
+    return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
 
 
 def by_slice(comparison: Comparison, key: str, metric: str) -> dict[str, Difference] | None:
@@ -163,7 +173,7 @@ def by_slice(comparison: Comparison, key: str, metric: str) -> dict[str, Differe
     a, b, name = comparison.a.record, comparison.b.record, metric.removeprefix(f"{comparison.a.record.split}_")
     sides, found = (read_columns(comparison.a), read_columns(comparison.b)), {}
     for label, rows in groups(sides[0][key, "note"]).items():
-        ours, theirs = ({column: side[column][rows] for column in side if column[0] == name} for side in sides)
+        ours, theirs = ({column: side[column][rows] for column in side if column[0] in (name, "")} for side in sides)
         scores = a.slices[key][label], b.slices.get(key, {}).get(label)
         if (name, "value") in ours and (name, "value") in theirs:
             means = [linearised(side[name, "value"], side.get((name, "count")))[0] for side in (ours, theirs)]
@@ -182,19 +192,22 @@ def _difference(
     key: str, metric: str, scores: Sequence[Evaluation | SliceScores], sides: Sequence[Columns]
 ) -> Difference:
     a, b = (one.metrics[metric] for one in scores)
+    ours, theirs = (side.get(GROUP) for side in sides)
     if all((key, "value") in side for side in sides):
-        first, second = ((side[key, "value"], side.get((key, "count"))) for side in sides)
-        return Difference(a, b, difference_interval(first, second), of_means(first, second))
-    if all(metric in one.resamples for one in scores):
-        resampled = np.subtract(scores[0].resamples[metric], scores[1].resamples[metric])
-        return Difference(a, b, percentile_interval(resampled), of_resamples(a - b, resampled, scores[0].examples))
-    return Difference(a, b, None)
+        groups = theirs if ours is None else ours  # A champion's older code may not return them.
+        first, second = (by_group((side[key, "value"], side.get((key, "count"))), groups) for side in sides)
+        return Difference(a, b, difference_interval(first, second), of_means(first, second, scores[0].examples))
+    terms = [np.array(one.terms.get(metric, []), float) for one in scores]
+    if len(terms[0]) == len(terms[1]) > 0 and np.array_equal(np.asarray(ours), np.asarray(theirs)):
+        apart = (terms[0] - terms[1])[~np.isnan(terms[0])]
+        return Difference(a, b, student(a - b, apart), of_terms(a - b, apart, scores[0].examples))
+    return _of_intervals(metric, scores[0], scores[1])
 
 
-def worst_rows(columns: Columns, metric: str | None, mode: Mode | None) -> tuple[str, np.ndarray] | None:
+def worst_rows(columns: Columns, run: StoredRun) -> tuple[str, np.ndarray] | None:
     """By a run's own metric, or else the loss: that key, and the rows. Which end is the bad one is never guessed."""
-    directions = {"loss": "min", (watched := (metric or "").partition("_")[2]): mode}
-    key = next((key for key in (watched, "loss") if (key, "value") in columns), None)
+    directions = {"loss": "min", run.watched: run.state.mode}
+    key = next((key for key in (run.watched, "loss") if (key, "value") in columns), None)
     if key is None:
         return None
     values = per_example(columns, key)

@@ -1,32 +1,49 @@
 """Intervals: at 95%, and far out in the tail, where a budget or many slices put the question.
 
-An interval describes the luck of which examples are in the split, not the luck of training.
+An interval describes the luck of which examples are in the split, not the luck of training. Its units are
+examples, groups of them, or lots. Each unit has a term, its influence on the score, and their spread gives the error.
 """
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.special import bdtr, ndtri, stdtr, stdtrit
+from scipy.special import bdtr, expit, logit, ndtri, stdtr, stdtrit
 
 from keepbest.store.evaluations import Interval
 
 Scored = tuple[np.ndarray, np.ndarray | None]  # Each example's value, and what it counts for in a ratio of sums.
 
+# A whole-split metric is computed once for each lot, on half of them. Sums merge quickly, and lists do not.
+LOTS_OF_SUMS, LOTS_OF_LISTS, FEWEST_LOTS = 255, 63, 15
+
 _Z = 1.959963984540054
 
 
-def mean_interval(values: np.ndarray, counts: np.ndarray | None = None) -> Interval | None:
+def mean_interval(
+    values: np.ndarray, counts: np.ndarray | None = None, groups: np.ndarray | None = None
+) -> Interval | None:
     """Wilson's for a proportion; else Student's, with the delta method for a ratio of sums."""
-    size = len(values)
-    if counts is None and size and is_binary(values):
-        share = float(values.mean())
-        centre = (share + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
-        half = _Z * math.sqrt(share * (1 - share) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
-        return max(0.0, min(centre - half, share)), min(1.0, max(centre + half, share))
-    return _student(*linearised(values, counts))
+    share, terms = linearised(*by_group((values, counts), groups))
+    if counts is not None or not len(values) or not is_binary(values):
+        return student(share, terms)
+    if len(terms) == len(values):
+        return _wilson(share, len(values), _Z)
+    if len(terms) < 2:
+        return None
+    # Korn and Graubard's way: groups count as the number of independent examples that would give their error.
+    variance = float(terms.var(ddof=1)) / len(terms)
+    size = min(share * (1 - share) / variance, len(values)) if variance > 1e-24 else len(terms)
+    return _wilson(share, size, float(stdtrit(len(terms) - 1, 0.975)))
+
+
+def by_group(scored: Scored, groups: np.ndarray | None) -> Scored:
+    """Each group as one example."""
+    if groups is None or (codes := np.unique(groups, return_inverse=True)[1]).max() + 1 == len(codes):
+        return scored
+    return np.bincount(codes, scored[0]), np.bincount(codes, scored[1]).astype(np.float64)
 
 
 def difference_interval(first: Scored, second: Scored) -> Interval | None:
@@ -36,7 +53,7 @@ def difference_interval(first: Scored, second: Scored) -> Interval | None:
         return max(-1.0, low), min(1.0, high)
     (mean_a, terms_a), (mean_b, terms_b) = linearised(*first), linearised(*second)
     with np.errstate(all="ignore"):
-        return _student(mean_a - mean_b, terms_a - terms_b)
+        return student(mean_a - mean_b, terms_a - terms_b)
 
 
 def flips(first: Scored, second: Scored) -> tuple[int, int] | None:
@@ -61,21 +78,39 @@ def unpaired_interval(a: float, of_a: Interval | None, b: float, of_b: Interval 
     return a - b - math.hypot(a - of_a[0], of_b[1] - b), a - b + math.hypot(of_a[1] - a, b - of_b[0])
 
 
-def resample_count(examples: int) -> int:
-    return 1000 if examples <= 10_000 else 200
+def halves(lots: int) -> np.ndarray:
+    """For each resample, which lots it has. They are rows of a Hadamard matrix, so any two lots meet equally often.
+
+    No example is drawn twice, which would confuse a metric that knows examples or queries by a number.
+    """
+    numbers = np.arange(1, 1 << lots.bit_length())
+    return np.asarray(np.bitwise_count(numbers[:, None] & numbers[:lots]) % 2 == 0)
 
 
-def resample(examples: int, number: int) -> np.ndarray:
-    """The rows of one bootstrap resample. They depend on nothing else, which is what pairs two evaluations."""
-    return np.random.RandomState([examples, number]).randint(examples, size=examples)  # A stream that NumPy has frozen.
+def terms_from_halves(score: float, resampled: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Each lot's influence, from the scores of the `halves` and the lots' sizes. For a mean it is `linearised`'s."""
+    kept = halves(len(sizes))
+    shares = kept @ sizes / sizes.sum()
+    terms = (2 * kept.T - 1) @ (2 * shares * (resampled - score)) * len(sizes) / (len(kept) + 1)
+    return np.asarray(terms - terms.mean())
 
 
-def percentile_interval(resampled: Sequence[float] | np.ndarray) -> Interval | None:
-    values = np.asarray(resampled, np.float64)
-    if not len(values) or not np.isfinite(values).all():
-        return None
-    low, high = np.quantile(values, [0.025, 0.975], method="weibull")
-    return float(low), float(high)
+def interval_of_terms(score: float, terms: np.ndarray, resampled: np.ndarray) -> Interval | None:
+    """Student's. A score that stays between 0 and 1 in every resample is taken as a logit, as its errors are skewed."""
+    if (plain := student(score, terms)) is None or not 0 <= min(score, resampled.min()) <= max(
+        score, resampled.max()
+    ) <= 1:
+        return plain
+    if score in (0, 1):
+        return _wilson(score, len(terms), _Z)
+    half = (plain[1] - score) / (score * (1 - score))
+    return min(float(expit(logit(score) - half)), score), max(float(expit(logit(score) + half)), score)
+
+
+def _wilson(share: float, size: float, quantile: float) -> Interval:
+    centre = (share + quantile**2 / (2 * size)) / (1 + quantile**2 / size)
+    half = quantile * math.sqrt(share * (1 - share) / size + quantile**2 / (4 * size**2)) / (1 + quantile**2 / size)
+    return max(0.0, min(centre - half, share)), min(1.0, max(centre + half, share))
 
 
 def is_binary(values: np.ndarray) -> bool:
@@ -90,7 +125,7 @@ def linearised(values: np.ndarray, counts: np.ndarray | None) -> tuple[float, np
         return float(mean), (values - mean * weights) / weights.mean()
 
 
-def _student(centre: float, terms: np.ndarray) -> Interval | None:
+def student(centre: float, terms: np.ndarray) -> Interval | None:
     if len(terms) < 2 or not np.isfinite(terms).all():
         return None
     half = float(stdtrit(len(terms) - 1, 0.975) * terms.std(ddof=1) / math.sqrt(len(terms)))
@@ -105,10 +140,9 @@ class Evidence:
     freedom: int
     skew: float = 0  # Of the estimate.
     flips: tuple[int, int] | None = None  # Of zeros and ones: how many examples were gained, and how many lost.
-    differing: float = math.inf  # How many examples differ at all.
+    differing: float = math.inf  # How many units differ at all.
     doubt: float = 0  # Two standard errors of the skew. A sample that looks too good has missed some of it.
-    parts: np.ndarray | None = field(default=None, compare=False)  # Each example's part in the difference.
-    resamples: np.ndarray | None = field(default=None, compare=False)  # Or else the difference in each resample.
+    parts: np.ndarray | None = field(default=None, compare=False)  # Each unit's part in the difference.
 
     def bounds(self, chance: float) -> Interval:
         """The truth lies below the first with about this chance at most, and likewise above the second."""
@@ -133,13 +167,12 @@ class Evidence:
         if self.flips is not None:
             helped, harmed = self.flips if sign > 0 else self.flips[::-1]
             return float(bdtr(helped, helped + harmed, 0.5)) if harmed else 1
-        if (values := self.resamples if self.parts is None else self.parts) is None:
+        if self.parts is None:
             return 1
-        harms = -sign * values
-        score = _best_capped(harms) * (1 if self.parts is None else math.sqrt(len(harms)))
+        harms = -sign * self.parts
+        score = _best_capped(harms) * math.sqrt(len(harms))
         # So few examples all fall the same way by luck too often, however alike they are.
-        harmed = self.examples if self.parts is None else int(np.count_nonzero(harms > 0))
-        return max(float(stdtr(self.freedom, -score)), 0.5**harmed)
+        return max(float(stdtr(self.freedom, -score)), 0.5 ** int(np.count_nonzero(harms > 0)))
 
     def examples_to_show(self, gap: float, chance: float) -> int | None:
         """With how many a true gap of this size would show four times in five. Rounded, since it is a guess."""
@@ -149,46 +182,34 @@ class Evidence:
         return int(float(f"{max(needed, 1.2 * self.examples):.2g}")) if needed < 1e12 else None
 
 
-def of_means(first: Scored, second: Scored) -> Evidence | None:
-    """Each is (values, counts) on the same examples in the same order."""
+def of_means(first: Scored, second: Scored, examples: int | None = None) -> Evidence | None:
+    """Each is (values, counts) on the same units in the same order. Groups need the number of their `examples`."""
     (mean_a, terms_a), (mean_b, terms_b) = linearised(*first), linearised(*second)
     with np.errstate(all="ignore"):
-        terms, size = terms_a - terms_b, len(terms_a)
-        spread = float(terms.std(ddof=1)) if size > 1 else math.nan
-    if not math.isfinite(spread):
-        return None
-    counts = [np.ones(size) if side[1] is None else side[1] for side in (first, second)]
+        if (found := of_terms(mean_a - mean_b, terms_a - terms_b, examples or len(terms_a))) is None:
+            return None
+    counts = [np.ones(len(terms_a)) if side[1] is None else side[1] for side in (first, second)]
     differing = int(np.count_nonzero((first[0] != second[0]) | (counts[0] != counts[1])))
+    # With equal counts the plain differences have the sign of the ratios', and each depends on one unit alone.
+    parts = first[0] - second[0] if np.array_equal(counts[0], counts[1]) else found.parts
+    return replace(found, flips=flips(first, second), differing=differing, parts=parts)
+
+
+def of_terms(centre: float, terms: np.ndarray, examples: int) -> Evidence | None:
+    """Of a difference, from each unit's influence on it."""
+    size = len(terms)
+    if size < 2 or not math.isfinite(centre + (spread := float(terms.std(ddof=1)))):
+        return None
     root, cubes = math.sqrt(size), _cubes(terms)
     skew, doubt = float(cubes.mean()) / root, 2 * float(cubes.std()) / size
-    # With equal counts the plain differences have the sign of the ratios', and each depends on one example alone.
-    parts = first[0] - second[0] if np.array_equal(counts[0], counts[1]) else terms + mean_a - mean_b
-    return Evidence(mean_a - mean_b, spread / root, size, size - 1, skew, flips(first, second), differing, doubt, parts)
+    return Evidence(centre, spread / root, examples, size - 1, skew, None, size, doubt, terms + centre)
 
 
-def of_resamples(centre: float, resampled: np.ndarray, examples: int) -> Evidence | None:
-    """The bootstrap gives the spread and the skew, which a few hundred resamples do well. Its tail is never read."""
-    if min(len(resampled), examples) < 2 or not (np.isfinite(resampled).all() and math.isfinite(centre)):
-        return None
-    freedom = min(len(resampled), examples) - 1
-    return Evidence(
-        centre,
-        float(resampled.std(ddof=1)),
-        examples,
-        freedom,
-        float(_cubes(resampled).mean()),
-        differing=examples,
-        resamples=resampled,
-    )
-
-
-def of_interval(centre: float, interval: Interval | None, examples: int) -> Evidence | None:
+def of_interval(centre: float, interval: Interval | None, examples: int, units: int) -> Evidence | None:
     """Where only a 95% interval is known. Its longer side counts."""
-    if interval is None or examples < 2:
+    if interval is None or units < 2:
         return None
-    return Evidence(
-        centre, max(centre - interval[0], interval[1] - centre) / float(ndtri(0.975)), examples, examples - 1
-    )
+    return Evidence(centre, max(centre - interval[0], interval[1] - centre) / _Z, examples, units - 1)
 
 
 def by_holm(chances: Mapping[str, float], chance: float) -> list[str]:

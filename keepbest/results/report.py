@@ -43,7 +43,9 @@ def render_report(evaluation: StoredEvaluation, decided: Decided | None = None) 
         checkpoint=evaluation.checkpoint,
         when=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(record.time)),
         curve=learning_curve(run, record.checkpoint.step),
-        slices=[wording.slice_table(key, some) for key, some in evaluation.to_json()["slices"].items()],
+        examples=wording.examples_scored(scores := evaluation.to_json()),
+        scores=wording.score_rows(scores),
+        slices=[(*wording.slice_table(key, some), wording.slice_notes(some)) for key, some in scores["slices"].items()],
         decided=decided,
         champion=decided.comparison if decided else _against_champion(evaluation),
         code_names=wording.CODE_NAMES,
@@ -83,8 +85,7 @@ def _against_champion(evaluation: StoredEvaluation) -> Comparison | str:
 
 
 def _worst(evaluation: StoredEvaluation, columns: Columns) -> dict[str, Any] | None:
-    state = evaluation.run.state
-    if (worst := worst_rows(columns, state.metric, state.mode)) is None:
+    if (worst := worst_rows(columns, evaluation.run)) is None:
         return None
     (key, rows), previews = worst, evaluation.read_inputs().previews if evaluation.record.shows_examples else {}
     values, ids = per_example(columns, key), columns[ID][rows].tolist()

@@ -37,7 +37,7 @@ def to_parquet(columns: Mapping[tuple[str, str], np.ndarray]) -> bytes:
 
 
 def read_columns(evaluation: StoredEvaluation) -> Columns:
-    """All but the inputs of whole-split metrics, which can be large and are summed up by their resamples."""
+    """All but the inputs of whole-split metrics, which can be large and are summed up by their terms."""
     file = pq.ParquetFile(pa.BufferReader(pa.py_buffer(evaluation.read_table())))
     meanings = {
         field.name: (field.metadata[b"key"].decode(), field.metadata[b"role"].decode()) for field in file.schema_arrow

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from keepbest.errors import shortened
+from keepbest.errors import listing, shortened
 from keepbest.store.records import Overlap
 
 # The recipe as it is now or as it was named; the copy that a run keeps; and for a champion, the code that its
@@ -29,10 +29,17 @@ def interval(bounds: Sequence[float] | None, *, signed: bool = False) -> str:
     return "none" if bounds is None else f"{number(bounds[0], signed=signed)} to {number(bounds[1], signed=signed)}"
 
 
-def score_rows(
-    metrics: Mapping[str, float | None], intervals: Mapping[str, Sequence[float] | None]
-) -> list[tuple[str, str, str]]:
-    return [(name, number(value), interval(intervals.get(name))) for name, value in metrics.items()]
+def score_rows(scores: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """From an evaluation's JSON."""
+    why = {name: f"none: {reason}" for name, reason in scores["reasons"].items()}
+    return [
+        (name, "none" if value is None else number(value), why.get(name) or interval(scores["intervals"].get(name)))
+        for name, value in scores["metrics"].items()
+    ]
+
+
+def examples_scored(scores: Mapping[str, Any]) -> str:
+    return f"{scores['examples']:,} examples" + (f" in {scores['groups']:,} groups" if scores["groups"] else "")
 
 
 def key_and_value(name: str, value: Any, width: int) -> str:
@@ -80,8 +87,17 @@ def health_table(history: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[
 
 
 def _cell(scores: Mapping[str, Any], name: str) -> str:
-    bounds = scores["intervals"].get(name)
-    return number(scores["metrics"].get(name)) + (f" ({interval(bounds)})" if bounds else "")
+    value, bounds = scores["metrics"].get(name), scores["intervals"].get(name)
+    return "none" if value is None else number(value) + (f" ({interval(bounds)})" if bounds else "")
+
+
+def slice_notes(slices: Mapping[str, Any]) -> list[str]:
+    """Why cells of a `slice_table` have no score or no interval."""
+    labels: dict[tuple[str, str], list[str]] = {}
+    for label, one in slices.items():
+        for name_and_reason in one["reasons"].items():
+            labels.setdefault(name_and_reason, []).append(shortened(label, 60))
+    return [f"{name} has no interval on {listing(some, 5)}: {reason}." for (name, reason), some in labels.items()]
 
 
 def size(count: float) -> str:

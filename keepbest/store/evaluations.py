@@ -18,6 +18,7 @@ from keepbest.system.secrets import alike
 log = logging.getLogger(__name__)
 
 Interval = tuple[float, float]
+Terms = dict[str, list[float | None]]  # By whole-split metric: each lot's influence on it, or None for an empty lot.
 
 
 def _json_intervals(intervals: Mapping[str, Interval | None]) -> dict[str, list[float] | None]:
@@ -28,11 +29,14 @@ class SliceScores(Record):
     examples: int
     metrics: dict[str, float]
     intervals: dict[str, Interval | None]
-    resamples: dict[str, list[float]] = {}
+    groups: int | None = None
+    reasons: dict[str, str] = {}
+    terms: Terms = {}
 
     def to_json(self) -> dict[str, Any]:
         intervals = _json_intervals(self.intervals)
-        return {"examples": self.examples, "metrics": json_numbers(self.metrics), "intervals": intervals}
+        scores = {"metrics": json_numbers(self.metrics), "intervals": intervals, "reasons": self.reasons}
+        return {"examples": self.examples} | scores
 
 
 class Preview(Record):
@@ -83,7 +87,10 @@ class Evaluation(Document):
     as_of: datetime | None = None  # Of the job that made it. A later job may find that it still holds.
     metrics: dict[str, float]
     intervals: dict[str, Interval | None]
-    resamples: dict[str, list[float]] = {}  # Bootstrap values of the whole-split metrics, for paired comparisons.
+    group_by: str | None = None  # As was asked.
+    groups: int | None = None  # How many there are, where examples belong together.
+    reasons: dict[str, str] | None = None  # Why a metric has no interval. None in an evaluation that never says.
+    terms: Terms = {}  # For paired comparisons.
     sliced_by: tuple[str, ...] = ()  # As was asked. A champion's older code may not return them all.
     slices: dict[str, dict[str, SliceScores]] = {}  # By key, and then by its value.
     shows_examples: bool | None = None  # Whether its report and inputs do. With None they do, though nobody asked.
@@ -135,6 +142,8 @@ class StoredEvaluation:
             "data": record.data,
             "metrics": json_numbers(record.metrics),
             "intervals": _json_intervals(record.intervals),
+            "reasons": record.reasons or {},
+            "groups": record.groups,
             "slices": {
                 key: {label: one.to_json() for label, one in some.items()} for key, some in record.slices.items()
             },

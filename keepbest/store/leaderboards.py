@@ -37,8 +37,8 @@ class Leaderboard:
 
     def ranked(self, run: StoredRun) -> list[Saved]:
         """The checkpoints that any run has on this leaderboard, best first."""
-        own = [saved for saved in scored(run.state.checkpoints, self.metric) if saved.data in self.data]
-        return ranked(own, self.metric, self.mode, own[-1].data) if own else []
+        own = [saved for saved in scored(run.state.checkpoints, self.metric) if saved.data_of(self.metric) in self.data]
+        return ranked(own, self.metric, self.mode, own[-1].data_of(self.metric)) if own else []
 
     def entries(self, runs: Sequence[StoredRun]) -> list[StoredCheckpoint]:
         """The best of each run, best first. A run that watches another metric competes too, if it has this one."""
@@ -72,7 +72,7 @@ def key_of(run: StoredRun, metric: str | None = None, mode: Mode | None = None) 
     """A run belongs where it scored last. None if it has no finite score."""
     metric, mode = metric or run.state.metric, mode or run.state.mode
     candidates = scored(run.state.checkpoints, metric) if metric else []
-    return (metric, mode, candidates[-1].data) if metric and mode and candidates else None
+    return (metric, mode, candidates[-1].data_of(metric)) if metric and mode and candidates else None
 
 
 def newest_dated(runs: Sequence[StoredRun]) -> StoredRun | None:

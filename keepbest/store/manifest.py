@@ -36,6 +36,7 @@ class CanaryResult(Record):
 class Canary(Record):
     """What the first few validation examples scored when the checkpoint was saved."""
 
+    split: str = "val"
     size: int  # How many examples were asked for.
     keys: tuple[str, ...]  # Hashes that tell whether the examples are still the same.
     results: dict[str, CanaryResult]
@@ -55,6 +56,7 @@ class Manifest(Document):
     workers: int = 1
     metrics: dict[str, float] = {}
     data: str | None = None
+    data_by_split: dict[str, str] = {}
     seed: int | None = None
     shuffle: int | None = None
     recipe: str | None = None
@@ -71,7 +73,7 @@ class Manifest(Document):
 
     def as_saved(self, checksum: str, path: str) -> Saved:
         size = sum(file.size for file in self.files.values())
-        facts = self.model_dump(include={"step", "epoch", "time", "metrics", "data"})
+        facts = self.model_dump(include={"step", "epoch", "time", "metrics", "data", "data_by_split"})
         return Saved(id=checksum, manifest=path, size=size, **facts)
 
 

@@ -2,6 +2,8 @@
 
 import re
 import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from keepbest.errors import InputError
 
@@ -71,6 +73,16 @@ def is_manifest(path: str) -> bool:
     return bool(re.search(r"/manifest\.[\w-]+\.json$", path) and author_of(path))
 
 
-def key_of(metric: str) -> str:
+def split_of(metric: str, splits: Iterable[str]) -> str | None:
+    """The split that a score is named after. Of "val" and "val_hard", "val_hard_loss" is the second's."""
+    return max((split for split in splits if metric.startswith(f"{split}_")), key=len, default=None)
+
+
+def validation_splits(config: Mapping[str, Any]) -> Sequence[str]:
+    return (config.get("validation") or {}).get("splits") or ("val",)
+
+
+def key_of(metric: str, config: Mapping[str, Any]) -> str:
     """A validation score's name without its split's, in any of the spellings that trainers have."""
-    return re.sub(r"^(val[_/]|eval_)", "", metric)
+    split = split_of(metric, validation_splits(config))
+    return metric.removeprefix(f"{split}_") if split else re.sub(r"^(val/|eval_)", "", metric)

@@ -28,7 +28,7 @@ def scored(checkpoints: Iterable[Saved], metric: str) -> list[Saved]:
 
 def ranked(checkpoints: Iterable[Saved], metric: str, mode: Mode, data: str | None) -> list[Saved]:
     """One run's checkpoints with a finite score on this data, best first. Ties go to the earlier."""
-    comparable = (saved for saved in scored(checkpoints, metric) if saved.data == data)
+    comparable = (saved for saved in scored(checkpoints, metric) if saved.data_of(metric) == data)
     return sorted(comparable, key=lambda saved: (cost(saved.metrics[metric], mode), saved.step))
 
 
@@ -37,14 +37,14 @@ def best_of_run(state: RunState) -> Saved | None:
     if state.metric is None or state.mode is None:
         return None
     candidates = scored(state.checkpoints, state.metric)
-    return ranked(candidates, state.metric, state.mode, candidates[-1].data)[0] if candidates else None
+    return ranked(candidates, state.metric, state.mode, candidates[-1].data_of(state.metric))[0] if candidates else None
 
 
 def as_good_as(saved: Saved, state: RunState) -> list[Saved] | None:
     """The listed checkpoints that rank no lower than this one, best first. None if it has no rank."""
     if not (state.metric and state.mode and scored([saved], state.metric)):
         return None
-    order = ranked([*state.checkpoints, saved], state.metric, state.mode, saved.data)
+    order = ranked([*state.checkpoints, saved], state.metric, state.mode, saved.data_of(state.metric))
     return list(itertools.takewhile(lambda other: other is not saved, order))
 
 
@@ -59,8 +59,8 @@ def to_keep(state: RunState, retention: Retention, now: float) -> set[str]:
     kept += _one_per_step(saved for saved in state.checkpoints if saved.metrics and saved.step in last_steps)
     kept += [saved for saved in state.checkpoints if saved.step == retention.step]
     if state.metric and state.mode and (candidates := scored(state.checkpoints, state.metric)):
-        for data in {saved.data for saved in candidates}:
-            count = retention.keep_best if data == candidates[-1].data else 1
+        for data in {saved.data_of(state.metric) for saved in candidates}:
+            count = retention.keep_best if data == candidates[-1].data_of(state.metric) else 1
             worst_first = reversed(ranked(reversed(candidates), state.metric, state.mode, data))
             kept += ranked(_one_per_step(worst_first), state.metric, state.mode, data)[:count]
     return {saved.id for saved in kept} | state.pinned(now)
@@ -79,8 +79,8 @@ def with_pruned(known: Sequence[Extreme], retired: Iterable[Saved]) -> tuple[Ext
         for metric, value in saved.metrics.items():
             for mode in modes if math.isfinite(value) else ():
                 old = extremes.get((metric, mode))
-                if old is None or old.data != saved.data or cost(value, mode) < cost(old.value, mode):
+                if old is None or old.data != saved.data_of(metric) or cost(value, mode) < cost(old.value, mode):
                     extremes[metric, mode] = Extreme(
-                        metric=metric, mode=mode, data=saved.data, value=value, step=saved.step
+                        metric=metric, mode=mode, data=saved.data_of(metric), value=value, step=saved.step
                     )
     return tuple(extremes.values())

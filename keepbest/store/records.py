@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from keepbest.store.documents import Document, Record, RelativePath
+from keepbest.store.names import split_of
 
 Mode = Literal["min", "max"]
 Outcome = Literal["finished", "failed", "stopped"]
@@ -21,6 +22,10 @@ class Saved(Record):
     metrics: dict[str, float] = {}
     data: str | None = None  # The fingerprint of the data that the metrics were scored on.
     repeat: bool = False  # The run had been at this step before, so the step's plain URI is not this one's.
+    data_by_split: dict[str, str] = {}  # Where several splits were scored. `data` is then that of the run's metric.
+
+    def data_of(self, metric: str) -> str | None:
+        return self.data_by_split.get(split_of(metric, self.data_by_split) or "", self.data)
 
 
 class Damaged(Record):

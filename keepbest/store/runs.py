@@ -24,7 +24,7 @@ from keepbest.store.journal import RunJournal
 from keepbest.store.links import is_link, real
 from keepbest.store.location import Location
 from keepbest.store.manifest import File, Index, Item, Manifest
-from keepbest.store.names import attempt_of, check_name, step_folder
+from keepbest.store.names import attempt_of, check_name, key_of, step_folder
 from keepbest.store.ranking import best_of_run
 from keepbest.store.records import Change, Code, DataSample, RunState, Saved, Start, as_json
 
@@ -90,6 +90,11 @@ class StoredRun:
     @functools.cached_property
     def start(self) -> Start:
         return self.start_at(self.state.start)
+
+    @property
+    def watched(self) -> str:
+        """The key of `eval_step` that its metric is made of, or ""."""
+        return key_of(self.state.metric, self.start.config) if self.state.metric else ""
 
     def start_at(self, path: str) -> Start:
         file = self.folder / path

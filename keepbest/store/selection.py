@@ -52,7 +52,8 @@ def ranking_on(board: Leaderboard, judge: StoredRun, runs: Sequence[StoredRun]) 
     for run in runs:
         candidates, comparable = scored(run.state.checkpoints, board.metric), board.ranked(run)
         if comparable:
-            if steps := [saved.step for saved in candidates if saved.data != comparable[0].data]:
+            data = comparable[0].data_of(board.metric)
+            if steps := [saved.step for saved in candidates if saved.data_of(board.metric) != data]:
                 notes.append(f"Left out, scored on other validation data: steps {listing(steps)} of {run}.")
         elif not (candidates and run.state.as_of and board.as_of and run.state.as_of < board.as_of):
             # An earlier night is no news, so only other runs are named.
@@ -101,7 +102,7 @@ def _better_but_gone(runs: Sequence[StoredRun], winner: StoredCheckpoint, board:
         (saved.metrics[metric], f"{run}@step={saved.step}", "is damaged")
         for run in runs
         for saved in scored((damaged.checkpoint for damaged in run.state.damaged), metric)
-        if saved.data in board.data
+        if saved.data_of(metric) in board.data
     ]
     value, name, fate = min(gone, key=lambda found: cost(found[0], mode), default=(math.nan, "", ""))
     is_better = cost(value, mode) < cost(winner.saved.metrics[metric], mode)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,11 +69,11 @@ def train_attempt(
         _ = run.feed
     is_new = last is None or is_fork or bool(job.config.accept)
     if job.config.validates:
-        _open_validation(run, is_new=is_new)
+        _open_validation(run, job.config.validated, is_new=is_new)
     edited = peers.on_first(lambda: edited_data_files(last, code.root)) if last else []
     facts = _checked_data(run, last, edited, found.state, job.config, is_fork, peers)
     if job.config.validates and is_new:
-        facts["overlap"] = peers.on_first(lambda: overlap(run.feed.marks(), run.validation_split.marks()))
+        facts["overlap"] = peers.on_first(lambda: overlap(run.feed.marks(), run.validation_splits[0].marks()))
     if run.recipe.fingerprint("train") is None:
         run.data_files = peers.on_first(lambda: run.opened.data_stamps(run.feed.files()))
     run.feed.choose_ways()
@@ -121,26 +121,27 @@ def _first_state(job: Assignment, run: StoredRun, parent: StoredCheckpoint | Non
     )
 
 
-def _open_validation(run: TrainingRun, *, is_new: bool) -> None:
-    """A new run builds the split twice. The first is undone, so that a saved generator draws the same for both."""
-    trial = None
-    if is_new and run.recipe.fingerprint("val") is None:
+def _open_validation(run: TrainingRun, names: Sequence[str], *, is_new: bool) -> None:
+    """A new run builds each split twice. The first is undone, so that a saved generator draws the same for both."""
+    trials = {}
+    if is_new and (unnamed := [name for name in names if run.recipe.fingerprint(name) is None]):
         with run.traces.none_left(in_data=True):
-            trial = run.open_validation()
-    split = run.validation_split
-    if is_new and split.is_unknowable:
-        raise InputError(
-            'The examples of "val" differ each time that they are fetched, by a generator or a counter that keepbest '
-            "cannot seed, so any data of the same length would pass for the same. Draw from the generators of Python, "
-            "NumPy or torch, or define fingerprint(split)."
-        )
-    if trial is not None and not split.has_the_examples_of(trial):
-        raise InputError(
-            'dataset("val") has other examples each time that it is called, so they may be in the training data, and '
-            "no two runs' scores could be compared. Cut the splits with the global generators, which are seeded there, "
-            'or with a seed of your own. If they are held out all the same, define fingerprint("val").'
-        )
-    split.check_shares()
+            trials = {trial.name: trial for trial in run.open_validation() if trial.name in unnamed}
+    for split in run.validation_splits:
+        if is_new and split.is_unknowable:
+            raise InputError(
+                f'The examples of "{split.name}" differ each time that they are fetched, by a generator or a counter '
+                "that keepbest cannot seed, so any data of the same length would pass for the same. Draw from the "
+                "generators of Python, NumPy or torch, or define fingerprint(split)."
+            )
+        if split.name in trials and not split.has_the_examples_of(trials[split.name]):
+            raise InputError(
+                f'dataset("{split.name}") has other examples each time that it is called, so they may be in the '
+                "training data, and no two runs' scores could be compared. Cut the splits with the global generators, "
+                "which are seeded there, or with a seed of your own. If they are held out all the same, define "
+                f'fingerprint("{split.name}").'
+            )
+        split.check_shares()
     run.check_metric(may_wait=True)
 
 

@@ -98,7 +98,8 @@ class TrainingRun(Run):
         return feed
 
     @functools.cached_property
-    def validation_split(self) -> Split:
+    def validation_splits(self) -> list[Split]:
+        """That of the run's metric is the first."""
         return self.open_validation()
 
     def prepare(self, module: Module, **ddp_options: Any) -> Module:
@@ -106,28 +107,26 @@ class TrainingRun(Run):
             self.modes.wake(module)
         return super().prepare(module, **ddp_options)
 
-    def open_validation(self) -> Split:
-        return Split(
-            self.recipe,
-            "val",
-            self._context,
-            self._batch_size,
-            purpose="validation",
-            limit=self._validation_limit,
-            slices=self._config.slices,
-        )
+    def open_validation(self) -> list[Split]:
+        options: dict[str, Any] = {"limit": self._validation_limit, "slices": self._config.slices}
+        return [
+            Split(self.recipe, name, self._context, self._batch_size, purpose="validation", **options)
+            for name in self._config.validated or ["val"]
+        ]
 
     def check_metric(self, *, may_wait: bool) -> None:
         """An `eval_step` may need what only a training step makes, so a failure is held over until one is taken."""
-        split, metric = self.validation_split, self._config.checkpoint.metric
+        splits, metric = self.validation_splits, self._config.checkpoint.metric
         with self.traces.none_left():
             try:
-                names = metric_names(split)
+                names = [name for split in splits for name in metric_names(split)]
             except Exception as error:
                 if isinstance(error, KeepbestError) or not may_wait:
                     raise
                 self._check_waits = True
                 return
+        if twice := sorted({name for name in names if names.count(name) > 1}):
+            raise InputError(f"Two of validation.splits have a score named {listing(twice)}. Rename a split or a key.")
         if metric and metric not in names:
             raise InputError(
                 f'checkpoint.metric is "{metric}", which validation never reports.{did_you_mean(metric, names)} '
@@ -268,26 +267,33 @@ class TrainingRun(Run):
         self._examples = ()
         self._flush()
         with self._timing("validation"):
-            split = self.validation_split
+            splits = self.validation_splits
             with self.traces.of_validation():
-                scores = score(split)
+                scored = {split.name: score(split) for split in splits}
             self.feed.validated = True
         if any(self._context.peers.gather(self.traces.scored_other_weights)):
             self._refuse_other_weights()
-        if self._validated_on not in (None, scores.data):
+        metrics = {name: value for scores in scored.values() for name, value in scores.metrics.items()}
+        for split, scores in scored.items():
+            for key, reason in ((key, tally.score.reason) for key, tally in scores.tallies.items()):
+                if reason:
+                    self._warnings.once(f"{split}_{key} is undefined, since {reason}.")
+        data = scored[splits[0].name].data
+        if self._validated_on not in (None, data):
             self._warnings.once(
                 "The validation data has changed since the last validation. Scores on different data are not ranked "
-                'together, so only the newest count as best. Define fingerprint("val") if they are comparable.'
+                f'together, so only the newest count as best. Define fingerprint("{splits[0].name}") if they are '
+                "comparable."
             )
-        self._validated_on = scores.data
-        first = not self._scores
-        self._scores, self._unsaved = {"metrics": scores.metrics, "data": scores.data}, True
-        self._record({name: [Point(self.step, value, time.time())] for name, value in scores.metrics.items()})
+        self._validated_on = data
+        first, by_split = not self._scores, {name: scores.data for name, scores in scored.items() if len(scored) > 1}
+        self._scores, self._unsaved = {"metrics": metrics, "data": data, "data_by_split": by_split}, True
+        self._record({name: [Point(self.step, value, time.time())] for name, value in metrics.items()})
         if first:
-            self._count_towards_patience(scores.metrics)
+            self._count_towards_patience(metrics)
         self._report(scored=True)
         self._validated = rng.get_states(self.device)
-        return dict(scores.metrics)
+        return dict(metrics)
 
     def save(self) -> None:
         if not self._unsaved and self._writer is not None and self._config.validates:
@@ -308,7 +314,7 @@ class TrainingRun(Run):
             results = None
             if self._scores and self.traces.was_undone:  # Otherwise scoring again could disturb the recipe.
                 with self.traces.as_validated():
-                    results = canary.record(self.validation_split)
+                    results = canary.record(self.validation_splits[0])
             extra = self.state.own_items(items)
             self._writer.save(
                 self.step,

@@ -130,7 +130,7 @@ class _Rehearsal(TrainingRun):
         step = statistics.median([b - a for a, b in itertools.pairwise(self._clock)] or [self._seconds["compute"]])
         seconds, validations = step * total, 0
         if self._config.validates and self._validations:
-            validations, size = self._times_due(self._validation_schedule, total), self.validation_split.total or 0
+            validations, size = self._times_due(self._validation_schedule, total), self.validation_splits[0].total or 0
             seconds += validations * self._seconds["validation"] / self._validations * max(size / SCORED_EXAMPLES, 1)
         timed = int(seconds / 60 / minutes) if minutes else 0
         notes.saves = max(validations, self._times_due(self._checkpoint_schedule, total), timed)

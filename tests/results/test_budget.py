@@ -14,7 +14,7 @@ DAY = 86400
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", list(simulation.KINDS)[:4])
+@pytest.mark.parametrize("kind", [*list(simulation.KINDS)[:4], *list(simulation.KINDS)[6:]])
 def test_at_most_one_year_in_twenty_has_a_false_promotion(kind):
     assert simulation.share_of_years_with_a_promotion(kind, 60, 200) <= 0.05
 
@@ -24,7 +24,7 @@ def test_without_a_budget_most_years_have_one():
     assert simulation.share_of_years_with_a_promotion("a skewed loss", 30, 200, decisions=None) > 0.5
 
 
-@pytest.mark.parametrize("kind", list(simulation.KINDS)[:4])
+@pytest.mark.parametrize("kind", [*list(simulation.KINDS)[:4], *list(simulation.KINDS)[6:]])
 def test_a_much_better_model_is_still_promoted_and_a_much_worse_one_called_so(kind):
     examples = simulation.KINDS[kind](np.random.default_rng(0), 1000)
     rule = Rule("m", examples.mode, decisions=365)

@@ -10,7 +10,7 @@ from keepbest.errors import InputError
 from keepbest.results import intervals
 from keepbest.results.comparison import Difference
 from keepbest.results.promotion import Rule, check_floors, decide
-from tests.support.simulation import accuracy, loss, mean, token_loss
+from tests.support.simulation import Auroc, Ndcg, Patients, accuracy, loss, mean, token_loss
 
 EXAMPLES = 360
 
@@ -44,28 +44,39 @@ def test_an_equally_good_model_is_promoted_at_most_5_times_in_100_and_a_better_o
     assert promoted_share(model, mode, better, 200) > 0.8
 
 
-@pytest.mark.slow
-def test_the_bootstrap_covers_the_truth_and_seldom_promotes_noise():
-    def auroc(scores, labels):
-        """Of each row, by the rank-sum formula."""
-        ranks = stats.rankdata(scores, axis=-1)
-        positives = labels.sum(-1)
-        return ((ranks * labels).sum(-1) - positives * (positives + 1) / 2) / (
-            positives * (labels.shape[-1] - positives)
-        )
+def covered(name, found, truth):
+    print(f"{name}: covered {(share := np.mean([low <= truth <= high for low, high in found])):.1%}")
+    return share
 
-    generator, size = np.random.default_rng(2), 150
-    rows = np.stack([intervals.resample(size, number) for number in range(200)])
-    covered = promoted = 0
-    for _ in range(600):
-        labels = generator.integers(2, size=size)
-        shared = labels + 0.8 * generator.normal(size=size)
-        ours, theirs = (auroc((shared + 0.6 * generator.normal(size=size))[rows], labels[rows]) for _ in range(2))
-        low, high = intervals.percentile_interval(ours)
-        covered += low <= stats.norm.cdf(1 / math.sqrt(2)) <= high
-        promoted += intervals.percentile_interval(ours - theirs)[0] > 0
-    print(f"auroc: covered {covered / 600:.1%}, promoted {promoted / 600:.1%}")
-    assert 0.92 <= covered / 600 <= 0.98 and promoted / 600 <= 0.05
+
+def test_intervals_by_patient_cover_the_truth_where_those_by_row_do_not():
+    generator = np.random.default_rng(0)
+    truth = Patients(generator, 3_000_000).rows()[0].mean()
+    splits = [(one.rows()[0], one.groups) for one in (Patients(generator, 1000) for _ in range(3000))]
+    assert 0.93 <= covered("by patient", [intervals.mean_interval(x, None, by) for x, by in splits], truth) <= 0.97
+    assert covered("by row", [intervals.mean_interval(x) for x, _ in splits], truth) < 0.8
+
+
+@pytest.mark.parametrize(("kind", "size"), [(Auroc, 150), (Ndcg, 100)])
+def test_intervals_from_halves_cover_the_truth_and_seldom_promote_noise(kind, size):
+    generator = np.random.default_rng(2)
+    truth = stats.norm.cdf(1 / math.sqrt(2)) if kind is Auroc else Ndcg(generator, 200_000).by_query().mean()
+    splits = [kind(generator, size) for _ in range(3000)]
+    assert (
+        0.93 <= covered(kind.__name__, [intervals.interval_of_terms(*one.estimate()) for one in splits], truth) <= 0.97
+    )
+    print(f"promoted {(share := np.mean([decide(Rule('m', 'max'), one.challenge()).promoted for one in splits])):.1%}")
+    assert share <= 0.04
+
+
+@pytest.mark.parametrize("lots", [2, 3, 16, 40, 63])
+def test_the_halves_of_a_mean_give_exactly_the_terms_of_its_lots(lots):
+    generator = np.random.default_rng(lots)
+    sizes = generator.integers(1, 9, lots).astype(float)
+    sums, kept = generator.normal(size=lots) * sizes, intervals.halves(lots)
+    score, expected = intervals.linearised(sums, sizes)
+    resampled = kept @ sums / np.maximum(kept @ sizes, 1)
+    assert intervals.terms_from_halves(score, resampled, sizes) == pytest.approx(expected)
 
 
 def test_intervals_agree_with_scipy_and_are_absent_where_they_would_mean_nothing():

@@ -21,7 +21,7 @@ class Standing:
     values: dict[str, Any]
     runs: list[StoredRun]
     status: str  # finished, pruned, failed or unfinished.
-    scores: list[float]  # By seed. Empty unless each has one on the same data as the rest.
+    scores: list[float]  # By trial. Empty unless each has one on the same data as the rest.
 
     @property
     def score(self) -> float | None:
@@ -49,7 +49,7 @@ def standings(study: Study) -> list[Standing]:
             [best_score(run) for run in runs] if sum(run.name in comparable for run in runs) == len(numbers) else []
         )
         if runs:
-            found.append(Standing(trial_of(runs[0]).values, runs, next(key for key in tests if tests[key]), scores))
+            found.append(Standing(study.values(setting) or {}, runs, next(key for key in tests if tests[key]), scores))
     return sorted(
         found, key=lambda one: (one.score is None, one.status != "finished", cost(one.score or 0, study.mode))
     )
@@ -59,8 +59,8 @@ def summary(study: Study) -> dict[str, Any]:
     ranked, pruned = standings(study), study.next_pieces()[1]
     winners = rank_runs(ranked[0].runs, None) if ranked and ranked[0].scores else None
     overall = rank_runs([run for run in study.runs.values() if run.best], None)
-    notes = [*_cautions([one for one in ranked if one.scores]), *(overall.notes if overall else ())]
-    if overall and len(overall.board.data) > 1:
+    notes = [*_cautions([one for one in ranked if one.scores], study), *(overall.notes if overall else ())]
+    if overall and len(overall.board.data) > math.prod(map(len, study.design.repeat.values())):
         notes.append("Some settings make other validation data. The ranking holds if their scores mean the same.")
     runs = [run for _, run in sorted(study.runs.items())]
     stopped = [study.runs[number].state for number in pruned]
@@ -105,7 +105,7 @@ def table_of(result: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
     return [*header, *(["95% interval"] if has_seeds else []), "values"], rows
 
 
-def _cautions(scored: Sequence[Standing]) -> list[str]:
+def _cautions(scored: Sequence[Standing], study: Study) -> list[str]:
     if len(scored) < 2:
         return []
     (first, second, *_), notes = scored, []
@@ -118,8 +118,9 @@ def _cautions(scored: Sequence[Standing]) -> list[str]:
         )
     else:
         verdict = "cannot be told from" if gap[0] <= 0 <= gap[1] else "is ahead of"
+        unit = "run by run" if study.design.repeat else "seed by seed"
         notes.append(
-            f"The winner {verdict} the runner-up: seed by seed, the 95% interval of their difference is "
+            f"The winner {verdict} the runner-up: {unit}, the 95% interval of their difference is "
             f"{interval(gap, signed=True)}."
         )
     return [
@@ -129,7 +130,7 @@ def _cautions(scored: Sequence[Standing]) -> list[str]:
 
 
 def _interval(scores: Sequence[float]) -> Interval | None:
-    """Student's, over seeds."""
+    """Student's, over a setting's trials."""
     if len(scores) < 2:
         return None
     from scipy.special import stdtrit

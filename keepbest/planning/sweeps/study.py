@@ -39,8 +39,8 @@ def read_trials(runs: Location, design: Sweep) -> dict[int, StoredRun]:
     for run in (run for run in found.runs if is_named(run.name)):
         if (trial := run.state.trial) is None or trial_name(trial.sweep, trial.number) != run.name:
             raise InputError(f"{run} exists, and is no trial of this sweep. Choose another name: sweep.name=NAME.")
-        now = design.model_dump(mode="json", include={"space", "seeds", *["prune"] * bool(design.prune)})
-        if changed := differences({key: trial.design[key] for key in now}, now, "sweep"):
+        now = design.model_dump(mode="json", include={"space", "seeds", "repeat", *["prune"] * bool(design.prune)})
+        if changed := differences({key: trial.design.get(key, {}) for key in now}, now, "sweep"):
             raise InputError(
                 f'The sweep "{design.name}" exists, with other settings:\n  '
                 + "\n  ".join(in_lines(changed))
@@ -60,7 +60,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Study:
-    """Trials are numbered setting by setting, with one for each seed."""
+    """Trials are numbered setting by setting, with one for each seed or repetition."""
 
     design: Sweep
     mode: Mode
@@ -80,7 +80,8 @@ class Study:
         return [self.runs[number] for number in self.numbers(setting) if number in self.runs]
 
     def values(self, setting: int) -> dict[str, Any] | None:
-        return next((trial_of(run).values for run in self.runs_of(setting)), None)
+        every = (trial_of(run).values for run in self.runs_of(setting))
+        return next(({key: one[key] for key in one if key not in self.design.repeat} for one in every), None)
 
     def has_failed(self, number: int) -> bool:
         return number in self.given_up or self._has_status(number, "failed")
@@ -89,7 +90,7 @@ class Study:
         return self.has_failed(number) or self._has_status(number, "finished")
 
     def cost_at(self, setting: int, level: int | None) -> float | None:
-        """The mean over its seeds at a rung, or at the end. Endless if one has failed; None until all are there."""
+        """The mean over its trials at a rung, or at the end. Endless if one has failed; None until all are there."""
         costs = []
         for number in self.numbers(setting):
             rungs = trial_of(self.runs[number]).rungs if number in self.runs else ()

@@ -55,6 +55,7 @@ def read_study(job: SweepJob) -> Study:
 
 
 def trial_job(job: SweepJob, number: int, values: Values, resources: Mapping[str, Any] | None = None) -> TrainJob:
+    values = _with_repetition(job, number, values)
     for key, value in values.items():
         if (hidden := hide(value, key)) != value:
             raise InputError(f"sweep.space lists a secret as {key}, and is recorded. List it as {hidden} instead.")
@@ -71,7 +72,11 @@ def trial_job(job: SweepJob, number: int, values: Values, resources: Mapping[str
 
 def _seed_of(job: SweepJob, number: int) -> int:
     """Without `seeds`, all trials have one seed, so that they differ only by their values."""
-    return job.design.seeds[number % job.design.repeats] if job.design.seeds else job.config.seed or 0
+    return int(job.design.repetition(number).get("seed", job.config.seed or 0))
+
+
+def _with_repetition(job: SweepJob, number: int, values: Values) -> Values:
+    return {**values, **{key: one for key, one in job.design.repetition(number).items() if key in job.design.repeat}}
 
 
 def extreme_trials(job: SweepJob) -> Iterator[TrainJob]:
@@ -80,8 +85,9 @@ def extreme_trials(job: SweepJob) -> Iterator[TrainJob]:
         key: given if isinstance(given, list) else [given["low"], given["high"]]
         for key, given in job.design.space.items()
     }
-    for position in range(max(map(len, choices.values()))):
-        yield trial_job(job, 0, {key: values[min(position, len(values) - 1)] for key, values in choices.items()})
+    for position in range(max(job.design.repeats if job.design.repeat else 0, *map(len, choices.values()))):
+        values = {key: values[min(position, len(values) - 1)] for key, values in choices.items()}
+        yield trial_job(job, position % job.design.repeats, values)
 
 
 def known_settings(study: Study) -> dict[int, tuple[Values, float | None]]:
@@ -102,6 +108,7 @@ def listed_trials(job: SweepJob) -> dict[str, Any]:
             run = study.runs.get(number)
             facts = {"experiment": job.config.experiment, "run": trial_name(design.name, number), "status": "planned"}
             values = trial_of(run).values if run else known.get(setting)
+            values = values and _with_repetition(job, number, values)
             seed = (values or {}).get("seed", _seed_of(job, number))
             trials.append((run.to_json() if run else facts) | {"values": values, "seed": seed, "pruned": False})
     pruned = {trial_name(design.name, number) for number in study.next_pieces()[1]}

@@ -16,6 +16,7 @@ from keepbest.store.data_files import files_in
 from keepbest.store.differences import in_brief
 from keepbest.store.journal import Entry, RunJournal
 from keepbest.store.location import Location
+from keepbest.store.names import split_of, validation_splits
 from keepbest.store.records import Link, RunState, Saved, Start, as_json, shown, stored_path
 from keepbest.store.runs import StoredCheckpoint, StoredRun
 from keepbest.system.secrets import hide, holds_secret
@@ -130,9 +131,11 @@ class RunMirror:
                 self._mlflow.changes += 1
         if data := state.training_data:
             self._mlflow.log_dataset(self.mlflow_run, "train", data.digest, data.length, "training")
-        for fingerprint in {saved.data for saved in state.checkpoints if saved.data}:
+        splits = validation_splits(run.start.config)
+        scored = (saved.data_by_split or {splits[0]: saved.data} for saved in state.checkpoints if saved.data)
+        for split, fingerprint in {(split, str(data)) for some in scored for split, data in some.items()}:
             self._mlflow.log_dataset(
-                self.mlflow_run, "val", fingerprint, int(fingerprint.partition("-")[0]), "validation"
+                self.mlflow_run, split, fingerprint, int(fingerprint.partition("-")[0]), "validation"
             )
 
     def _model_of(self, link: Link) -> Any:
@@ -225,9 +228,10 @@ class RunMirror:
         return all(saved.step in self._scored.get(mlflow_names.key(name), ()) for name in saved.metrics)
 
     def _log_scores(self, checkpoints: list[Saved], model_id: str | None) -> None:
-        metrics = []
+        metrics, splits = [], validation_splits(self.run.start.config if self.run else {})
         for saved, name, value in ((one, *score) for one in checkpoints for score in one.metrics.items()):
-            dataset = {"dataset_name": "val", "dataset_digest": dataset_digest(saved.data)} if saved.data else {}
+            split, data = split_of(name, saved.data_by_split) or splits[0], saved.data_of(name)
+            dataset = {"dataset_name": split, "dataset_digest": dataset_digest(data)} if data else {}
             # On a model MLflow stores NaN as 0, which would make a diverged checkpoint sort first by loss.
             owner = {"model_id": model_id, **dataset} if model_id and math.isfinite(value) else {}
             # A replayed step keeps its first timestamp, by which MLflow knows an equal value for a repeat.

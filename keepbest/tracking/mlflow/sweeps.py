@@ -19,7 +19,7 @@ _SHOWN = 20
 
 def parent_of(mlflow: Mlflow, trial: StoredRun) -> Any:
     name, design = trial_of(trial).sweep, trial_of(trial).design
-    identity = f"{trial.folder.parent}/{name}: {design['space']} {design['seeds']}"
+    identity = f"{trial.folder.parent}/{name}: {design['space']} {design['seeds']}{design.get('repeat') or ''}"
     return mlflow.run_for(trial.home, identity, f"sweep {name}", trial.state.created)
 
 
