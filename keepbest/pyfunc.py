@@ -30,12 +30,14 @@ class Model:
     def __init__(self, link: Link, serving: Serving | None = None) -> None:
         self._serving = serving
         checkpoint = resolution.follow(link)
+        self._fields = checkpoint.manifest.fields
         run, start, here = checkpoint.run, checkpoint.start, str(Path.cwd())
         code = relocated_code(start.recipe, start, here)
         if code is None:
             raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
         opened = checkpoint.manifest.opened
         bundle = stored_copy(run.folder, code, opened, needs_data=False) if code.files else Bundle(code=code)
+        self.private_files = bundle.private  # Those that were taken from the project, since the run has no copy.
         self._code = UsersCode(bundle.but(started_in=None))
         self._context = WorkerContext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         with _one_at_a_time, self._code.entered(), left_as_it_was():
@@ -44,16 +46,29 @@ class Model:
             with restoring(recipe_type, task, checkpoint, self._context) as recipe:
                 self.recipe = recipe
 
+    @property
+    def outside_files(self) -> list[str]:
+        """Those that the recipe has read, and that do not come with it."""
+        root = self._code.root
+        return [path for path in self._code.opened.inputs() if not (root and Path(path).is_relative_to(root))]
+
     def predict(self, model_input: Any, params: Any = None) -> Any:
         """A DataFrame is answered with one, and all else with a dict of columns."""
         with _one_at_a_time, self._code.entered():
-            found = answer(self.recipe, as_examples(model_input, self._serving), self._context.device)
+            found = answer(self.recipe, as_examples(model_input, self._serving, self._fields), self._context.device)
         if is_frame(model_input):
             return type(model_input)({key: list(value) for key, value in found.items()}, model_input.index)
         return found
 
 
 def _load_pyfunc(pointer: str) -> Model:
-    given = json.loads(Path(pointer).read_text())
-    leave_input_as_it_is(__name__)
-    return Model(Link(**given), Serving(**given["serving"]) if given.get("serving") else None)
+    leave_input_as_it_is((__name__, "keepbest_model"))
+    return load(Path(pointer))
+
+
+def load(pointer: Path) -> Model:
+    given = json.loads(pointer.read_text())
+    link = Link(**given)
+    if given.get("stands_alone"):
+        link = link.but(uri=str(pointer.absolute().with_name("run") / link.uri.rpartition("/")[2]))
+    return Model(link, Serving(**given["serving"]) if given.get("serving") else None)

@@ -74,5 +74,5 @@ def record_decision(alias: Alias, decision: Decision, mlflow: Publisher, dry_run
         text = "\n\n".join(paragraphs + [markdown.link(label, url) for label, url in pages.items() if url])
         create_markdown_artifact(text, key=artifacts.artifact_key("promotion", alias.experiment))
     announce_of_alias("keepbest.promotion.decided", alias, result)
-    serve = addresses.serving_lines(links.get("model") or alias.experiment, alias.name)
+    serve = addresses.serving_lines(links.get("model") or alias.experiment, alias.name) if result["servable"] else []
     return result | {"links": {"mlflow": links.get("version")}, "serve": serve}

@@ -1,7 +1,7 @@
 """The commands that run jobs."""
 
 from importlib import resources
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -43,25 +43,28 @@ def predict(
     /,
     *overrides: Annotated[str, Parameter(help="KEY=VALUE, such as split=val workers=2 batch_size=512.")],
     out: Annotated[str, Parameter(help="A new folder or s3://bucket/prefix. {as_of} in it is the date.")],
-    input: Annotated[str | None, Parameter(help="A Parquet file or folder, in place of a split.")] = None,
+    input: Annotated[
+        str | None, Parameter(help="A Parquet, CSV or JSON Lines file or folder, in place of a split.")
+    ] = None,
+    format: Annotated[Literal["parquet", "csv", "jsonl"], Parameter(help="What to write.")] = "parquet",
     config: ConfigOption = None,
     storage: Storage = None,
     inline: Inline = False,
     json: Json = False,
 ) -> None:
-    """Run the recipe's predict_step on Ray workers, and write Parquet with every row once."""
+    """Run the recipe's predict_step on Ray workers, and write every row once."""
     from keepbest.config.loading import parse_overrides
     from keepbest.planning.jobs import find_checkpoint, plan_prediction
 
     changes = parse_overrides(overrides)
     if inline:
         with running.here(json) as calls:
-            result = calls.predict_here(ref, out, storage, changes, config, input)
+            result = calls.predict_here(ref, out, storage, changes, config, input, format)
     else:
         with running.as_flows(
             lambda: plan_prediction(find_checkpoint(ref, storage, config), out, input, config, changes)
         ) as flows:
-            result = flows.predict(ref, out, storage, changes, config, input)
+            result = flows.predict(ref, out, storage, changes, config, input, format)
     if json:
         terminal.show_json(result)
     else:

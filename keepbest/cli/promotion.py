@@ -77,7 +77,7 @@ def promote(
     if inline:
         with running.here(json) as calls:
             result = calls.promote_here(ref, storage, changes, config, alias, force, rollback, dry_run)
-        result["serve"] += [] if dry_run else serving_lines(result["checkpoint"]["experiment"], result["alias"])
+        result["serve"] += serving_lines(result["checkpoint"]["experiment"], result["alias"]) if result["serve"] else []
     else:
         with running.as_flows(plan) as flows:
             result = flows.promote(ref, storage, changes, config, alias, force, rollback, dry_run)

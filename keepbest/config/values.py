@@ -44,6 +44,7 @@ Amount = Annotated[float, Field(gt=0, le=10**9), NUMBER]
 Margin = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMBER]
 Direction = Annotated[Literal["min", "max"], LOWER]
 Parameters = Annotated[dict[str, Any], AfterValidator(noted)]
+TableFormat = Literal["parquet", "csv", "jsonl"]
 Split = Annotated[Text, name_of("a split")]
 
 

@@ -24,6 +24,7 @@ Results = dict[tuple[Any, ...], np.ndarray]  # By their place in the step's outp
 FEWEST_TO_TELL = 4  # With fewer examples, a collate's own rearrangement could cancel the check's.
 _EXAMPLES_TO_MOVE = 24  # A smaller batch is rearranged several times, or a wrong order could pass by chance.
 _NEARER = 10  # How many times nearer to its own row than to any other a result must be.
+_MOST_NUMBERS = 2**17  # Of one example's output, that are all compared.
 _ROUNDING = 0.01  # As a share of how far the examples' results lie from each other.
 
 
@@ -190,6 +191,17 @@ def _has_rows(value: Any, size: int) -> bool:
     return (isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))) and len(value) == size
 
 
+def _thinned(rows: torch.Tensor) -> torch.Tensor:
+    """Fewer of a large output's numbers, if they still tell its rows apart. Padding does not move those chosen."""
+    if rows.numel() <= _MOST_NUMBERS * len(rows):
+        return rows
+    some = rows
+    for axis in sorted(range(1, rows.ndim), key=lambda axis: -rows.shape[axis]):
+        positions = torch.arange(rows.shape[axis], device=rows.device)
+        some = some.index_select(axis, positions[(positions < 64) | (positions % 64 == 0)])
+    return some if len({rough_hash(as_array(row)) for row in some}) > min(len(rows) - 1, 2) else rows
+
+
 def _rows(value: Any) -> np.ndarray:
     """Finite numbers; or a hash for each example, of text and of entries that differ in length."""
     if isinstance(value, list | tuple):
@@ -199,7 +211,7 @@ def _rows(value: Any) -> np.ndarray:
         if any(np.ndim(entry) for entry in value):  # Padded to one length, so that rounding still counts as little.
             longest = max(entry.size for entry in map(np.asarray, value))
             value = [np.pad(np.ravel(entry), (0, longest - np.size(entry))) for entry in value]
-    rows = as_array(value) if isinstance(value, torch.Tensor) else np.asarray(value)
+    rows = as_array(_thinned(value)) if isinstance(value, torch.Tensor) else np.asarray(value)
     if rows.dtype.kind not in "biuf":
         return np.array([*map(rough_hash, rows)], np.uint64)
     return np.nan_to_num(rows.astype(float), posinf=0, neginf=0) if rows.dtype.kind == "f" else rows.copy()

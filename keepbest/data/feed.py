@@ -5,6 +5,7 @@ from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any
 
 from keepbest.data.batches import Layout
+from keepbest.data.fields import RowTypes
 from keepbest.data.fingerprint import example_hash
 from keepbest.data.samples import Marks
 from keepbest.errors import InputError
@@ -32,6 +33,7 @@ class Feed(abc.ABC):
         self._recipe, self._context, self._batch_size, self._seed = recipe, context, batch_size, seed
         self.size = batch_size // context.peers.size  # This worker's examples.
         self.fewest = self.size  # Any worker's.
+        self.types = RowTypes()  # On rank 0.
 
     def choose_ways(self) -> None:  # noqa: B027
         """Finds the quickest way to fetch. That may fetch examples, so call it before any state is restored."""

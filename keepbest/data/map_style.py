@@ -32,6 +32,7 @@ _MOST_RESTARTS = 3  # Of the loader processes, on steps in a row.
 Planned = tuple[int, int, int, bool]  # A batch's epoch, start and end, and whether it is the last.
 
 _COMPARED = 16
+_TYPED = 128  # How many examples show their types, where a fingerprint spares the run its sample.
 
 
 class IndexedFeed(CountedFeed):
@@ -147,7 +148,7 @@ class IndexedFeed(CountedFeed):
         """Rank 0 hashes a fixed number of examples, spread over the data; or as many as `like` did."""
         peers, examples = self._context.peers, Examples(self.dataset, "train", self._running.generators)
         refuse_other_than_the_others(examples, "train", self._recipe.fingerprint("train"), peers)
-        return peers.on_first(lambda: declared_sample(self._recipe, len(self.dataset)) or self._sample(like))
+        return peers.on_first(lambda: self._sample(like))
 
     def marks(self) -> Marks:
         with self._examples() as examples:
@@ -155,9 +156,19 @@ class IndexedFeed(CountedFeed):
 
     def _sample(self, like: DataSample | None) -> DataSample:
         """A new run notes the marks too, so that data which is slow to fetch is fetched once."""
+
+        def facts(example: Any) -> tuple[int, tuple[int, ...]]:
+            self.types.note(example)
+            return example_hash(example), () if like else marks_of(example)
+
         with self._examples() as examples:
+            if declared := declared_sample(self._recipe, len(self.dataset)):
+                first, *others = examples.sampled(_TYPED)
+                examples.each(self.types.note, [first])
+                examples.each(self.types.note, others if self.types.fields() else [])
+                return declared
             positions = examples.sampled(like.sampled if like else None)
-            found = examples.each(lambda one: (example_hash(one), () if like else marks_of(one)), positions)
+            found = examples.each(facts, positions)
         pairs = list(zip(positions, found, strict=True))
         self._marks = {position: marks for position, (_, marks) in pairs if marks}
         hashes = np.array([example_hash((position, content)) for position, (content, _) in pairs], np.uint64)

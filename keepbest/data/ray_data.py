@@ -133,6 +133,7 @@ class RowFeed(CountedFeed):
 
     def _collate(self, examples: list[Any]) -> Any:
         self._example = self._example or copies_of(examples[0])
+        self.types.note_some(examples)
         step = (self.epoch - 1) * self._per_epoch + self._taken // self._batch_size
         with rng.preserved():
             rng.seed_all(rng.derive_seed(self._seed, "collate", step, self._context.peers.rank))

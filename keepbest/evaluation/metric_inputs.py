@@ -14,7 +14,7 @@ from keepbest.data.batches import as_array, copies_of
 from keepbest.errors import InputError
 from keepbest.results.columns import ID, KEY, Columns
 
-_UPDATE_BYTES = 4 * 2**20  # An update's temporary tensors are several times as large as its inputs.
+UPDATE_BYTES = 4 * 2**20  # An update's temporary tensors are several times as large as its inputs.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Piece:
 
     def parts(self, fewest: int = 1) -> list["Piece"]:
         """Of like size, since a metric may tell logits from probabilities by all the values that it gets at once."""
-        count = min(max(fewest, -(-self.bytes // _UPDATE_BYTES)), self.size)
+        count = min(max(fewest, -(-self.bytes // UPDATE_BYTES)), self.size)
         edges = [self.size * number // count for number in range(count + 1)] if count > 1 else []
         return [self.at(slice(*pair)) for pair in itertools.pairwise(edges)] or [self]
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ import torch
 
 from keepbest.data.batches import as_array, to_device
 from keepbest.data.collate import collate_and_keep, is_default, keeps_order
-from keepbest.data.parquet import rows_of
+from keepbest.data.fields import Typing, field_of
 from keepbest.distributed.parallel import scoring_mode
 from keepbest.distributed.peers import Peers
 from keepbest.recipe.base import Recipe
 from keepbest.recipe.inspection import find_items, modules_of
 from keepbest.state import rng
-from keepbest.store.evaluations import Field, Inputs, Serving
+from keepbest.store.evaluations import Inputs, Serving
+from keepbest.store.manifest import Field
 
 _MOST_NUMBERS = 2**20
 _MOST_TRIED_COLUMNS = 50
@@ -26,30 +28,28 @@ def is_frame(given: Any) -> bool:
     return hasattr(given, "to_dict") and hasattr(given, "columns")
 
 
-def as_examples(given: Any, serving: Serving | None) -> list[Any]:
+def as_examples(given: Any, serving: Serving | None, trained: Mapping[str, Field]) -> list[Any]:
     """Rows of a table become dicts, and rows of an array 1-tuples. A list holds the examples themselves.
 
-    With `serving`, values get the types that the recipe's own examples have, which JSON has lost.
+    Values get the types that JSON has lost: those that they were `trained` with, or else that an evaluation has seen.
     """
-    fields, form = (serving.fields, serving.form) if serving else ({}, "tuple")
+    needed, form = (serving.fields, serving.form) if serving else ({}, "dict" if trained else "tuple")
+    typing = Typing({**needed, **trained} if form == "dict" else {})
     if is_frame(given) or isinstance(given, Mapping):
         columns = given.to_dict("list") if is_frame(given) else given
-        if not (
-            form != "dict"
-            and fields
-            and len(columns) == 1
-            and all(isinstance(one, str) for one in next(iter(columns.values())))
-        ):
-            rows = rows_of({name: [_stackable(cell) for cell in cells] for name, cells in columns.items()})
-            return [_typed_row(row, fields) for row in rows]
+        is_text = len(columns) == 1 and all(isinstance(one, str) for one in next(iter(columns.values())))
+        if form == "dict" or not (needed and is_text):
+            return typing.rows(
+                {key: cells if key in typing.fields else [*map(_stackable, cells)] for key, cells in columns.items()}
+            )
         given = list(next(iter(columns.values())))
     examples: list[Any] = []
+    name = next(iter(needed)) if len(needed) == 1 else ""
     for row in given:
         if isinstance(row, Mapping):
-            examples.append(_typed_row(row, fields) if form == "dict" else row)
-        elif isinstance(given, np.ndarray | torch.Tensor) or (len(fields) == 1 and isinstance(row, str)):
-            name = next(iter(fields)) if len(fields) == 1 else ""
-            value = _typed(row, fields.get(name))
+            examples.append(typing.row(row) if form == "dict" else row)
+        elif isinstance(given, np.ndarray | torch.Tensor) or (len(needed) == 1 and isinstance(row, str)):
+            value = (typing if name else Typing(needed)).row({name: row}).get(name)
             examples.append({name: value} if name else value if form == "bare" else (value,))
         else:
             examples.append(row)
@@ -89,10 +89,12 @@ def find_serving(recipe: Recipe, example: Any, device: torch.device) -> Inputs:
 
     def tried(form: Any, parts: Mapping[str, Any]) -> Inputs | None:
         with contextlib.suppress(Exception):
-            serving = Serving(form=form, fields={name: _field_of(value) for name, value in parts.items()})
+            serving = Serving(form=form, fields={name: field_of(value) for name, value in parts.items()})
             plain = {name: _as_json(value) for name, value in parts.items()}
             rng.seed_all(0, device)
-            found = answer(recipe, as_examples([plain] if form == "dict" else np.array([plain[""]]), serving), device)
+            found = answer(
+                recipe, as_examples([plain] if form == "dict" else np.array([plain[""]]), serving, {}), device
+            )
             said = {str(key): _as_json(value[0]) for key, value in found.items()}
             if parts and said == {str(key): _as_json(value[0]) for key, value in expected.items()}:
                 return Inputs(serving=serving, example=plain, answer=said)
@@ -122,35 +124,17 @@ def _is_unused(recipe: Recipe, row: Mapping[str, Any], name: str, device: torch.
     return name not in ("attention_mask", "token_type_ids")  # One example alone does without them.
 
 
-def _field_of(value: Any) -> Field:
-    if isinstance(value, torch.Tensor):
-        return Field(holder="tensor", dtype=str(value.dtype).removeprefix("torch."))
-    is_numbers = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
-    return Field(holder="array", dtype=value.dtype.name) if is_numbers else Field(holder="plain")
-
-
 def _as_json(value: Any) -> Any:
     value = as_array(value) if isinstance(value, torch.Tensor) else value
     if np.size(value) > _MOST_NUMBERS:
         raise ValueError("too large for an example")
-    return json.loads(json.dumps(value, default=lambda array: array.tolist(), allow_nan=False))
+    return json.loads(json.dumps(value, default=_as_plain, allow_nan=False))
 
 
-def _typed_row(row: Mapping[str, Any], fields: Mapping[str, Field]) -> dict[str, Any]:
-    return {name: _typed(value, fields.get(name) if name else None) for name, value in row.items()}
-
-
-def _typed(value: Any, field: Field | None) -> Any:
-    if field is None or isinstance(value, torch.Tensor):
-        return value
-    if field.holder == "plain":
-        return value.tolist() if hasattr(value, "tolist") else value
-    array = np.array(value.tolist() if getattr(value, "dtype", None) == np.dtype(object) else value)
-    return (
-        torch.tensor(array).to(getattr(torch, str(field.dtype)))
-        if field.holder == "tensor"
-        else array.astype(field.dtype)[()]
-    )
+def _as_plain(value: Any) -> Any:
+    if isinstance(value, Decimal | np.datetime64):
+        return str(value)
+    return value.isoformat() if hasattr(value, "isoformat") else value.tolist()
 
 
 def _stackable(cell: Any) -> Any:

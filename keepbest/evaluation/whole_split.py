@@ -15,16 +15,18 @@ import torch
 
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
-from keepbest.evaluation.metric_inputs import Piece, joined, moved, sorted_by_key
+from keepbest.evaluation.metric_inputs import UPDATE_BYTES, Piece, joined, moved, sorted_by_key
 from keepbest.evaluation.metric_states import Meter, States, Value, unchanged
 from keepbest.results.columns import MOST_VALUES, Columns, groups, lots_of
 from keepbest.results.intervals import FEWEST_LOTS, LOTS_OF_LISTS, LOTS_OF_SUMS
+from keepbest.system.memory import give_back
 
 Part = tuple[str, str]  # A slice's key and label.
 WHOLE: Part = ("", "")
 
 _HELD_BYTES = 16 * 2**20  # Of inputs, on each worker.
 _MOST_HELD_BYTES = 2 * 2**30  # For a metric whose states cannot be merged.
+_FREED_BYTES = 64 * 2**20
 _BYTES_OF_LOTS, _BYTES_OF_SLICES = 128 * 2**20, 2 * 2**30
 
 _NOT_BY_EXAMPLE = "its inputs do not have one entry for each example"
@@ -49,7 +51,7 @@ class Tally:
 
     def __init__(self, key: str, metric: Any, slices: Sequence[str] | None) -> None:
         self.meter, self._slices = Meter(key, metric), slices
-        self._share, self._bytes = _Share(), 0
+        self._share, self._bytes, self._freed = _Share(), 0, 0
         self.score = Value(math.nan)
 
     @property
@@ -62,11 +64,12 @@ class Tally:
         return "" if self._share.obstacle == _NOT_MERGED and self._share.held else self._share.obstacle
 
     def add(self, piece: Piece) -> None:
-        share = self._share
-        self._bytes += piece.bytes
+        share, size = self._share, piece.bytes
+        self._bytes += size
         if piece.rows is None:
             share.obstacle = _NOT_BY_EXAMPLE
-        if self._bytes > _HELD_BYTES and share.merges is not False:
+        is_large = share.merges and size > UPDATE_BYTES  # Waiting for more would only cost copies.
+        if is_large or (self._bytes > _HELD_BYTES and share.merges is not False):
             with unchanged([self.meter.metric]):  # Under another key, `eval_step` may be updating it.
                 if self._let_go([*share.held, piece]):
                     return
@@ -138,7 +141,11 @@ class Tally:
         if share.merges:
             meter.add(share.total, total)
             self._deal(pieces, total, Peers())
+            self._freed += self._bytes
             share.held, self._bytes = [], 0
+            if self._freed > _FREED_BYTES:
+                self._freed = 0
+                give_back()
         return share.merges
 
     def _let_go_of_the_rest(self) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keepbest.config.loading import Source
+from keepbest.config.values import TableFormat
 from keepbest.errors import InputError, StoppedError
 from keepbest.planning import nights, outcomes
 from keepbest.planning.jobs import (
@@ -95,10 +96,16 @@ def evaluate_here(
 
 
 def predict_here(
-    ref: str, out: str, storage: str | None, overrides: Overrides, config: str | None, source: str | None
+    ref: str,
+    out: str,
+    storage: str | None,
+    overrides: Overrides,
+    config: str | None,
+    source: str | None,
+    format: TableFormat = "parquet",
 ) -> dict[str, Any]:
     checkpoint = find_checkpoint(ref, storage, config)
-    return outcomes.predicted(checkpoint, plan_prediction(checkpoint, out, source, config, overrides), run_here)
+    return outcomes.predicted(checkpoint, plan_prediction(checkpoint, out, source, config, overrides, format), run_here)
 
 
 def compare_here(a: str, b: str, storage: str | None, overrides: Overrides, config: str | None) -> dict[str, Any]:
@@ -182,7 +189,7 @@ def promote_here(
     result = promote.decision_json(alias, decision, dry_run=dry_run)
     note_run(run_folder(alias.storage, alias.experiment, result["checkpoint"]["run"]).uri)
     sync = shlex.join(["keepbest", "sync", alias.experiment, "--storage", alias.storage.uri])
-    return result | {"links": {"mlflow": None}, "serve": [] if dry_run else [sync]}
+    return result | {"links": {"mlflow": None}, "serve": [sync] if result["servable"] and not dry_run else []}
 
 
 def _reported(evaluation: StoredEvaluation) -> dict[str, Any]:

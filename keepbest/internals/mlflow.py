@@ -13,15 +13,15 @@ def save_example(model: Any, example: Any, folder: str) -> None:
 
 
 @functools.cache
-def leave_input_as_it_is(loader_module: str) -> None:
+def leave_input_as_it_is(loader_modules: tuple[str, ...]) -> None:
     """A signature has room for one kind of input, and MLflow would refuse the others that a recipe takes.
 
-    It has no setting for that, so this wraps a private function, and only for the models of this loader.
+    It has no setting for that, so this wraps a private function, and only for the models of these loaders.
     """
     pyfunc: Any = sys.modules.get("mlflow.pyfunc")
     if usual := getattr(pyfunc, "_validate_prediction_input", None):
 
         def validate(data: Any, params: Any, input_schema: Any, params_schema: Any, flavor: Any = None) -> Any:
-            return usual(data, params, None if flavor == loader_module else input_schema, params_schema, flavor)
+            return usual(data, params, None if flavor in loader_modules else input_schema, params_schema, flavor)
 
         pyfunc._validate_prediction_input = validate

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from keepbest.data.parquet import list_parquet
+from keepbest.data.tables import survey
 from keepbest.errors import InputError, KeepbestError
 from keepbest.evaluation.predict import predict_checkpoint
 from keepbest.jobs.evaluate import task_of
@@ -21,7 +21,7 @@ from keepbest.system.provenance import warn_of_other_versions
 
 log = logging.getLogger(__name__)
 
-SUMMARY = "_keepbest.json"  # Written last. Parquet readers skip names that start with an underscore.
+SUMMARY = "_keepbest.json"  # Written last. Readers of tables skip names that start with an underscore.
 
 
 def predict(job: PredictJob, executor: Executor) -> dict[str, Any]:
@@ -30,14 +30,15 @@ def predict(job: PredictJob, executor: Executor) -> dict[str, Any]:
         recipe = load_recipe(code, job.needs)
         task = task_of(job, recipe)
         job.refuse_used_folder()
-        files = list_parquet(Location(job.input)) if job.input else None
+        checkpoint = resolution.follow(job.checkpoint)
+        table = survey(Location(job.input), checkpoint.manifest.fields) if job.input else None
         executor.check(job.resources)
-        warn_of_other_versions((checkpoint := resolution.follow(job.checkpoint)).start.packages, str(checkpoint))
-        rows = RayData(task.params, [task.split], task.batch_size) if uses_ray_data(recipe) and not files else None
+        warn_of_other_versions(checkpoint.start.packages, str(checkpoint))
+        rows = RayData(task.params, [task.split], task.batch_size) if uses_ray_data(recipe) and not table else None
         new_folders = out.absent_folders()
         try:
             workers = executor.run(
-                functools.partial(predict_checkpoint, task, files, out, mine), code, job.resources, rows
+                functools.partial(predict_checkpoint, task, table, out, mine, job.format), code, job.resources, rows
             )
             with executor.stops.ignored():
                 return _sum_up(job, workers, mine)
@@ -57,7 +58,8 @@ def _sum_up(job: PredictJob, workers: list[dict[str, Any]], prefix: str) -> dict
         raise InputError(f"The workers wrote to another {out} than the driver sees. Use a bucket, or a shared mount.")
     result: dict[str, Any] = {"input": job.input} if job.input else {"split": job.resources.split}
     result |= {"as_of": as_json(job.as_of), "code": job.code_used, "code_digest": job.bundle.code.digest}
-    result |= {"out": job.out, "rows": sum(found["examples"] for found in workers), "files": parts, "workers": workers}
+    result |= {"out": job.out, "format": job.format}
+    result |= {"rows": sum(found["examples"] for found in workers), "files": parts, "workers": workers}
     if not (out / SUMMARY).create(json.dumps({"checkpoint": dict(job.checkpoint)} | result).encode()):
         raise InputError(f"Another prediction has finished into {out} meanwhile. Choose another folder.")
     return result

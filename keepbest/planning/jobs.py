@@ -15,7 +15,7 @@ from keepbest.config.dates import AsOf
 from keepbest.config.loading import Loaded, Source, load_config, stale_direction, with_overrides
 from keepbest.config.origins import Origin, origin_of, validate
 from keepbest.config.schema import Cluster, Config, Evaluating, Promotion, Scoring, Sliced
-from keepbest.config.values import Block, Parameters
+from keepbest.config.values import Block, Parameters, TableFormat
 from keepbest.errors import InputError
 from keepbest.planning.code import blaming, code_for, find_named
 from keepbest.planning.spec import EvaluateJob, Job, PredictJob, TrainJob
@@ -130,10 +130,15 @@ def splits_of(checkpoint: StoredCheckpoint, config: str | None, overrides: Overr
 
 
 def plan_prediction(
-    checkpoint: StoredCheckpoint, out: str, source: str | None, config: str | None, overrides: Overrides
+    checkpoint: StoredCheckpoint,
+    out: str,
+    source: str | None,
+    config: str | None,
+    overrides: Overrides,
+    format: TableFormat = "parquet",
 ) -> PredictJob:
     if source and "split" in (overrides or {}):
-        raise InputError("Predict over a split or over Parquet input, not both.")
+        raise InputError("Predict over a split or over --input, not both.")
     request, origins = _request(Use, "predict", checkpoint, config, overrides)
     # People predict for the present, so a dated run's own date is no default here.
     if as_of := dates.resolved(
@@ -145,7 +150,7 @@ def plan_prediction(
         request = request.model_copy(update={"as_of": as_of})
     fields, folder = _job_fields(checkpoint, request, origins, needs_data=not source), Location(absolute_uri(out))
     refuse_if_in_clone(folder, "out")
-    job = PredictJob(out=folder.uri, input=source and absolute_uri(source), **fields)
+    job = PredictJob(out=folder.uri, input=source and absolute_uri(source), format=format, **fields)
     # On a cluster, parts may be those of this flow's own job, which a retry reattaches to. A new driver checks again.
     if not (job.is_submitted and all(name.startswith("part-") for name in folder.first_names())):
         job.refuse_used_folder()

@@ -119,6 +119,7 @@ def decision_json(alias: Alias, decision: Decision, *, dry_run: bool = False) ->
     return decision.to_json() | {
         "alias": alias.name,
         "checkpoint": checkpoint.to_json(),
+        "servable": checkpoint.start.recipe is not None,
         "dry_run": dry_run,
         "headline": headline,
         "message": f"{headline} {decision.explanation}",

@@ -11,6 +11,7 @@ from pydantic import Field
 from keepbest.config.origins import Origin
 from keepbest.config.schema import Cluster, Config, Scoring
 from keepbest.config.sweep import Sweep
+from keepbest.config.values import TableFormat
 from keepbest.errors import InputError
 from keepbest.recipe.source import Bundle
 from keepbest.results.wording import CodeUsed
@@ -169,6 +170,7 @@ class PredictJob(CheckpointJob):
     kind: Literal["predict"] = "predict"
     out: str
     input: str | None = None
+    format: TableFormat = "parquet"
 
     @property
     def needs(self) -> list[str]:

@@ -11,7 +11,7 @@ from keepbest.distributed.peers import Peers
 
 
 class Stream(Protocol):
-    """This worker's share of rows that arrive from elsewhere, such as Ray Data or Parquet files."""
+    """This worker's share of rows that arrive from elsewhere, such as Ray Data or files."""
 
     total: int | None  # The rows of all workers together, where that was counted.
 

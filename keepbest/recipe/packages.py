@@ -7,6 +7,9 @@ from pathlib import Path
 
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.source import Bundle
+from keepbest.store.records import stored_path
+from keepbest.store.runs import StoredCheckpoint
+from keepbest.system.provenance import requirements
 
 
 def imported_by(code: UsersCode) -> set[str]:
@@ -30,6 +33,16 @@ def reaches_keepbest(code: UsersCode) -> bool:
 def imports_a_callback(bundle: Bundle) -> bool:
     names = (name for path, data in bundle.files.items() if path.endswith(".py") for name in _imports(data))
     return any(name.startswith("keepbest.integrations") for name in names)
+
+
+def requirements_of(checkpoint: StoredCheckpoint) -> list[str]:
+    """What a served model needs installed, at the versions that its run recorded."""
+    if (code := checkpoint.start.code) is None:
+        return requirements(checkpoint.start.packages, (), ())
+    own = {path.split("/")[0].removesuffix(".py") for path in code.files}
+    sources = (checkpoint.run.folder / stored_path(code, path) for path in code.files if path.endswith(".py"))
+    names = {name.partition(".")[0] for file in sources for name in _imports(file.read_if_present() or b"")}
+    return requirements(checkpoint.start.packages, names - own, own)
 
 
 def _named_in(code: UsersCode) -> set[str]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from keepbest.errors import AccessDeniedError, KeepbestError
 from keepbest.store.documents import Document, Record, checksum
 from keepbest.store.location import Location
-from keepbest.store.manifest import File
+from keepbest.store.manifest import Field, File
 from keepbest.store.records import Code, FlowRun, Saved
 from keepbest.store.runs import StoredCheckpoint, StoredRun, json_numbers, read_run
 from keepbest.system.home import home_path
@@ -45,13 +45,6 @@ class Preview(Record):
     name: str = ""
     text: str = ""
     png: str | None = None  # Base 64.
-
-
-class Field(Record):
-    """How a recipe's own examples hold a value that JSON has as a number, a list or text."""
-
-    holder: Literal["tensor", "array", "plain"]
-    dtype: str | None = None
 
 
 class Serving(Record):

@@ -44,6 +44,16 @@ class Canary(Record):
     is_random: bool = False  # Whether `eval_step` drew random numbers.
 
 
+class Field(Record):
+    """How a recipe's own examples hold one of their values."""
+
+    holder: Literal["tensor", "array", "plain"]
+    dtype: str | None = None  # None where that is not known, or is not always the same.
+    is_scalar: bool = False  # Of a tensor or an array.
+    zone: str | None = None  # Of a time, or "any" where they have several.
+    gap: Literal["none", "nan", "nat", "na", "absent", "empty"] | None = None  # What stands for a missing value.
+
+
 class Manifest(Document):
     """Its checksum is the checkpoint's id."""
 
@@ -64,6 +74,7 @@ class Manifest(Document):
     start: RelativePath | None = None
     opened: dict[RelativePath, OpenedFile] = {}  # Small files beside the code that the recipe has read.
     data_files: dict[str, str] = {}  # Those that the training data came from, each with its size and checksum.
+    fields: dict[str, Field] = {}  # Of the training examples, if those are dicts.
     canary: Canary | None = None
     items: dict[str, Item]
 

@@ -17,6 +17,18 @@ from keepbest.system.secrets import holds_secret
 log = logging.getLogger(__name__)
 
 _PACKAGES = ("torch", "numpy", "ray", "prefect", "mlflow", "fsspec", "s3fs", "transformers", "lightning", "keras")
+_FOR_SERVING = (
+    "fsspec",
+    "mlflow",
+    "numpy",
+    "pandas",
+    "psutil",
+    "pyarrow",
+    "pydantic",
+    "ruamel-yaml",
+    "torch",
+    "xxhash",
+)
 _LONGEST_DIFF = 2**20
 
 
@@ -53,15 +65,36 @@ def git_state(folder: str, stored: Collection[str]) -> dict[str, Any] | None:
 
 def package_versions(modules: Iterable[str] = ()) -> dict[str, str]:
     """Of keepbest's own tools, of the distributions that hold these top-level modules, and of all that those need."""
-    versions = {name: version for name in _PACKAGES if (version := _version(name))}
+    versions = {name: version for name in _PACKAGES if (version := _version(name))} | _needed_by(modules)
+    return {"python": platform.python_version(), "keepbest": __version__} | dict(sorted(versions.items()))
+
+
+def requirements(recorded: Mapping[str, str], imported: Iterable[str], own: Iterable[str]) -> list[str]:
+    """For serving: of a run's `package_versions`, those that are there for what its code has `imported`.
+
+    The code's `own` modules come with it, and so does keepbest.
+    """
+    unneeded = set(_PACKAGES) - _needed_by(imported).keys() - set(_FOR_SERVING)
+    unneeded |= {"python", "keepbest", *map(_normalised, _distributions_of(frozenset(own)))}
+    versions = {name: _version(name) for name in _FOR_SERVING} | dict(recorded)
+    pins = {name: f"=={version.partition('+')[0]}" if version else "" for name, version in versions.items()}
+    return [name + pins[name] for name in sorted(pins.keys() - unneeded)]
+
+
+def _normalised(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _needed_by(modules: Iterable[str]) -> dict[str, str]:
+    versions = {}
     waiting, seen = [*_distributions_of(frozenset(modules))], {"keepbest"}
     while waiting:
-        if (name := re.sub(r"[-_.]+", "-", waiting.pop()).lower()) not in seen and (version := _version(name)):
+        if (name := _normalised(waiting.pop())) not in seen and (version := _version(name)):
             seen.add(name)
             versions[name] = version
             needs = (need for need in metadata.requires(name) or () if "extra" not in need.partition(";")[2])
             waiting += [re.split(r"[^\w.-]", need)[0] for need in needs]
-    return {"python": platform.python_version(), "keepbest": __version__} | dict(sorted(versions.items()))
+    return versions
 
 
 def warn_of_other_versions(recorded: Mapping[str, str], what: str) -> None:

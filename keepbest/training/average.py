@@ -73,6 +73,7 @@ def average_checkpoints(job: Averaging, code: UsersCode, context: WorkerContext)
             opened={path: OpenedFile(checksum=checksum) for path, checksum in code.bundle.opened.items()},
             epoch=first.saved.epoch,
             seed=first.manifest.seed,
+            fields=first.manifest.fields,
             recipe=str(code.bundle.code),
             params=dict(job.task.params),
             **({"metrics": scores.metrics, "data": scores.data} if scores else {}),

@@ -327,6 +327,7 @@ class TrainingRun(Run):
                 shuffle=SHUFFLE_VERSION,
                 recipe=str(self._job.start.code),
                 params=self._config.params,
+                fields=self.feed.types.fields(),
                 canary=results,
                 **self._scores,
             )

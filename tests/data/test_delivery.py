@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import keepbest
-from keepbest.data import parquet
+from keepbest.data import tables
 from keepbest.data.fetching import BatchRequest, Fetcher, Ways, fetch_all
 from keepbest.jobs import predict
 from keepbest.store.location import Location
@@ -195,12 +195,12 @@ def test_parquet_files_that_shrink_after_they_were_counted_fail_a_prediction(pro
     file, table = tmp_path / "rows.parquet", pa.table({"x": [[0.0] * 8] * 9})
     pq.write_table(table, file)
 
-    def count_and_shrink(source):
-        counts = parquet.list_parquet(source)
+    def count_and_shrink(*arguments):
+        counts = tables.survey(*arguments)
         pq.write_table(table[:4], file)
         return counts
 
-    monkeypatch.setattr(predict, "list_parquet", count_and_shrink)
+    monkeypatch.setattr(predict, "survey", count_and_shrink)
     done = cli("predict", "toy", "--input", file, "--out", tmp_path / "out", "--inline", "--storage", project.storage)
     assert done.status == 2 and "gave 4 examples, but has 9 rows" in done.err
     assert not Location(str(tmp_path / "out")).names()

@@ -2,12 +2,13 @@ import datetime
 import io
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 
-from keepbest.data.parquet import ParquetRows, list_parquet
+from keepbest.data.tables import TableRows, survey
 from keepbest.errors import InputError
 from keepbest.evaluation import predict
 from keepbest.store.location import Location
@@ -43,8 +44,8 @@ def test_parquet_rows_reach_exactly_one_worker_however_the_files_are_cut(storage
         )
     (source / "_SUCCESS").write([b""])
 
-    files = list_parquet(source)
-    rows = [row for rank in range(ranks) for some in ParquetRows(files, rank, ranks).rows(4) for row in some]
+    files = survey(source, {})
+    rows = [row for rank in range(ranks) for some in TableRows(files, {}, rank, ranks).rows(4) for row in some]
     assert rows == [{"id": n, "n": n} for n in range(23)]
 
 
@@ -54,7 +55,7 @@ def test_parquet_columns_collate_as_people_expect_and_keep_their_own_ids(tmp_pat
         {"id": ["x", "y"], "image": [[[1, 2]], [[3, 4]]], "v": [[0.5], [1.5]], "f": [0.1, 0.2], "day": [day] * 2}
     )
     write(file := Location(str(tmp_path / "in.parquet")), table)
-    (rows,) = ParquetRows(list_parquet(file), 0, 1).rows(8)
+    (rows,) = TableRows(survey(file, {}), {}, 0, 1).rows(8)
     batch = torch.utils.data.default_collate(rows)
     assert (batch["id"], batch["image"].shape, batch["v"].shape, batch["day"][0]) == (
         ["x", "y"],
@@ -65,10 +66,10 @@ def test_parquet_columns_collate_as_people_expect_and_keep_their_own_ids(tmp_pat
 
 
 def test_bad_input_and_bad_outputs_are_refused(tmp_path):
-    (tmp_path / "table.csv").write_text("a,b\n1,2\n")
-    for name, message in [("table.csv", "as Parquet"), ("absent", "no Parquet file")]:
+    (tmp_path / "table.txt").write_text("a,b\n1,2\n")
+    for name, message in [("table.txt", "as Parquet"), ("absent", "There is no Parquet")]:
         with pytest.raises(InputError, match=message):
-            list_parquet(Location(str(tmp_path / name)))
+            survey(Location(str(tmp_path / name)), {})
     for output, message in [({"id": [1, 2]}, "Rename it"), ({"y": torch.ones(3)}, "3 values for a batch of 2")]:
         with pytest.raises(InputError, match=message):
             predict.to_table([0, 1], output)
@@ -76,3 +77,25 @@ def test_bad_input_and_bad_outputs_are_refused(tmp_path):
         [1],
         [1, 1],
     ]
+
+
+CHANGING = """
+    def predict_step(self, batch):
+        index = batch["index"].tolist()
+        late = {"late": [f"é,\\n{n}" for n in index]} if index[0] > 17 else {}
+        return {"n": [n / 2 if n > 12 else n for n in index], "list": [[n] * (n > 6) for n in index]} | late
+"""
+
+
+@pytest.mark.parametrize(("format", "workers"), [("parquet", 1), ("parquet", 2), ("csv", 1), ("jsonl", 1)])
+def test_all_parts_have_one_schema_in_any_format(project, tmp_path, monkeypatch, format, workers):
+    project.train(recipe=project.add(CHANGING), epochs=1)
+    monkeypatch.setattr(predict, "PART_BYTES", 1)
+    result = project.predict(Location(str(out := tmp_path / "out")), format=format, workers=workers)
+    assert sorted(file.name for file in out.glob("part*")) == sorted(result["files"]) and len(result["files"]) > 1
+    read = {"parquet": pd.read_parquet, "csv": pd.read_csv, "jsonl": lambda file: pd.read_json(file, lines=True)}
+    parts = [read[format](out / name) for name in result["files"]]
+    assert all(list(part) == ["id", "n", "list", "late"] for part in parts)
+    assert format != "parquet" or len({pq.read_schema(out / name) for name in result["files"]}) == 1
+    rows = pd.concat(parts).set_index("id")
+    assert rows["n"][[12, 13]].tolist() == [12, 6.5] and rows["late"][24] == "é,\n24" and str(rows["list"][7]) == "[7]"

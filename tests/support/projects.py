@@ -62,8 +62,8 @@ class Project:
         result = calls.evaluate_here(ref, self.storage, self._scoring(overrides), force=not reuse)
         return read_evaluation(find_checkpoint(ref, self.storage).run, Location(result["uri"]))
 
-    def predict(self, out, ref="toy", **overrides):
-        return calls.predict_here(ref, out.uri, self.storage, self._scoring(overrides), None, None)
+    def predict(self, out, ref="toy", source=None, format="parquet", **overrides):
+        return calls.predict_here(ref, out.uri, self.storage, self._scoring(overrides), None, source, format)
 
     def _scoring(self, overrides):
         return FRUGAL | {"device": "cpu"} | self._dotted(overrides)

@@ -183,6 +183,7 @@ class IterableFeed(Feed):
         with contextlib.closing(Loaders(read, processes, source.dataset, this.seed)) as readers:
             firsts = [readers.next_of(number) for number in range(readers.count)]
             self._example = self._example or [copies_of(c.examples[0]) for c in firsts if c.examples][:1]
+            self.types.note_some(example for chunk in firsts for example in chunk.examples)
             self._report({trouble for some in peers.gather([chunk.trouble for chunk in firsts]) for trouble in some})
             yield from steps_of(readers, peers if division.workers > 1 else Peers(), size, saved.get("pooled", 0))
             self._check_length([readers.next_of(number) for number in range(readers.count)])

@@ -12,7 +12,6 @@ import torch
 from keepbest.checkpoint.loading import read_state
 from keepbest.errors import InputError, listing
 from keepbest.integrations.exporter.adapters import in_peft_layout, merged
-from keepbest.integrations.exporter.new_folder import whole_or_absent
 from keepbest.integrations.exporter.pretrained import UNUSED_SUFFIX, for_from_pretrained
 from keepbest.integrations.importer.files import write_files
 from keepbest.recipe.side_files import ADAPTER_CONFIG, ADAPTERS, CONFIG, FILES_SUFFIX
@@ -21,8 +20,8 @@ from keepbest.store.runs import StoredCheckpoint
 log = logging.getLogger(__name__)
 
 
-def export(checkpoint: StoredCheckpoint, folder: Path, item: str | None, *, merge: bool = False) -> list[str]:
-    """One item as model.safetensors, or else every module under its name. Returns the files' names."""
+def export(checkpoint: StoredCheckpoint, folder: Path, final: Path, item: str | None, *, merge: bool = False) -> None:
+    """One item as model.safetensors, or else every module under its name. `final` is where the folder will be."""
     kinds = {name: found.kind for name, found in checkpoint.manifest.items.items()}
     modules = [name for name, kind in kinds.items() if kind == "module" and len(checkpoint.item(name).files) > 1]
     if item is not None and checkpoint.item(item).kind != "module":
@@ -33,14 +32,11 @@ def export(checkpoint: StoredCheckpoint, folder: Path, item: str | None, *, merg
     names = {name: name.replace("/", "_") for name in modules} if item is None else {item: "model"}
     if len(names) == 1:
         names = dict.fromkeys(names, "model")
-    with whole_or_absent(folder) as partial:
-        _write_tokenizers(checkpoint, modules, partial)
-        for name, stem in names.items():
-            _write_module(checkpoint, name, stem, partial, folder, merge)
-        files = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
+    _write_tokenizers(checkpoint, modules, folder)
+    for name, stem in names.items():
+        _write_module(checkpoint, name, stem, folder, final, merge)
     if len(modules) > 1:
         _say_which(names, modules)
-    return files
 
 
 def _to_merge(checkpoint: StoredCheckpoint, modules: list[str], item: str | None) -> str:
@@ -85,7 +81,6 @@ def _write_tokenizers(checkpoint: StoredCheckpoint, modules: list[str], folder: 
 
 
 def _write_module(checkpoint: StoredCheckpoint, name: str, stem: str, folder: Path, final: Path, merge: bool) -> None:
-    """`final` is where the folder will be."""
     state, files = read_state(checkpoint, name), _files_of(checkpoint, name)
     unused = read_state(checkpoint, name + UNUSED_SUFFIX) if name + UNUSED_SUFFIX in checkpoint.manifest.items else {}
     state = unused | state

@@ -11,6 +11,7 @@ from keepbest.store.location import Location
 from keepbest.store.names import is_of_a_run, is_temporary
 from keepbest.store.ownership import check_writable
 from keepbest.store.pins import pinned
+from keepbest.store.records import Owner, RunState, opened_path, stored_path
 from keepbest.store.recovery import as_found, is_mended, refuse_half_copied
 from keepbest.store.runs import StoredCheckpoint, StoredRun, repair_advice, run_folder
 from keepbest.store.upkeep.idle import is_live, present_time
@@ -51,6 +52,24 @@ def copy_run(run: StoredRun, storage: Location) -> StoredRun:
         list(pool.map(copy, (saved.manifest for saved in state.kept)))
     RunJournal(target).start_afresh("copy", state, 0)
     return StoredRun(target, state)
+
+
+def copy_for_serving(checkpoint: StoredCheckpoint, target: Location) -> None:
+    """A run of this checkpoint alone, with its code. Optimizers, data and the run's history stay behind."""
+    manifest, start, state = checkpoint.manifest, checkpoint.start, checkpoint.run.state
+    items = (item for item in manifest.items.values() if item.kind not in ("optimizer", "scheduler"))
+    holders = {path: checkpoint for item in items for path in item.files}
+    code = [stored_path(start.code, path) for path in start.code.files] if start.code else []
+    code += [opened_path(path, file.checksum) for path, file in manifest.opened.items() if not file.is_data]
+    source = checkpoint.run.folder
+    for path in [*holders, *(path for path in code if (source / path).exists()), checkpoint.saved.manifest]:
+        _copy(source, target, holders, path)
+    config = {key: start.config.get(key) for key in ("recipe", "as_of")}
+    (target / state.start).create(start.but(config=config, git=None, user=None, flow_run=None, parent=None).to_bytes())
+    kept = state.model_dump(include={"id", "experiment", "run", "created", "start", "total_steps"})
+    nobody = Owner(token="", since=state.created, host="", machine="", pid=0, process_start=0)
+    alone = RunState(**kept, status="finished", owner=nobody, params=checkpoint.params, checkpoints=(checkpoint.saved,))
+    RunJournal(target).start_afresh("copy", alone, 0)
 
 
 def _refuse_taken(target: Location) -> None:

@@ -23,6 +23,7 @@ from keepbest.tracking.servers import addresses, start
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60  # How long a flow waits at its end for MLflow to catch up.
+_SLOW_UPLOAD = 10e6  # In bytes a second. A new champion's weights take that much longer.
 
 
 def patience_after(error: BaseException) -> float:
@@ -77,9 +78,9 @@ class Publisher:
         return self._ask(PATIENCE_SECONDS, do="evaluation", uri=evaluation.run.folder.uri, folder=evaluation.folder.uri)
 
     def publish_alias(self, alias: Alias) -> dict[str, str]:
-        return self._ask(
-            PATIENCE_SECONDS, do="alias", storage=alias.storage.uri, experiment=alias.experiment, name=alias.name
-        )
+        holder = alias.state().current
+        patience = PATIENCE_SECONDS + (holder.checkpoint.size / _SLOW_UPLOAD if holder else 0)
+        return self._ask(patience, do="alias", storage=alias.storage.uri, experiment=alias.experiment, name=alias.name)
 
     def catch_up(self, runs: Location) -> None:
         self._ask(PATIENCE_SECONDS, do="changes", uri=runs.uri)

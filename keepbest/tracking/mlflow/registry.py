@@ -1,21 +1,25 @@
 """An alias in MLflow's model registry: a version for each checkpoint that has held it, with links to its lineage."""
 
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from keepbest.errors import KeepbestError
-from keepbest.store.aliases import Alias, Decision
+from keepbest.errors import DamagedCheckpointError, KeepbestError
+from keepbest.store.aliases import Alias, Decision, Holder
 from keepbest.store.location import Location
+from keepbest.store.runs import read_run
 from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import names as mlflow_names
 from keepbest.tracking.mlflow.client import STORE_TAG, Mlflow, store_of
 from keepbest.tracking.mlflow.decisions import headline, publish_decisions, publish_health
-from keepbest.tracking.mlflow.models import CHECKPOINT_TAG
+from keepbest.tracking.mlflow.models import CHECKPOINT_TAG, make_stand_alone
 from keepbest.tracking.mlflow.runs import LINEAGE_TAG, RunMirror
 from keepbest.tracking.servers import addresses
+
+log = logging.getLogger(__name__)
 
 _LONGEST_DESCRIPTION = 4900
 _RECENT = 10
@@ -42,6 +46,7 @@ def publish_alias(mlflow: Mlflow, alias: Alias, mirror_of: Callable[[Location], 
         versions = _versions(mlflow, name)
         for checkpoint_id, move in sorted(missing.items(), key=lambda entry: entry[1].time):
             if checkpoint_id not in versions and (model := mirrors[move.candidate.run].models.get(checkpoint_id)):
+                _fill(mlflow, alias, move.candidate, model.model_id)
                 versions[checkpoint_id] = mlflow.client.create_model_version(
                     name,
                     f"models:/{model.model_id}",
@@ -65,11 +70,23 @@ def publish_alias(mlflow: Mlflow, alias: Alias, mirror_of: Callable[[Location], 
                 mlflow.changes += 1
         if current is None:
             return links
+        if state.current and current.tags[CHECKPOINT_TAG] not in missing:  # An earlier release may have made it.
+            _fill(mlflow, alias, state.current, current.source.removeprefix("models:/"))
         if str(mlflow.client.get_registered_model(name).aliases.get(alias.name)) != str(current.version):
             mlflow.client.set_registered_model_alias(name, alias.name, current.version)
             mlflow.changes += 1
     page = f"{addresses.mlflow_ui()}/#/models/{name}/versions/{current.version}?workflowType=machine_learning"
     return links | {"version": page}
+
+
+def _fill(mlflow: Mlflow, alias: Alias, holder: Holder, model_id: str) -> None:
+    """A version holds its own weights and code, if the store still has them whole."""
+    run = read_run(alias.home / "runs" / holder.run)
+    for checkpoint in (one for one in (run.checkpoints if run else ()) if one.saved.id == holder.checkpoint.id):
+        try:
+            make_stand_alone(mlflow, checkpoint, mlflow.client.get_logged_model(model_id))
+        except DamagedCheckpointError as error:
+            log.warning("MLflow has no copy of %s. %s", checkpoint, error)
 
 
 def _describe(mlflow: Mlflow, alias: Alias, version: Any, linked: Linked, health: str | None) -> None:
