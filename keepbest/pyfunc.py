@@ -37,7 +37,8 @@ class Model:
             raise InputError(f"{run} has no recipe. Load its weights with keepbest.load_checkpoint({link.uri!r}, ...).")
         opened = checkpoint.manifest.opened
         bundle = stored_copy(run.folder, code, opened, needs_data=False) if code.files else Bundle(code=code)
-        self.private_files = bundle.private  # Those that were taken from the project, since the run has no copy.
+        # These were taken from the project, since the run has no copy.
+        self.private_files = [path for path in bundle.private if path not in opened or not opened[path].is_data]
         self._code = UsersCode(bundle.but(started_in=None))
         self._context = WorkerContext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         with _one_at_a_time, self._code.entered(), left_as_it_was():
@@ -70,5 +71,5 @@ def load(pointer: Path) -> Model:
     given = json.loads(pointer.read_text())
     link = Link(**given)
     if given.get("stands_alone"):
-        link = link.but(uri=str(pointer.absolute().with_name("run") / link.uri.rpartition("/")[2]))
+        link = link.but(uri=str(pointer.absolute().with_name("run").joinpath(*link.uri.split("/")[-2:])))
     return Model(link, Serving(**given["serving"]) if given.get("serving") else None)

@@ -12,6 +12,7 @@ from keepbest.config.params import settle_params
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import build, load_recipe
 from keepbest.recipe.source import find_code
+from keepbest.store.location import Location
 from tests.support.commands import REPOSITORY, cli
 from tests.support.language import write_corpus
 
@@ -109,3 +110,21 @@ def test_a_tables_rows_keep_their_split_and_their_ids_when_it_grows_by_a_row_of_
     before = ids()
     file.write_text(f"{file.read_text()},,,260.5\n")
     assert all(then and now[: len(then)] == then for then, now in zip(before, ids(), strict=True))
+
+
+@pytest.mark.slow
+def test_the_ranker_is_scored_by_query(project):
+    project.config = CONFIGS / "retrieval.yaml"
+    project.train(epochs=2)
+    found = project.evaluate("retrieval@best").to_json()
+    assert found["groups"] * 20 == found["examples"] and found["intervals"]["test_ndcg"][0] > 0.8
+
+
+@pytest.mark.slow
+def test_the_speller_is_scored_by_what_it_generates(project, tmp_path):
+    project.config = CONFIGS / "spelling.yaml"
+    project.train(steps=300)
+    assert project.evaluate("spelling@best").record.intervals["test_bleu"][0] > 0.8
+    (tmp_path / "asked.csv").write_text("number\n2417\n")
+    result = project.predict(Location(str(tmp_path / "out")), "spelling@best", str(tmp_path / "asked.csv"), "jsonl")
+    assert "two thousand four hundred" in (tmp_path / "out" / result["files"][0]).read_text()

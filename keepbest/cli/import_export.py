@@ -93,9 +93,8 @@ def export(
     if json:
         terminal.show_json({"checkpoint": checkpoint.to_json(), "folder": str(target), "files": files})
     else:
-        print(
-            f"Exported {checkpoint} to {target}: {', '.join(dict.fromkeys(file.partition('/')[0] for file in files) if format == 'mlflow' else files)}"
-        )
+        shown = dict.fromkeys(file.partition("/")[0] for file in files) if format == "mlflow" else files
+        print(f"Exported {checkpoint} to {target}: {', '.join(shown)}")
 
 
 def _export_for_mlflow(checkpoint: StoredCheckpoint, folder: Path) -> None:
@@ -113,8 +112,8 @@ def _export_for_mlflow(checkpoint: StoredCheckpoint, folder: Path) -> None:
         model = load(folder / model_folder.POINTER)
     if private := model.private_files:
         raise InputError(
-            f"The run keeps only the checksum of {listing(private)}, so the model cannot hold it. Train with an include "
-            "that names it."
+            f"The run keeps only the checksum of {listing(private)}, so the model cannot hold it. Train with an "
+            "include that names it."
         )
     if outside := model.outside_files:
         log.warning("The recipe's setup reads %s, which the model needs and does not hold.", listing(outside, 5))

@@ -15,7 +15,7 @@ import pytest
 
 from keepbest.store.location import Location
 from keepbest.system.provenance import package_versions
-from keepbest.tracking.servers.addresses import serving_lines
+from keepbest.tracking.servers.addresses import mlflow_uri
 from tests.support.commands import cli
 
 pytestmark = pytest.mark.slow
@@ -77,12 +77,15 @@ def test_a_champion_answers_as_predict_does_without_its_store_its_project_or_kee
     (project.folder / "scale.txt").write_text("0.5")
     (tmp_path / "asked.jsonl").write_text("\n".join(map(json.dumps, REQUEST)))
     project.train(recipe=project.add(SALES), epochs=1)
-    store = ["--storage", project.storage]
+    store, exported = ["--storage", project.storage], tmp_path / "exported"
     assert cli("promote", "toy", "cpus_per_worker=1", "--inline", *store).status == cli("sync", *store).status == 0
     project.predict(Location(str(tmp_path / "out")), "toy@champion", str(tmp_path / "asked.jsonl"))
-    assert cli("export", "toy@champion", exported := tmp_path / "exported", "--format", "mlflow", *store).status == 0
-    mlflow.set_tracking_uri(re.search("URI=(.*)", "\n".join(serving_lines("toy", "champion")))[1])
-    promoted = Path(mlflow.artifacts.download_artifacts("models:/toy@champion", dst_path=str(tmp_path / "promoted")))
+    assert cli("export", "toy@champion", exported, "--format", "mlflow", *store).status == 0
+    client = mlflow.MlflowClient(mlflow_uri(), mlflow_uri())
+    model = client.get_logged_model(
+        client.get_model_version_by_alias("toy", "champion").source.removeprefix("models:/")
+    )
+    promoted = Path(mlflow.artifacts.download_artifacts(model.artifact_location, dst_path=str(tmp_path / "promoted")))
     for folder in (project.storage, project.folder):
         shutil.move(folder, f"{folder}-moved")
 

@@ -153,3 +153,27 @@ def test_a_value_that_json_changes_is_known_again(project):
     recipe = project.add("    class Params(Toy.Params):\n        clip: float = 1")
     result = project.sweep({"space": {"params.clip": [math.inf, 1.0]}}, recipe=recipe, epochs=1)
     assert [float(one["params"]["clip"]) for one in result["trials"]] == [math.inf, 1]
+
+
+def test_cross_validation_ranks_settings_by_their_mean_over_the_folds(project):
+    recipe = project.add("""
+    class Params(Toy.Params):
+        fold: int = 0
+    def dataset(self, split):
+        data = super().dataset("test")
+        return torch.utils.data.Subset(data, [n for n in range(25) if (n % 3 == self.params.fold) == (split == "val")])
+""")
+    block = {"space": {"params.lr": [1e-4, 0.1]}, "repeat": {"params.fold": [0, 1, 2]}}
+    result = project.sweep(block, recipe=recipe, epochs=3)
+    assert [(one["params"]["lr"], one["params"]["fold"]) for one in result["trials"]] == [
+        (lr, fold) for lr in (1e-4, 0.1) for fold in range(3)
+    ]
+    winner = result["settings"][0]
+    scores = [project.run(name).best.saved.metrics["val_loss"] for name in winner["runs"]]
+    assert winner["values"] == {"params.lr": 0.1} and winner["score"] == pytest.approx(sum(scores) / 3)
+    assert not any("other validation data" in note for note in result["notes"])
+    assert project.train(recipe=recipe, run="s-004", epochs=4, sweep={"name": "s", **block}).state.params["fold"] == 1
+    with pytest.raises(InputError, match="exists, with other settings"):
+        project.sweep(block | {"repeat": {"params.fold": [0, 1]}}, recipe=recipe, epochs=3)
+    with pytest.raises(InputError, match="must list its values"):
+        project.sweep(block | {"repeat": {"params.fold": {"low": 0, "high": 2}}}, recipe=recipe)

@@ -64,8 +64,9 @@ def write_onnx(split: Split, item: str | None, file: Path) -> None:
         raise InputError(
             f'There is no module "{name}".{did_you_mean(name, modules)} Choose --item from {listing(modules)}.'
         )
-    module = inside_compiled(modules[name]) or modules[name]
-    traced, *others = calls = list(_calls(split, name, module))
+    module = modules[name] if (inner := inside_compiled(modules[name])) is None else inner
+    calls = list(_calls(split, name, module))
+    traced = calls[0]
     sizes = [dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in traced.inputs.values()]
     try:
         with _quiet(), scoring_mode([module], Peers()):

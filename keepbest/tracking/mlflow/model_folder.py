@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -109,7 +110,8 @@ def _schema(inputs: Inputs, fields: Mapping[str, Field]) -> Schema:
 
 def _outputs(inputs: Inputs) -> Any:
     try:
-        return infer_signature(model_output=pd.DataFrame([inputs.answer])).outputs
+        with warnings.catch_warnings(action="ignore"):  # Its hint about integers is for inputs.
+            return infer_signature(model_output=pd.DataFrame([inputs.answer])).outputs
     except MlflowException as error:
         if error.error_code != "INVALID_PARAMETER_VALUE":  # Which says that it has no type for some value.
             raise
