@@ -50,7 +50,7 @@ class Speller(keepbest.Recipe):
         self.optimizer = torch.optim.AdamW(self.model.parameters(), self.params.lr)
 
     def dataset(self, split: str) -> list[dict[str, Any]]:
-        numbers = (torch.randperm(9999) + 1).split([8999, 500, 500])[["train", "val", "test"].index(split)]
+        numbers = (torch.randperm(9999) + 1).split([200, 500, 500, 8799])[["train", "val", "test"].index(split)]
         return [{"number": number, "references": spellings(number)} for number in numbers.tolist()]
 
     def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:

@@ -44,14 +44,11 @@ class Model:
         with _one_at_a_time, self._code.entered(), left_as_it_was():
             recipe_type = load_recipe(self._code, ["predict_step"])
             task = Task(link, relocated(checkpoint.params or {}, start, here), start.snapshot, start.as_of)
+            imported = set(self._code.opened.inputs())  # Libraries read their own caches as they are imported.
             with restoring(recipe_type, task, checkpoint, self._context) as recipe:
                 self.recipe = recipe
-
-    @property
-    def outside_files(self) -> list[str]:
-        """Those that the recipe has read, and that do not come with it."""
-        root = self._code.root
-        return [path for path in self._code.opened.inputs() if not (root and Path(path).is_relative_to(root))]
+            read, root = sorted(self._code.opened.inputs().keys() - imported), self._code.root
+            self.outside_files = [path for path in read if not (root and Path(path).is_relative_to(root))]
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         """A DataFrame is answered with one, and all else with a dict of columns."""

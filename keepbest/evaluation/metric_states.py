@@ -27,6 +27,7 @@ class Meter:
     def __init__(self, key: str, metric: Any) -> None:
         self.key, self.metric = key, metric
         self._holders = {path: inner for path, inner in metric.named_modules() if hasattr(inner, "metric_state")}
+        self.has_states = any(holder.metric_state for holder in self._holders.values())
 
     def reset(self) -> None:
         for holder in self._holders.values():

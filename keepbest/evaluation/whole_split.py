@@ -31,6 +31,7 @@ _BYTES_OF_LOTS, _BYTES_OF_SLICES = 128 * 2**20, 2 * 2**30
 
 _NOT_BY_EXAMPLE = "its inputs do not have one entry for each example"
 _NO_INPUTS = "eval_step updates it, and does not return its inputs"
+_REMEMBERS = "it gives another score for the same inputs after a reset"
 _NOT_MERGED = "its states for parts of the split do not add up to its score"
 
 
@@ -51,7 +52,7 @@ class Tally:
 
     def __init__(self, key: str, metric: Any, slices: Sequence[str] | None) -> None:
         self.meter, self._slices = Meter(key, metric), slices
-        self._share, self._bytes, self._freed = _Share(), 0, 0
+        self._share, self._bytes, self._freed = _Share(merges=None if self.meter.has_states else False), 0, 0
         self.score = Value(math.nan)
 
     @property
@@ -107,6 +108,8 @@ class Tally:
         self.score = peers.share(self.score)
         if self._slices is not None and not self._share.obstacle and not peers.share(self._cells_add_up()):
             self._share.obstacle = _NOT_MERGED
+            if self._share.held and not peers.share(self._starts_afresh()):
+                self._share.obstacle = _REMEMBERS
 
     def inputs(self) -> Columns:
         """In the order of the examples' keys, if they are few enough to be held, and of one shape."""
@@ -117,12 +120,15 @@ class Tally:
         """Undefined where the metric refuses these examples, as some do a single one."""
         try:
             if self._share.obstacle:
-                chosen = (self._chosen(piece, part, lots) for piece in self._share.held)
-                return self.meter.fed(some for piece in chosen if piece.size for some in piece.parts()).value()
+                return self._from_inputs(part, lots)
             cells = self._share.cells[part]
             return self.meter.merged(cells[lot] for lot in (sorted(cells) if lots is None else lots)).value()
         except (ValueError, RuntimeError, IndexError, ZeroDivisionError) as error:
             return Value(math.nan, f"the metric refuses these examples ({error})")
+
+    def _from_inputs(self, part: Part, lots: Collection[int] | None) -> Value:
+        chosen = (self._chosen(piece, part, lots) for piece in self._share.held)
+        return self.meter.fed(some for piece in chosen if piece.size for some in piece.parts()).value()
 
     def _chosen(self, piece: Piece, part: Part, lots: Collection[int] | None) -> Piece:
         assert piece.rows is not None
@@ -137,7 +143,7 @@ class Tally:
         total = meter.fed(part for piece in pieces for part in piece.parts()).states()
         if share.merges is None:
             halves = (meter.fed([part]).states() for piece in pieces for part in piece.parts(2))
-            share.merges = bool(total) and self._agree(total, halves, 1e-3)
+            share.merges = self._agree(total, halves, 1e-3)
         if share.merges:
             meter.add(share.total, total)
             self._deal(pieces, total, Peers())
@@ -212,9 +218,16 @@ class Tally:
             self._share.total, iter(self._share.cells[WHOLE].values()), 1e-5 if self._share.held else 1e-3
         )
 
+    def _starts_afresh(self) -> bool:
+        """Whether it can be computed from parts of its inputs, one after another."""
+        self.meter.fed(self._share.held[0].parts(2)[:1])
+        return bool(np.isclose(self._from_inputs(WHOLE, None).number, self.score.number, equal_nan=True))
+
     def _agree(self, whole: States, parts: Iterator[States], tolerance: float) -> bool:
         """Sums are compared too, since errors can cancel in a score. Both may be undefined."""
         meter = self.meter
+        if not whole:
+            return False
         try:
             total: States = {}
             for states in parts:

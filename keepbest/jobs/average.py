@@ -40,7 +40,8 @@ def average(job: AverageJob, executor: Executor) -> dict[str, Any]:
             code=job.bundle.code.but(root=job.bundle.origin),
             project=first.start.project,
             snapshot=task.snapshot,
-            packages=package_versions(imported_by(code)),
+            imports=(imports := tuple(sorted(imported_by(code)))),
+            packages=package_versions(imports),
             user=job.user,
             flow_run=job.flow_run,
         )

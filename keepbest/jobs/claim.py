@@ -219,7 +219,8 @@ def _start(job: TrainJob, code: UsersCode, lineage: _Lineage, snapshot: Any) -> 
         snapshot=snapshot,
         parent=link,
         git=job.git,
-        packages=package_versions(imported_by(code)),
+        imports=(imports := tuple(sorted(imported_by(code)))),
+        packages=package_versions(imports),
         user=job.user,
         flow_run=job.flow_run,
     )

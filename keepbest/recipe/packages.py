@@ -37,12 +37,13 @@ def imports_a_callback(bundle: Bundle) -> bool:
 
 def requirements_of(checkpoint: StoredCheckpoint) -> list[str]:
     """What a served model needs installed, at the versions that its run recorded."""
-    if (code := checkpoint.start.code) is None:
-        return requirements(checkpoint.start.packages, (), ())
-    own = {path.split("/")[0].removesuffix(".py") for path in code.files}
-    sources = (checkpoint.run.folder / stored_path(code, path) for path in code.files if path.endswith(".py"))
-    names = {name.partition(".")[0] for file in sources for name in _imports(file.read_if_present() or b"")}
-    return requirements(checkpoint.start.packages, names - own, own)
+    start, code = checkpoint.start, checkpoint.start.code
+    own = {path.split("/")[0].removesuffix(".py") for path in code.files} if code else set()
+    imports = set(start.imports)
+    if code and not imports:  # An earlier release did not record them.
+        sources = (checkpoint.run.folder / stored_path(code, path) for path in code.files if path.endswith(".py"))
+        imports = {name.partition(".")[0] for file in sources for name in _imports(file.read_if_present() or b"")}
+    return requirements(start.packages, imports - own, own)
 
 
 def _named_in(code: UsersCode) -> set[str]:

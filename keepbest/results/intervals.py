@@ -168,7 +168,7 @@ class Evidence:
             helped, harmed = self.flips if sign > 0 else self.flips[::-1]
             return float(bdtr(helped, helped + harmed, 0.5)) if harmed else 1
         if self.parts is None:
-            return 1
+            return float(stdtr(self.freedom, sign * self.centre / self.error)) if self.error else 1
         harms = -sign * self.parts
         score = _best_capped(harms) * math.sqrt(len(harms))
         # So few examples all fall the same way by luck too often, however alike they are.

@@ -233,6 +233,7 @@ class Start(Document):
     parent: Link | None = None
     git: dict[str, Any] | None = None
     packages: dict[str, str] = {}
+    imports: tuple[str, ...] = ()  # The top-level modules of libraries that the code names or has loaded.
     user: str | None = None
     flow_run: FlowRun | None = None
     metric: str | None = None  # With `mode`, a copy of the state's, from which a lost journal is rebuilt.

@@ -193,3 +193,15 @@ def test_a_metric_that_needs_more_than_a_batch_passes_that_check():
             return super().compute()
 
     assert metric_names(split_of(Many(), torch.ones(200))) == ["t_m"]
+
+
+def test_a_metric_that_forgets_nothing_has_its_score_and_no_false_interval(monkeypatch):
+    class Remembering(Undeclared):
+        reset = tm.Metric.reset
+
+        def compute(self):
+            return torch.cat(self.seen).mean()
+
+    monkeypatch.setattr(whole_split, "_HELD_BYTES", 300)
+    whole, _ = scored(Remembering(), LOGITS, Y)
+    assert whole.metrics["t_m"] == pytest.approx(LOGITS.mean().item()) and "after a reset" in whole.reasons["t_m"]

@@ -52,10 +52,11 @@ def test_slice_scores_equal_a_group_by_of_the_stored_rows(project, workers):
                 "test_auroc": roc_auc_score(group["auroc:input1"], group["auroc:input0"]),
             }
             assert found["examples"] == len(group) and found["metrics"] == pytest.approx(expected)
-            assert all(
-                low <= expected[name] + 1e-6 and expected[name] - 1e-6 <= high
-                for name, (low, high) in found["intervals"].items()
-            )
+            for name, bounds in found["intervals"].items():
+                if bounds is None:  # A slice has about seven positives, which may all lie in one half.
+                    assert name == "test_auroc" and "undefined in a resample" in found["reasons"][name]
+                else:
+                    assert bounds[0] <= expected[name] + 1e-6 and expected[name] - 1e-6 <= bounds[1]
     assert "&lt;b&gt;fr&lt;/b&gt;" in (report := stored.report_file.read().decode()) and "<b>fr" not in report
 
 

@@ -66,7 +66,8 @@ def test_sync_rebuilds_the_whole_lineage_and_a_second_sync_changes_nothing(proje
     assert "val_loss" not in {metric.key for metric in models[30].metrics}  # MLflow would have made its NaN a 0.
     assert [found.model_id for found in evaluation.inputs.model_inputs] == [models[20].model_id]
     assert client.get_model_version_by_alias("toy", "champion").source == f"models:/{models[20].model_id}"
-    assert not list((home / "mlflow").rglob("*.safetensors"))
+    copies = list((home / "mlflow").rglob("*.safetensors"))
+    assert copies and all(models[20].model_id in file.parts for file in copies)  # Only the champion's weights.
 
 
 def test_a_followed_run_has_each_step_once_through_a_failure_and_an_extension(project, client, monkeypatch):

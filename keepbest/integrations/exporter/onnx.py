@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import inspect
 import io
-import itertools
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
@@ -91,7 +90,7 @@ def write_onnx(split: Split, item: str | None, file: Path) -> None:
 
 
 def _calls(split: Split, name: str, module: nn.Module) -> Iterator[_Call]:
-    """The module's first call in each step."""
+    """The module's largest call in each step. A decoder's first has sizes of 0 or 1."""
     recipe, found = split.recipe, list[_Call]()
     step = recipe.predict_step if overrides(type(recipe), "predict_step") else recipe.eval_step
     waiting: list[dict[str, Any]] = []
@@ -105,13 +104,14 @@ def _calls(split: Split, name: str, module: nn.Module) -> Iterator[_Call]:
 
     for size in _BATCHES:
         with module.register_forward_pre_hook(before, with_kwargs=True), module.register_forward_hook(after):
-            list(itertools.islice(split.run(step, first=size), 2))
-        if not (found and found[0].inputs and found[0].outputs):
+            list(split.run(step, first=size))
+        call = max(found, key=lambda one: sum(map(torch.numel, one.inputs.values())), default=None)
+        if not (call and call.inputs and call.outputs):
             raise InputError(
                 f'{step.__name__} never calls "{name}" itself with tensors, and so shows nothing to trace. Choose '
                 "another module with --item, or use --format mlflow."
             )
-        yield found[0]
+        yield call
         found.clear()
 
 
@@ -147,11 +147,9 @@ def _tensors(value: Any, name: str) -> dict[str, torch.Tensor]:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter prints whole graphs as it fails, and warns of libraries that it could have used."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
-        logger.setLevel(level)
+        logging.disable(logging.NOTSET)
