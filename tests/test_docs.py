@@ -439,6 +439,8 @@ def test_the_page_of_examples_on_tiny_data(page):
     page.shorter = {
         "configs/fashion_mnist.yaml": [*frugal, "epochs=1", "batch_size=4", "sweep.trials=2"],
         "configs/gan.yaml": [*frugal, "steps=4"],
+        "configs/retrieval.yaml": [*frugal, "epochs=null", "steps=2"],
+        "configs/spelling.yaml": [*frugal, "steps=2"],
         "configs/lora.yaml": ["device=cpu", "steps=61", f"params.base={folder / 'base'}", "params.length=8"],
         "configs/diamonds.yaml": [*frugal, "epochs=1", "batch_size=16"],
     }

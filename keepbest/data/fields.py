@@ -18,6 +18,7 @@ from keepbest.errors import InputError, shortened
 from keepbest.store.manifest import Field
 
 _MOST_FIELDS = 10_000
+_EXACT = 2**53  # Below this, a float holds every whole number.
 _PLAIN = {kind: kind.__name__ for kind in (bool, int, float, str, list, date, datetime, time, timedelta, Decimal)}
 _OF_PANDAS = {"Timestamp", "Timedelta"}
 _GAPS = {"NoneType": "none", "NaTType": "nat", "NAType": "na"}
@@ -34,6 +35,7 @@ class RowTypes:
         self._kinds = defaultdict[Any, set[_Kind]](set)
         self._gaps = defaultdict[Any, set[str]](set)
         self._counts = defaultdict[Any, int](int)
+        self._large: set[Any] = set()
 
     def note(self, example: Any) -> None:
         self.rows += 1
@@ -45,6 +47,8 @@ class RowTypes:
                 self._kinds[name].add(_kind_of(value))
                 if isinstance(value, str) and not value:
                     self._gaps[name].add("empty")
+                elif isinstance(value, int | np.integer) and not -_EXACT < value < _EXACT:
+                    self._large.add(name)
 
     def note_some(self, examples: Iterable[Any]) -> None:
         """For data that is only seen as it is trained on, whose steps this must not slow for long."""
@@ -56,7 +60,7 @@ class RowTypes:
         for name in [name for name in self._counts if isinstance(name, str)][:_MOST_FIELDS]:
             gaps = self._gaps[name] | ({"absent"} if self._counts[name] < self.rows else set())
             gap: Any = next((one for one in ("none", "nan", "nat", "na", "absent", "empty") if one in gaps), None)
-            found[name] = _field(self._kinds[name]).but(gap=gap)
+            found[name] = _field(self._kinds[name]).but(gap=gap, is_large=name in self._large)
         return found
 
 
@@ -165,7 +169,8 @@ def _number(value: Any) -> Any:
 
 def _whole(value: Any) -> Any:
     """A number that is not whole stays as it is, since training may only have chanced to show none."""
-    number = _number(value)
+    if isinstance(number := _number(value), float) and abs(number) >= _EXACT:
+        raise ValueError("it came as a float, and has lost its last digits")
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 

@@ -23,7 +23,7 @@ from keepbest.store.manifest import Field
 _ENDINGS = {"parquet": "Parquet", "csv": "CSV", "tsv": "CSV", "jsonl": "JSON Lines", "ndjson": "JSON Lines"}
 _ADVICE = {
     "Parquet": "A CSV or JSON Lines file needs a name that ends in .csv, .tsv or .jsonl.",
-    "CSV": "Save it as UTF-8, with a header and with commas, or with tabs under a name that ends in .tsv.",
+    "CSV": "Save it as UTF-8, with the names of the columns in its first row.",
     "JSON Lines": "Save it as UTF-8, with one object on each line and one type under each key.",
 }
 _BLOCK_BYTES = 4 * 2**20
@@ -37,7 +37,7 @@ class Table:
 
     lengths: dict[str, int]  # By URI.
     partitions: dict[str, dict[str, Any]]  # The columns that each file has from its folders' names.
-    types: dict[str, Any]  # Of the text files' columns, such that every row fits.
+    types: dict[str, Any]  # Of the text files' columns, such that every row fits. None where training says.
 
 
 def survey(source: Location, fields: Mapping[str, Field]) -> Table:
@@ -52,10 +52,15 @@ def survey(source: Location, fields: Mapping[str, Field]) -> Table:
                 continue
             lengths[uri] = 0
             for block in _csv(uri, file) if _format(uri) == "CSV" else _json(uri, file, {}):
+                if not lengths[uri]:
+                    _refuse_a_wrong_header(block, fields)
                 lengths[uri] += len(block)
-                for name in (name for name in block.schema.names if name not in fields):
-                    kind = _type_of_text(block[name]) if _format(uri) == "CSV" else block[name].type
-                    types[name] = _wider(types.get(name, pa.null()), kind)
+                for name in block.schema.names:
+                    if name in fields:
+                        types[name] = None
+                    else:
+                        kind = _type_of_text(block[name]) if _format(uri) == "CSV" else block[name].type
+                        types[name] = _wider(types.get(name, pa.null()), kind)
     if not sum(lengths.values()):
         raise InputError(f"{source} has no rows.")
     return Table(lengths, _partitions(source, list(lengths), fields), types)
@@ -106,7 +111,7 @@ class TableRows:
     def _values(self, uri: str, name: str, column: Any) -> Any:
         field = self._typing.fields.get(name)
         if _format(uri) == "CSV":
-            kind = self._table.types.get(name, pa.string())
+            kind = self._table.types.get(name) or pa.string()
             is_text = kind == pa.string() if field is None else field.dtype in ("str", None)
             if not is_text or (field and field.gap in ("nan", "na")):
                 column = _with_gaps(column).cast(kind)
@@ -126,6 +131,16 @@ def rows_of(columns: Mapping[str, Sequence[Any] | np.ndarray]) -> list[dict[str,
     return Typing({}).rows(columns)
 
 
+def _refuse_a_wrong_header(block: Any, fields: Mapping[str, Field]) -> None:
+    """A `collate` that allows for missing columns would take such a file without a word."""
+    absent = {name.casefold(): name for name in fields if name not in block.schema.names}
+    for name in (name for name in block.schema.names if name not in fields and name.casefold() in absent):
+        raise InputError(f'the column "{name}" was "{absent[name.casefold()]}" in training. Rename it')
+    for number, row in enumerate(block.slice(0, 10).to_pylist() if len(absent) == len(fields) else (), 2):
+        if sum(isinstance(cell, str) and cell in fields for cell in row.values()) > 1:
+            raise InputError(f"the names of the columns are in row {number}. Remove the rows above it")
+
+
 def _array(row: Any) -> Any:
     """Lists of numbers become arrays, which the default collate stacks."""
     if row is None or row.dtype != object:
@@ -137,13 +152,20 @@ def _array(row: Any) -> Any:
 
 def _csv(uri: str, file: Any) -> Iterator[Any]:
     """Every column is text, since a type that is taken from the first rows may not fit the later ones."""
-    parse = pyarrow.csv.ParseOptions(delimiter="\t" if _ending(uri) == "tsv" else ",", newlines_in_values=True)
+    lines = io.BufferedReader(_unpacked(uri, file))
+    header = lines.peek().lstrip().partition(b"\n")[0]
+    delimiter = "\t" if _ending(uri) == "tsv" else next((one for one in ",;\t" if one.encode() in header), ",")
+    parse = pyarrow.csv.ParseOptions(
+        delimiter=delimiter,
+        newlines_in_values=True,
+        invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+    )
     read = pyarrow.csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES)
     convert = pyarrow.csv.ConvertOptions(default_column_type=pa.string())
-    reader = pyarrow.csv.open_csv(_unpacked(uri, file), read, parse, convert)
+    reader = pyarrow.csv.open_csv(lines, read, parse, convert)
     names = [name.strip() for name in reader.schema.names]
-    if len(names) == 1 and {";", "\t", "\0"} & set(names[0]):
-        raise ValueError(f"its header is the one column {shortened(repr(names[0]), 60)}")
+    if "\0" in "".join(names):
+        raise ValueError("its header is not UTF-8")
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f'it has two columns named "{twice[0]}"')
     for block in reader:

@@ -50,6 +50,7 @@ class Field(Record):
     holder: Literal["tensor", "array", "plain"]
     dtype: str | None = None  # None where that is not known, or is not always the same.
     is_scalar: bool = False  # Of a tensor or an array.
+    is_large: bool = False  # It has whole numbers that a float cannot hold.
     zone: str | None = None  # Of a time, or "any" where they have several.
     gap: Literal["none", "nan", "nat", "na", "absent", "empty"] | None = None  # What stands for a missing value.
 

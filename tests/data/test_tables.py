@@ -55,6 +55,7 @@ def assert_same(found, trained):
 WRITERS = {
     "rows.parquet": FRAME.to_parquet,
     "rows.csv": FRAME.to_csv,
+    "excel.csv": lambda file, index: file.write_text(FRAME.to_csv(sep=";", index=index) + "  \n;;;;;;;\n"),
     "ROWS.TSV.gz": lambda file, index: FRAME.to_csv(
         file, sep="\t", index=index, encoding="utf-8-sig", lineterminator="\r\n"
     ),
@@ -110,7 +111,9 @@ def test_a_new_columns_type_fits_its_last_row_too(tmp_path, monkeypatch, ending)
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.csv", b"price;count\n1;2\n", "one column.*with commas"),
+        ("a.csv", b"Price,count\n1,2\n", '"Price" was "price" in training'),
+        ("a.csv", b"Sales,March\nprice,count\n1,2\n", "in row 2"),
+        ("a.csv", "price,count\n1,2\n".encode("utf-16-le"), "Save it as UTF-8"),
         ("a.csv", b"price,count\n1,2\n1\n", "Expected 2 columns"),
         ("a.csv", "note,count\né,1\n".encode("cp1252"), "Save it as UTF-8"),
         ("a.csv", b"price,price\n1,2\n", 'two columns named "price"'),
@@ -134,3 +137,5 @@ def test_a_fraction_is_never_cut_to_fit():
     assert as_examples([{"plain": 2.75, "tensor": 2.0}], None, fields) == [{"plain": 2.75, "tensor": 2}]
     with pytest.raises(InputError, match=r'"tensor" is 2\.75.*cannot hold it'):
         as_examples([{"tensor": 2.75}], None, fields)
+    with pytest.raises(InputError, match="lost its last digits"):
+        as_examples([{"plain": float(2**60 + 1)}], None, fields)

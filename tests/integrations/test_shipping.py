@@ -44,7 +44,7 @@ sys.path.append(sys.argv[1])
 import mlflow
 from mlflow.pyfunc import scoring_server
 model = mlflow.pyfunc.load_model(sys.argv[2])
-print(scoring_server.invocations(sys.argv[3], "application/json", model, model.metadata.get_input_schema()).response)
+print(scoring_server.invocations(sys.argv[3], sys.argv[4], model, model.metadata.get_input_schema()).response)
 """
 
 
@@ -91,8 +91,9 @@ def test_a_champion_answers_as_predict_does_without_its_store_its_project_or_kee
 
     names = only_the_requirements(exported, site := tmp_path / "site-packages")
     assert "torch" in names and not {"keepbest", "keras", "lightning", "ray", "prefect"} & set(names)
-    for model in (exported, promoted):
-        arguments = [sys.executable, "-I", "-S", "-c", ASK, site, model, json.dumps({"dataframe_records": REQUEST})]
+    as_json = json.dumps({"dataframe_records": REQUEST}), "application/json"
+    for model, request in ((exported, as_json), (promoted, (pd.DataFrame(REQUEST).to_csv(index=False), "text/csv"))):
+        arguments = [sys.executable, "-I", "-S", "-c", ASK, site, model, *request]
         done = subprocess.run(arguments, capture_output=True, text=True, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
         answers = [row["logits"] for row in json.loads(done.stdout)["predictions"]]

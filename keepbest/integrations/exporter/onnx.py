@@ -138,7 +138,7 @@ def _tensors(value: Any, name: str) -> dict[str, torch.Tensor]:
     if torch.is_tensor(value):
         return {name: value}
     if isinstance(value, Mapping):
-        parts = [(key if name in ("", "output") else f"{name}_{key}", inner) for key, inner in value.items()]
+        parts = [(key if name in ("", "output", "kwargs") else f"{name}_{key}", inner) for key, inner in value.items()]
     else:
         parts = [(f"{name}_{at}", inner) for at, inner in enumerate(value)] if isinstance(value, list | tuple) else []
     return {path: tensor for key, inner in parts for path, tensor in _tensors(inner, str(key)).items()}

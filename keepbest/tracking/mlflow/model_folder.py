@@ -91,21 +91,23 @@ def best_description(checkpoint: StoredCheckpoint) -> StoredEvaluation | None:
 
 
 def _schema(inputs: Inputs, fields: Mapping[str, Field]) -> Schema:
-    """MLflow's server casts a request to these types, so none is an integer, which would make 2 of 2.75."""
+    """MLflow's server casts a request to these types, and an integer would make 2 of 2.75."""
     assert inputs.serving is not None
     if inputs.serving.form == "dict":
-        types: dict[type, Any] = {float: "double", str: "string"}
-        return Schema(
-            [
-                ColSpec(types.get(type(value)) or AnyType(), name, name not in fields or fields[name].gap is None)
-                for name, value in inputs.example.items()
-            ]
-        )
+        fields = {**inputs.serving.fields, **fields}
+        return Schema([_column(name, value, fields[name]) for name, value in inputs.example.items()])
     if isinstance(example := _example_of(inputs), list):
         return Schema([ColSpec("string")])
     return Schema(
         [TensorSpec(example.dtype if example.dtype.kind == "f" else np.dtype(float), (-1, *example.shape[1:]))]
     )
+
+
+def _column(name: str, value: Any, field: Field) -> ColSpec:
+    """Only plain types can be posted as CSV. A whole number is a double if the model knows to make it whole again."""
+    types: dict[type, Any] = {float: "double", str: "string", bool: "boolean"}
+    types[int] = "long" if field.is_large else "double" if field.dtype else None
+    return ColSpec(types.get(type(value)) or AnyType(), name, required=field.gap is None)
 
 
 def _outputs(inputs: Inputs) -> Any:
