@@ -30,6 +30,10 @@ def test_the_scores_are_the_trainers_own_and_each_has_an_interval(project, scrip
     assert not (tmp_path / "own.npz").exists() and project.run().latest == latest
     validated = project.evaluate(latest.uri, split="val", workers=2).record
     assert validated.metrics == pytest.approx(latest.saved.metrics, rel=1e-4) and validated.data == latest.saved.data
+    if name == "keras":  # Its metrics would otherwise mix the resamples of the workers.
+        assert np.allclose(
+            *([*one.intervals.values()] for one in (record, project.evaluate(latest.uri, workers=2).record))
+        )
 
 
 @pytest.mark.slow

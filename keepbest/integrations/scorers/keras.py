@@ -1,6 +1,7 @@
 """A compiled Keras model's own loss and metrics."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 from keepbest.integrations.keras_data import cut, examples_in
 from keepbest.integrations.keras_resume import Weights
 from keepbest.integrations.loaders import dataset_of
+from keepbest.integrations.patches import replaced
 from keepbest.integrations.scorers.base import Computed, Framework, Reached, Results
 from keepbest.integrations.scores import single_numbers
 
@@ -41,7 +43,9 @@ class Scorer(Framework):
         net, batch = self._net, keras.tree.map_structure(keras.ops.convert_to_tensor, self._collate(examples))
         if type(net).test_step is not keras.Model.test_step:
             net.reset_metrics()
-            return Results({key: (value, len(examples)) for key, value in single_numbers(net.test_step(batch)).items()})
+            with _alone():
+                values = single_numbers(net.test_step(batch))
+            return Results({key: (value, len(examples)) for key, value in values.items()})
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         predictions = net(x, training=False)
         loss = net.compute_loss(x, y, predictions, weights, training=False)
@@ -59,4 +63,10 @@ class Scorer(Framework):
     def _computed(self, tensors: list[torch.Tensor]) -> dict[str, float]:
         self._net.reset_metrics()
         parts = keras.tree.pack_sequence_as(self._shape, [*map(keras.ops.convert_to_tensor, tensors)])
-        return single_numbers(self._net.compute_metrics(None, *parts))
+        with _alone():
+            return single_numbers(self._net.compute_metrics(None, *parts))
+
+
+def _alone() -> AbstractContextManager[Any]:
+    """Keras would sum its metrics over the workers, each of which is busy with other examples."""
+    return replaced(torch.distributed, "is_initialized", lambda: False)
