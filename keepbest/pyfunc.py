@@ -43,7 +43,8 @@ class Model:
         self._context = WorkerContext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         with _one_at_a_time, self._code.entered(), left_as_it_was():
             recipe_type = load_recipe(self._code, ["predict_step"])
-            task = Task(link, relocated(checkpoint.params or {}, start, here), start.snapshot, start.as_of)
+            params = relocated(checkpoint.params or {}, start, here)
+            task = Task(link, params, start.snapshot, start.as_of, is_served=True)
             imported = set(self._code.opened.inputs())  # Libraries read their own caches as they are imported.
             with restoring(recipe_type, task, checkpoint, self._context) as recipe:
                 self.recipe = recipe

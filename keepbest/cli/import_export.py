@@ -16,6 +16,7 @@ from keepbest.store.location import expanded, open_storage
 from keepbest.store.pins import pinned
 from keepbest.store.runs import StoredCheckpoint
 from keepbest.store.upkeep.copy import copy_run
+from keepbest.tracking.servers import addresses
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ def export(
     if (merge and format != "safetensors") or (item and format == "mlflow"):
         raise InputError(f"--format {format} takes no {'--merge' if merge else '--item'}, since it runs the recipe.")
     checkpoint, _ = chosen(ref, storage)
+    addresses.keep_libraries_quiet()
     from keepbest.integrations.exporter import export
     from keepbest.integrations.exporter.new_folder import whole_or_absent
 

@@ -1,15 +1,17 @@
 """A recipe's own parameters."""
 
+import contextlib
 import copy
 import functools
 import json
 import operator
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic_core import to_jsonable_python
 
 from keepbest.config.origins import Origins, origin_of, validate
@@ -60,6 +62,36 @@ def revealed(model: type[Params], recorded: Mapping[str, Any], origins: Origins 
                 )
             _at(values, path[:-1])[path[-1]] = found
     return validate(model, values, origins or {}, "params")
+
+
+def available(model: type[Params], recorded: Mapping[str, Any]) -> Params:
+    """For a served model, far from its data. A secret or a path that cannot be had there fails only once it is used."""
+    with contextlib.suppress(InputError):
+        return revealed(model, recorded)
+    keys = {name: field.alias or name for name, field in model.model_fields.items()}
+    doubtful = {name for name, key in keys.items() if re.search(r'\$\{secret|"/', json.dumps(recorded.get(key)))}
+    refusals: dict[str, InputError] = {}
+
+    class Partial(model):  # type: ignore[valid-type, misc]
+        def __getattr__(self, name: str) -> Any:
+            if name in refusals:
+                raise refusals[name]
+            return super().__getattr__(name)
+
+    def without(names: Collection[str]) -> Params:
+        fields: Any = dict.fromkeys(names, (Any, Field(None, validate_default=False)))
+        rest = {key: value for key, value in recorded.items() if key not in map(keys.get, names)}
+        return revealed(create_model(model.__name__, __base__=Partial, **fields), rest)
+
+    for name in sorted(doubtful):
+        try:
+            without(doubtful - {name})
+        except InputError as error:
+            refusals[name] = error
+    params = without(refusals)
+    for name in refusals:
+        del vars(params)[name]
+    return params
 
 
 def _as_json(params: Params, *, exclude_unset: bool = False) -> str:

@@ -45,6 +45,7 @@ class Task:
     show_examples: bool = False
     accepts_state: bool = False  # The loaded model may differ from the saved one.
     is_as_trained: bool = False  # The code and the parameters are the run's own, so the canary must hold.
+    is_served: bool = False
     recipe_of: Callable[[UsersCode, "Task"], type[Recipe]] | None = None  # Where the code may name a function.
 
 
@@ -61,7 +62,7 @@ def restoring(
     total_steps = checkpoint.run.state.total_steps or max(saved.step, 1)
     run = Run(context, task.snapshot, saved.step, saved.epoch or 0, total_steps, task.as_of)
     run._first_state = FirstState.of_run([checkpoint], peers.rank)
-    recipe = build(recipe_type, task.params, run)
+    recipe = build(recipe_type, task.params, run, is_served=task.is_served)
     rng.seed_all(checkpoint.manifest.seed or 0, context.device)
     recipe.setup(run)
     items = check_items(recipe)

@@ -84,6 +84,7 @@ def score(split: Split, progress: Callable[[int], None] | None = None, division:
                 rows.update(_parts(found, block, division))  # The pieces hold this very dict.
             for key in list(pieces):
                 tallies[key].add(pieces.pop(key))
+            # These let `_join` refuse a metric whose inputs come with only some batches.
             yield rows | found | {(key, "given"): np.empty(len(block.ids), bool) for key in objects if key in output}
             del output  # It may be large, and the next step makes its own.
 

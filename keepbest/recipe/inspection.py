@@ -12,7 +12,7 @@ from torch import nn
 
 from keepbest.checkpoint.digest import outline
 from keepbest.checkpoint.items import is_item
-from keepbest.config.params import Params, revealed
+from keepbest.config.params import Params, available, revealed
 from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
 from keepbest.recipe.base import Recipe, Run
@@ -73,9 +73,11 @@ def uses_ray_data(recipe: type[Recipe] | None) -> bool:
     return recipe is not None and overrides(recipe, "ray_dataset")
 
 
-def build(recipe: type[Recipe], params: Mapping[str, Any], run: Run | None = None) -> Recipe:
+def build(
+    recipe: type[Recipe], params: Mapping[str, Any], run: Run | None = None, *, is_served: bool = False
+) -> Recipe:
     instance = recipe()
-    instance.params = revealed(recipe.Params, params)
+    instance.params = (available if is_served else revealed)(recipe.Params, params)
     if run is not None:
         instance.run = run
     return instance

@@ -1,6 +1,7 @@
 """Models that need no store: MLflow's, exported or promoted, and ONNX."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -16,7 +17,7 @@ import pytest
 from keepbest.store.location import Location
 from keepbest.system.provenance import package_versions
 from keepbest.tracking.servers.addresses import mlflow_uri
-from tests.support.commands import cli
+from tests.support.commands import BIN, cli
 
 pytestmark = pytest.mark.slow
 
@@ -131,3 +132,13 @@ def test_a_module_that_onnx_would_get_wrong_is_refused(project, tmp_path, forwar
     project.train(recipe=recipe, epochs=1)
     done = cli("export", "toy", tmp_path / "onnx", "--format", "onnx", "--storage", project.storage)
     assert done.status == 2 and message in done.err and not (tmp_path / "onnx").exists()
+
+
+def test_the_onnx_export_leaves_onnxruntimes_telemetry_off(project, tmp_path):
+    """With it on, onnxruntime keeps a device's id and a queue of events in the cache."""
+    project.train(epochs=1)
+    (cache := tmp_path / "cache").mkdir()
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    words = [BIN / "keepbest", "export", "toy", tmp_path / "onnx", "--format", "onnx", "--storage", project.storage]
+    subprocess.run(words, env=environment | {"HOME": str(cache), "XDG_CACHE_HOME": str(cache)}, check=True)
+    assert not list(cache.rglob("Microsoft"))

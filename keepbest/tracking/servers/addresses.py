@@ -22,11 +22,12 @@ _QUIET = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
+    "ORT_DISABLE_TELEMETRY": "1",
 }
 
 
 def keep_libraries_quiet() -> None:
-    """Call before importing Prefect or MLflow."""
+    """Call before importing Prefect, MLflow or onnxruntime."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     for name in ("NO_PROXY", "no_proxy"):  # Embedded servers must not be reached through a proxy.
