@@ -6,6 +6,7 @@ import pytest
 from keepbest.errors import InputError
 from keepbest.executors import calls
 from keepbest.integrations.scorers.base import per_example
+from tests.support.commands import cli
 from tests.support.projects import FRUGAL
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -39,7 +40,7 @@ def test_the_scores_are_the_trainers_own_and_each_has_an_interval(project, scrip
 @pytest.mark.slow
 def test_nights_promote_a_script_by_its_stored_code_and_another_cut_is_refused(project, script, monkeypatch):
     def night(run, **params):
-        overrides = FRUGAL | script("lightning") | {"storage": project.storage, "run": run, "params": params}
+        overrides = FRUGAL | script("lightning") | {"storage": project.storage, "run": run, "params": params, "seed": 1}
         return calls.retrain_here(str(project.config), overrides, "champion")["promote"]
 
     monkeypatch.setenv("CUT", "1")
@@ -63,3 +64,15 @@ def test_a_function_that_cannot_open_a_run_is_refused_before_it_is_called(projec
     (project.folder / "alone.py").write_text("import torch\ndef main(): raise SystemError\n")
     with pytest.raises(InputError, match="none of its code imports keepbest"):
         project.train(function=f"{project.folder}/alone.py:main")
+
+
+@pytest.mark.slow
+def test_a_scripts_champion_is_not_called_servable_and_exports_as_onnx(project, script, tmp_path):
+    project.train(**script("the_trainer"))
+    decision = cli("promote", "toy", "--force", "--inline", "--storage", project.storage, "--json").json
+    assert decision["promoted"] and decision["serve"] == []
+    mlflow, onnx = (
+        cli("export", "toy@champion", tmp_path / name, "--format", name, "--storage", project.storage)
+        for name in ("mlflow", "onnx")
+    )
+    assert "has no recipe" in mlflow.err and onnx.status == 0, onnx.err
