@@ -146,7 +146,8 @@ def _field(kinds: set[_Kind]) -> Field:
 
 def _converter(field: Field) -> Callable[[Any], Any]:
     if field.holder != "plain":
-        return lambda value: _array(value, field)
+        fitting = np.dtype(field.dtype if field.holder == "array" and not field.is_scalar else "V")
+        return lambda value: value if type(value) is np.ndarray and value.dtype == fitting else _array(value, field)
     convert = _CONVERTERS.get(field.dtype or "", lambda value: value)
     if field.dtype in ("datetime", "Timestamp"):
         return lambda value: _moment(value, field.zone) if field.dtype == "Timestamp" else _datetime(value, field.zone)
