@@ -62,7 +62,7 @@ def predict(
             result = calls.predict_here(ref, out, storage, changes, config, input, format)
     else:
         with running.as_flows(
-            lambda: plan_prediction(find_checkpoint(ref, storage, config), out, input, config, changes)
+            lambda: plan_prediction(find_checkpoint(ref, storage, config), out, input, config, changes, format)
         ) as flows:
             result = flows.predict(ref, out, storage, changes, config, input, format)
     if json:

@@ -44,6 +44,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch if device.type == "cpu" else _map(batch, moves_itself, move)
 
 
+def moved(value: Any, device: torch.device | str) -> Any:
+    """Its tensors on any device, the CPU too, once they have arrived."""
+    return _map(value, torch.is_tensor, lambda tensor: tensor.to(device))
+
+
 def pinnable(tensor: torch.Tensor) -> torch.Tensor:
     """Pinning copies into the same strides, which fails for those of an expanded tensor."""
     return tensor.contiguous() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor

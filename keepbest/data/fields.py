@@ -64,6 +64,10 @@ class RowTypes:
         return found
 
 
+def rows_of(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
 def field_of(value: Any) -> Field:
     return _field({_kind_of(value)})
 
@@ -78,7 +82,7 @@ class Typing:
 
     def rows(self, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
         typed = {name: self._column(name, values) for name, values in columns.items()}
-        rows = [dict(zip(typed, values, strict=True)) for values in zip(*typed.values(), strict=True)]
+        rows = rows_of(typed)
         for name in (name for name in typed if name in self.fields and self.fields[name].gap == "absent"):
             for row in (row for row in rows if row[name] is None):
                 del row[name]
@@ -148,9 +152,11 @@ def _converter(field: Field) -> Callable[[Any], Any]:
     if field.holder != "plain":
         fitting = np.dtype(field.dtype if field.holder == "array" and not field.is_scalar else "V")
         return lambda value: value if type(value) is np.ndarray and value.dtype == fitting else _array(value, field)
+    if field.dtype == "Timestamp":
+        return lambda value: _moment(value, field.zone)
+    if field.dtype == "datetime":
+        return lambda value: _moment(value, field.zone).to_pydatetime(warn=False)
     convert = _CONVERTERS.get(field.dtype or "", lambda value: value)
-    if field.dtype in ("datetime", "Timestamp"):
-        return lambda value: _moment(value, field.zone) if field.dtype == "Timestamp" else _datetime(value, field.zone)
     return lambda value: convert(_plain(value))
 
 
@@ -190,10 +196,6 @@ def _moment(value: Any, zone: str | None) -> Any:
     if zone != "any" and (moment.tzinfo is None) != (zone is None):
         raise ValueError(f"those times had the zone {zone}, so give an offset" if zone else "those times had no zone")
     return moment if zone in (None, "any") else moment.tz_convert(zone)
-
-
-def _datetime(value: Any, zone: str | None) -> Any:
-    return _moment(value, zone).to_pydatetime(warn=False)
 
 
 def _duration(value: Any) -> Any:

@@ -127,10 +127,6 @@ class TableRows:
         return np.array(column.to_numpy(zero_copy_only=False)) if is_numbers else column.to_pylist()
 
 
-def rows_of(columns: Mapping[str, Sequence[Any] | np.ndarray]) -> list[dict[str, Any]]:
-    return Typing({}).rows(columns)
-
-
 def _refuse_a_wrong_header(block: Any, fields: Mapping[str, Field]) -> None:
     """A `collate` that allows for missing columns would take such a file without a word."""
     absent = {name.casefold(): name for name in fields if name not in block.schema.names}

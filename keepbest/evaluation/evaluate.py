@@ -103,8 +103,7 @@ def _probed(task: Task, code: UsersCode, context: WorkerContext) -> tuple[Stored
     peers = context.peers
     checkpoint = peers.each(lambda: resolution.follow(task.checkpoint))
     with restoring(task.recipe_of(code, task) if task.recipe_of else code.value, task, checkpoint, context) as recipe:
-        labels = [*task.slices, *filter(None, [task.group_by])]
-        split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), slices=labels)
+        split = Split(recipe, task.split, context, math.ceil(task.batch_size / peers.size), slices=task.unscored)
     if task.is_as_trained and not task.accepts_state:
         canary.check(checkpoint, split)
     with Traces(recipe).none_left():

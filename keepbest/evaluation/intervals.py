@@ -38,12 +38,7 @@ def estimate(scores: Scores, split: str, context: WorkerContext, part: Part = WH
         if part == WHOLE or not tally.obstacle:
             name, value = f"{split}_{key}", tally.score if part == WHOLE else context.peers.share(tally.of(part))
             found.metrics[name], found.intervals[name] = value.number, None
-            reason = value.reason and f"the score is undefined, since {value.reason}"
-            if (
-                reason := reason
-                or _obstacle(tally, columns, value.number)
-                or _resample(tally, part, columns, found, name, context)
-            ):
+            if reason := _obstacle(tally, columns, value) or _resample(tally, part, columns, found, name, context):
                 found.reasons[name] = reason
     return found
 
@@ -62,8 +57,10 @@ def score_slices(
     return found
 
 
-def _obstacle(tally: Tally, columns: Columns, score: float) -> str:
-    if tally.obstacle or not math.isfinite(score):
+def _obstacle(tally: Tally, columns: Columns, score: Value) -> str:
+    if score.reason:
+        return f"the score is undefined, since {score.reason}"
+    if tally.obstacle or not math.isfinite(score.number):
         return tally.obstacle or "the score is not finite"
     if (queries := columns.get((tally.meter.key, "query"))) is not None:
         pairs = set(zip(queries.tolist(), columns[GROUP].tolist(), strict=True))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keepbest.data.batches import as_array, copies_of
+from keepbest.data.batches import as_array, copies_of, moved
 from keepbest.errors import InputError
 from keepbest.results.columns import ID, KEY, Columns
 
@@ -87,14 +87,6 @@ def joined(pieces: Iterable[Piece]) -> list[Piece]:
 
 def sorted_by_key(piece: Piece) -> Piece:
     return piece if piece.rows is None else piece.at(np.lexsort((piece.rows[ID], piece.rows[KEY])))
-
-
-def moved(value: Any, device: torch.device | str) -> Any:
-    if type(value) is dict:
-        return {name: moved(inner, device) for name, inner in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(moved(inner, device) for inner in value)
-    return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 def _one_of(pieces: Sequence[Piece]) -> Piece:

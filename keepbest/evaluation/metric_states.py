@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from keepbest.data.batches import moved
 from keepbest.errors import InputError, listing
-from keepbest.evaluation.metric_inputs import Piece, moved
+from keepbest.evaluation.metric_inputs import Piece
 from keepbest.internals import torchmetrics as internals
 
 # By the inner metric's path and the state's name: the entries of a list, or else the tensors that are to be merged.
 States = dict[tuple[str, str], list[Any]]
+
+REFUSALS = (ValueError, RuntimeError, IndexError, ZeroDivisionError)  # What metrics raise for too few examples.
 
 
 class Value(NamedTuple):
@@ -26,7 +29,7 @@ class Meter:
 
     def __init__(self, key: str, metric: Any) -> None:
         self.key, self.metric = key, metric
-        self._holders = {path: inner for path, inner in metric.named_modules() if hasattr(inner, "metric_state")}
+        self._holders = holders(metric)
         self.has_states = any(holder.metric_state for holder in self._holders.values())
 
     def reset(self) -> None:
@@ -91,10 +94,15 @@ class Meter:
         return Value(math.nan, reason) if reason else Value(float(value))
 
 
+def holders(metric: Any) -> dict[str, Any]:
+    """It and the metrics that it wraps, by their paths."""
+    return {path: inner for path, inner in metric.named_modules() if hasattr(inner, "metric_state")}
+
+
 @contextlib.contextmanager
 def unchanged(metrics: Iterable[Any]) -> Iterator[None]:
     """Whatever these metrics are told meanwhile is forgotten."""
-    every = [inner for metric in metrics for inner in metric.modules() if hasattr(inner, "metric_state")]
+    every = [inner for metric in metrics for inner in holders(metric).values()]
     before = [
         (
             metric.update_count,

@@ -52,7 +52,7 @@ def predict_checkpoint(
     parts.flush()
     schemas = [schema.empty_table() for some in peers.gather(list(dict.fromkeys(parts.schemas))) for schema in some]
     if schemas:
-        parts.finish(peers.share(_joined(schemas).schema), format)
+        parts.finish(_joined(schemas).schema, format)
     return peers.gather(
         {"rank": peers.rank, "device": str(context.device), "examples": parts.rows, "files": parts.names}
     )

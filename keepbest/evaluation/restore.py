@@ -48,6 +48,11 @@ class Task:
     is_served: bool = False
     recipe_of: Callable[[UsersCode, "Task"], type[Recipe]] | None = None  # Where the code may name a function.
 
+    @property
+    def unscored(self) -> tuple[str, ...]:
+        """The keys of `eval_step` that name slices or groups."""
+        return (*self.slices, self.group_by) if self.group_by else self.slices
+
 
 @contextlib.contextmanager
 def restoring(

@@ -16,7 +16,7 @@ from keepbest.data.fingerprint import example_hash
 from keepbest.data.splits import Block, Split, content_of
 from keepbest.errors import InputError, listing
 from keepbest.evaluation.metric_inputs import Piece, piece_of
-from keepbest.evaluation.metric_states import Meter, unchanged
+from keepbest.evaluation.metric_states import REFUSALS, Meter, holders, unchanged
 from keepbest.evaluation.outputs import to_columns
 from keepbest.evaluation.whole_split import Tally
 from keepbest.results.columns import GROUP, ID, KEY, Columns, label_of
@@ -144,7 +144,7 @@ def metric_names(split: Split) -> list[str]:
         filled = meter.fed(pieces[meter.key]) if meter.key in pieces else meter.merged([states])
         try:
             filled.value()
-        except (ValueError, RuntimeError, IndexError, ZeroDivisionError):
+        except REFUSALS:
             return False
         return True
 
@@ -217,7 +217,7 @@ def _pieces(output: Mapping[str, Any], objects: Mapping[str, Any], rows: Columns
 
 def _place_of_indexes(metric: Any) -> int | None:
     """Where among its arguments a retrieval metric takes the numbers of the queries."""
-    every = (list(inspect.signature(one.update).parameters) for one in metric.modules() if hasattr(one, "metric_state"))
+    every = (list(inspect.signature(one.update).parameters) for one in holders(metric).values())
     return next((names.index("indexes") for names in every if "indexes" in names), None)
 
 

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from keepbest.data.batches import moved
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
-from keepbest.evaluation.metric_inputs import UPDATE_BYTES, Piece, joined, moved, sorted_by_key
-from keepbest.evaluation.metric_states import Meter, States, Value, unchanged
+from keepbest.evaluation.metric_inputs import UPDATE_BYTES, Piece, joined, sorted_by_key
+from keepbest.evaluation.metric_states import REFUSALS, Meter, States, Value, unchanged
 from keepbest.results.columns import MOST_VALUES, Columns, groups, lots_of
 from keepbest.results.intervals import FEWEST_LOTS, LOTS_OF_LISTS, LOTS_OF_SUMS
 from keepbest.system.memory import give_back
@@ -53,6 +54,7 @@ class Tally:
     def __init__(self, key: str, metric: Any, slices: Sequence[str] | None) -> None:
         self.meter, self._slices = Meter(key, metric), slices
         self._share, self._bytes, self._freed = _Share(merges=None if self.meter.has_states else False), 0, 0
+        self._rows: dict[Part, list[np.ndarray]] = {}  # Of each held piece.
         self.score = Value(math.nan)
 
     @property
@@ -123,17 +125,19 @@ class Tally:
                 return self._from_inputs(part, lots)
             cells = self._share.cells[part]
             return self.meter.merged(cells[lot] for lot in (sorted(cells) if lots is None else lots)).value()
-        except (ValueError, RuntimeError, IndexError, ZeroDivisionError) as error:
+        except REFUSALS as error:
             return Value(math.nan, f"the metric refuses these examples ({error})")
 
     def _from_inputs(self, part: Part, lots: Collection[int] | None) -> Value:
-        chosen = (self._chosen(piece, part, lots) for piece in self._share.held)
+        held = self._share.held
+        if part not in self._rows:  # Every resample of a slice asks for them.
+            self._rows[part] = [_rows_in(piece, part) for piece in held]
+        chosen = (piece.at(self._within(piece, at, lots)) for piece, at in zip(held, self._rows[part], strict=True))
         return self.meter.fed(some for piece in chosen if piece.size for some in piece.parts()).value()
 
-    def _chosen(self, piece: Piece, part: Part, lots: Collection[int] | None) -> Piece:
+    def _within(self, piece: Piece, at: np.ndarray, lots: Collection[int] | None) -> np.ndarray:
         assert piece.rows is not None
-        at = np.arange(piece.size) if part == WHOLE else groups(piece.rows[part[0], "note"]).get(part[1], np.arange(0))
-        return piece.at(at if lots is None else at[np.isin(lots_of(piece.rows, self.lots)[at], list(lots))])
+        return at if lots is None else at[np.isin(lots_of(piece.rows, self.lots)[at], list(lots))]
 
     def _let_go(self, pieces: list[Piece]) -> bool:
         """Put states in the place of these inputs, if a trial shows that they can be merged."""
@@ -245,3 +249,8 @@ class Tally:
             f'The states of the metric "{self.meter.key}" cannot be merged, and its inputs are too many to hold. '
             "Declare each state with add_state and its dist_reduce_fx, or return smaller inputs."
         )
+
+
+def _rows_in(piece: Piece, part: Part) -> np.ndarray:
+    assert piece.rows is not None
+    return np.arange(piece.size) if part == WHOLE else groups(piece.rows[part[0], "note"]).get(part[1], np.arange(0))

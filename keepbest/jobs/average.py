@@ -1,6 +1,5 @@
 """An averaging job: claim the new run, and have one worker fill it."""
 
-import dataclasses
 import functools
 import time
 from typing import Any
@@ -53,7 +52,6 @@ def average(job: AverageJob, executor: Executor) -> dict[str, Any]:
                 claim = Claim(
                     folder, previous, start, files=job.bundle.stored_files, params=dict(task.params), **watched
                 )
-            task = dataclasses.replace(task, slices=(*job.slices, *filter(None, [job.group_by])))
             work = Averaging(task, job.others, folder, claim.token, job.greedy, job.is_scored)
             executor.run(functools.partial(average_checkpoints, work), code, job.resources, rows)
         except BaseException as error:

@@ -50,6 +50,8 @@ def task_of(job: CheckpointJob, recipe: type[Recipe]) -> Task:
         asked.split,
         asked.batch_size or 1,
         has_own_params=alike(params, job.own_params),
+        slices=job.slices,
+        group_by=job.group_by,
         accepts_state=bool(asked.accept),
     )
 
@@ -82,8 +84,6 @@ def evaluate(job: EvaluateJob, executor: Executor) -> Result:
             task,
             known=known,
             recipe_of=scorer_for,
-            slices=job.slices,
-            group_by=job.group_by,
             needs_slices=job.needs_slices,
             show_examples=job.show_examples,
             is_as_trained=task.has_own_params and is_own_code(checkpoint, job.bundle),

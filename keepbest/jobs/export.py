@@ -29,7 +29,7 @@ def export_onnx(checkpoint: StoredCheckpoint, folder: Path, item: str | None) ->
             raise InputError("--format onnx takes its examples from dataset(split), and this recipe has Ray Data.")
         task = task_of(job, recipe_type)
         with restoring(scorer_for(code, task), task, checkpoint, context) as recipe:
-            split = Split(recipe, task.split, context, 8, slices=[*job.slices, *filter(None, [job.group_by])])
+            split = Split(recipe, task.split, context, 8, slices=task.unscored)
         if is_own_code(checkpoint, job.bundle) and not task.accepts_state:
             canary.check(checkpoint, split)
         write_onnx(split, item, folder / "model.onnx")

@@ -61,7 +61,8 @@ def terms_for(
     note = ""
     if standing and not config and source.get("promote") is not None:
         wanted = _settled(Promotion(**own), {}, checkpoint, fallback=standing)
-        if other := differences({key: values[key] for key in _RULE if values.get(key) is not None}, wanted):
+        used = {key: brought[key] for key in _RULE if brought.get(key)} | standing
+        if other := differences(used, wanted):
             note = (
                 f"{alias} has its own rule, and the promote block of {checkpoint.run} is not used. To change it "
                 f"({in_brief(other)}), give --config."

@@ -97,9 +97,8 @@ def terms_from_halves(score: float, resampled: np.ndarray, sizes: np.ndarray) ->
 
 def interval_of_terms(score: float, terms: np.ndarray, resampled: np.ndarray) -> Interval | None:
     """Student's. A score that stays between 0 and 1 in every resample is taken as a logit, as its errors are skewed."""
-    if (plain := student(score, terms)) is None or not 0 <= min(score, resampled.min()) <= max(
-        score, resampled.max()
-    ) <= 1:
+    plain, every = student(score, terms), np.append(resampled, score)
+    if plain is None or every.min() < 0 or every.max() > 1:
         return plain
     if score in (0, 1):
         return _wilson(score, len(terms), _Z)

@@ -74,11 +74,17 @@ def requirements(recorded: Mapping[str, str], imported: Iterable[str], own: Iter
 
     The code's `own` modules come with it, and so does keepbest.
     """
-    unneeded = set(_PACKAGES) - _needed_by(imported).keys() - set(_FOR_SERVING)
+    unneeded = set(_unused_tools(frozenset(imported)))
     unneeded |= {"python", "keepbest", *map(_normalised, _distributions_of(frozenset(own)))}
     versions = {name: _version(name) for name in _FOR_SERVING} | dict(recorded)
     pins = {name: f"=={version.partition('+')[0]}" if version else "" for name, version in versions.items()}
     return [name + pins[name] for name in sorted(pins.keys() - unneeded)]
+
+
+@functools.cache
+def _unused_tools(imported: frozenset[str]) -> frozenset[str]:
+    """Every checkpoint of a run asks this, and reading what each package needs takes a tenth of a second."""
+    return frozenset(_PACKAGES) - _needed_by(imported).keys() - set(_FOR_SERVING)
 
 
 def _normalised(name: str) -> str:

@@ -91,7 +91,7 @@ class _Mix:
         task, self._first, self._context = job.task, first, context
         with restoring(code.value, task, first, context) as self._recipe:
             self._split = (
-                Split(self._recipe, task.split, context, task.batch_size, purpose="validation", slices=task.slices)
+                Split(self._recipe, task.split, context, task.batch_size, purpose="validation", slices=task.unscored)
                 if job.is_scored
                 else None
             )

@@ -12,8 +12,8 @@ import ray.cloudpickle
 import ray.data
 
 from keepbest.config.params import revealed
+from keepbest.data.fields import rows_of
 from keepbest.data.ray_data import column_sums
-from keepbest.data.tables import rows_of
 from keepbest.errors import InputError
 from keepbest.jobs.executor import RayData
 from keepbest.recipe.base import Recipe
