@@ -30,7 +30,7 @@ from keepbest.config.values import (
     name_of,
 )
 from keepbest.errors import did_you_mean
-from keepbest.store.names import split_of
+from keepbest.store.names import validation_splits
 from keepbest.system.secrets import hide
 
 # Keys whose values are taken as typed, so that `run: 007` and `run: 1e3` stay names.
@@ -304,9 +304,7 @@ class Config(Resources):
     @property
     def validated(self) -> tuple[str, ...]:
         """The splits that each validation scores. That of `checkpoint.metric` is the first."""
-        splits = (self.validation or Validation()).splits if self.validates else ()
-        watched = split_of(self.checkpoint.metric or "", splits)
-        return tuple(sorted(splits, key=lambda split: split != watched))
+        return validation_splits(self.model_dump(include={"validation", "checkpoint"})) if self.validates else ()
 
     @property
     def sizes(self) -> list[int]:

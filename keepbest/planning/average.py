@@ -9,7 +9,7 @@ from keepbest.planning.jobs import Overrides, find_checkpoints, plan_use
 from keepbest.planning.outcomes import Runner, in_use
 from keepbest.planning.spec import AverageJob
 from keepbest.store.location import Location, open_storage
-from keepbest.store.names import split_of, validation_splits
+from keepbest.store.names import validation_splits
 from keepbest.store.ownership import check_writable
 from keepbest.store.ranking import cost, scored
 from keepbest.store.records import Link
@@ -39,8 +39,7 @@ def plan_average(
     if fixed := [key for key in overrides or {} if key.split(".")[0] in ("split", "workers", "strategy")]:
         raise InputError(f"An average is made on one worker, and scored as in validation. Leave {fixed[0]} out.")
     _refuse_mismatches(first, others)
-    splits = validation_splits(first.start.config)
-    split = split_of(first.run.state.metric or "", splits) or splits[0]
+    split = validation_splits(first.start.config)[0]
     fields = plan_use(first, None, {**(overrides or {}), "split": split, "workers": 1, "strategy": "ddp"})
     check_writable(folder)
     links = [Link(uri=one.uri, id=one.saved.id) for one in others]

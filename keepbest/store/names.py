@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from keepbest.errors import InputError
@@ -78,8 +78,11 @@ def split_of(metric: str, splits: Iterable[str]) -> str | None:
     return max((split for split in splits if metric.startswith(f"{split}_")), key=len, default=None)
 
 
-def validation_splits(config: Mapping[str, Any]) -> Sequence[str]:
-    return (config.get("validation") or {}).get("splits") or ("val",)
+def validation_splits(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Of a config as JSON. That of `checkpoint.metric` is the first."""
+    splits = (config.get("validation") or {}).get("splits") or ("val",)
+    watched = split_of((config.get("checkpoint") or {}).get("metric") or "", splits)
+    return tuple(sorted(splits, key=lambda split: split != watched))
 
 
 def key_of(metric: str, config: Mapping[str, Any]) -> str:

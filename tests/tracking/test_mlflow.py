@@ -283,3 +283,14 @@ def test_a_kill_while_the_database_is_first_made_does_not_spoil_it(project, home
 def test_the_publishers_process_imports_mlflow_only_once_its_telemetry_is_off():
     script = "import sys, keepbest.tracking.mlflow.publisher_process; print('mlflow' in sys.modules)"
     assert command("-c", script, program="python").out == "False\n"
+
+
+def test_an_average_names_the_validation_split_that_it_was_scored_on(project, client):
+    recipe = project.add('    def dataset(self, split): return super().dataset(split.replace("far", "test"))')
+    project.train(recipe=recipe, validation__splits="val,far", checkpoint={"metric": "far_loss", "mode": "min"})
+    project.average("toy/first@all")
+    cli("sync", "--storage", project.storage)
+    trained, averaged = (
+        {found.dataset.name: found.dataset.digest for found in run.inputs.dataset_inputs} for run in mlflow_runs(client)
+    )
+    assert trained["val"] != trained["far"] == averaged.get("far") and "val" not in averaged
