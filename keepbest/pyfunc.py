@@ -5,8 +5,6 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from keepbest.errors import InputError
 from keepbest.evaluation.restore import Task, restoring
 from keepbest.evaluation.serve import answer, as_examples, is_frame
@@ -20,6 +18,7 @@ from keepbest.recipe.source import Bundle, stored_copy
 from keepbest.store import resolution
 from keepbest.store.evaluations import Serving
 from keepbest.store.records import Link
+from keepbest.system import devices
 
 _one_at_a_time = threading.RLock()  # While a recipe runs, its modules hide any of the host's with the same names.
 
@@ -40,7 +39,7 @@ class Model:
         # These were taken from the project, since the run has no copy.
         self.private_files = [path for path in bundle.private if path not in opened or not opened[path].is_data]
         self._code = UsersCode(bundle.but(started_in=None))
-        self._context = WorkerContext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        self._context = WorkerContext(devices.for_serving())
         with _one_at_a_time, self._code.entered(), left_as_it_was():
             recipe_type = load_recipe(self._code, ["predict_step"])
             params = relocated(checkpoint.params or {}, start, here)

@@ -9,6 +9,7 @@ from keepbest.checkpoint import layout
 from keepbest.checkpoint.items import Captured
 from keepbest.checkpoint.layout import as_bytes, flattened
 from keepbest.distributed.shards import is_sharded, local_part
+from keepbest.system import devices
 
 RANK_0_KINDS = ("module", "optimizer", "files")  # For other kinds, each rank may have a state of its own.
 _BLOCK_BYTES = 64 * 2**20  # A power of two, since torch rounds pinned memory up to one.
@@ -87,7 +88,7 @@ class Stage:
 
     def copy(self, pieces: Sequence[Piece]) -> None:
         """Point each piece at a copy of its data, so that training may change the original."""
-        devices = {piece.data[0].device for piece in pieces if piece.data[0].is_cuda}
+        gpus = set(filter(devices.is_gpu, {piece.data[0].device for piece in pieces}))
         position = 0
         for piece in pieces:
             rest: torch.Tensor | None = piece.parts()[0].view(torch.uint8)
@@ -95,13 +96,11 @@ class Stage:
             while rest is not None:
                 block, offset = divmod(position, _BLOCK_BYTES)
                 if block == len(self._blocks):
-                    self._blocks.append(
-                        torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
-                    )
+                    self._blocks.append(devices.host_bytes(_BLOCK_BYTES, pinned=bool(gpus)))
                 room, size = _BLOCK_BYTES - offset, rest.numel()
                 part, rest = (rest, None) if size <= room else (rest[:room], rest[room:])
                 copy = self._blocks[block][offset : offset + min(size, room)]
-                piece.data.append(copy.copy_(part, non_blocking=part.is_cuda))
+                piece.data.append(copy.copy_(part, non_blocking=part.device in gpus))
                 position += -(-min(size, room) // 64) * 64  # Aligned for any dtype.
-        for device in devices:
-            torch.cuda.current_stream(device).synchronize()
+        for device in gpus:
+            devices.wait(device)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from keepbest.errors import InputError
+from keepbest.system import devices
 
 
 def _map(batch: Any, is_leaf: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
@@ -29,17 +30,13 @@ def _map(batch: Any, is_leaf: Callable[[Any], bool], convert: Callable[[Any], An
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """From pinned memory and without blocking, so that the copy overlaps the work already queued."""
+    """Without waiting for the device."""
 
     def moves_itself(value: Any) -> bool:  # A tensor, or the like of a PackedSequence, which keeps a part on the CPU.
         return callable(getattr(value, "to", None)) and not isinstance(value, Mapping)
 
     def move(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value.to(device)
-        return (pinnable(value).pin_memory() if value.is_cpu and device.type == "cuda" else value).to(
-            device, non_blocking=True
-        )
+        return devices.send(value, device) if isinstance(value, torch.Tensor) else value.to(device)
 
     return batch if device.type == "cpu" else _map(batch, moves_itself, move)
 
@@ -47,11 +44,6 @@ def to_device(batch: Any, device: torch.device) -> Any:
 def moved(value: Any, device: torch.device | str) -> Any:
     """Its tensors on any device, the CPU too, once they have arrived."""
     return _map(value, torch.is_tensor, lambda tensor: tensor.to(device))
-
-
-def pinnable(tensor: torch.Tensor) -> torch.Tensor:
-    """Pinning copies into the same strides, which fails for those of an expanded tensor."""
-    return tensor.contiguous() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:

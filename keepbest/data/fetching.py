@@ -26,6 +26,7 @@ from keepbest.state.authors import OwnCode
 from keepbest.state.datasets import note_dataset, note_stream
 from keepbest.state.rng import OwnGenerators
 from keepbest.state.snapshot import Snapshot, scope_of
+from keepbest.system import devices
 from keepbest.system.descriptors import drop_connections
 
 
@@ -244,7 +245,7 @@ def fetch_all(
         num_workers=processes,
         # Examples have been fetched here already. Loaders that shared a connection would get each other's answers.
         worker_init_fn=(lambda number: drop_connections()) if processes > 1 else None,
-        pin_memory=device.type == "cuda",
+        pin_memory=devices.is_gpu(device),
         generator=torch.Generator(),  # Without its own, starting a loader draws from the global one.
         multiprocessing_context=multiprocessing.get_context("fork"),  # The recipe holds what cannot be pickled.
     )

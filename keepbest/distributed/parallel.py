@@ -17,6 +17,7 @@ from keepbest.distributed.shards import is_sharded
 from keepbest.distributed.wrappers import parameter_names
 from keepbest.errors import InputError
 from keepbest.internals.torch import accumulation_hooks, never_compiled, rebuild_reducer
+from keepbest.system import devices
 
 _SAMPLE = 64
 
@@ -87,7 +88,7 @@ def prepare(
     # DDP regroups its gradient buckets after the first step, which changes the order of a sum over three or
     # more workers. A resumed run would then drift from the unbroken one. This option keeps the buckets fixed.
     defaults: dict[str, Any] = {"find_unused_parameters": workers > 2 and device.type == "cpu"}
-    return Replicated(module, device_ids=[device] if device.type == "cuda" else None, **(defaults | dict(options)))
+    return Replicated(module, device_ids=devices.ddp_ids(device), **(defaults | dict(options)))
 
 
 @never_compiled

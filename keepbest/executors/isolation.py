@@ -16,7 +16,7 @@ import torch
 
 from keepbest.internals.torch import has_compiled_anything
 from keepbest.state import rng
-from keepbest.system import descriptors
+from keepbest.system import descriptors, devices
 
 
 def _flag(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
@@ -83,15 +83,20 @@ def left_as_it_was() -> Iterator[None]:
     """Within it, torch is as a new process has it, whatever the caller has switched off. Libraries stay imported."""
     settings, environment = [(get, put, get()) for get, put in _SETTINGS], dict(os.environ)
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
-    on_gpu = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
     _forks().jobs += 1
     try:
-        with rng.preserved(), warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+        with (
+            rng.preserved(),
+            devices.rngs_preserved(),
+            warnings.catch_warnings(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
             torch.set_default_dtype(torch.float32)
             torch.set_default_device(None)
             with contextlib.ExitStack() as stack:
                 # Within another autocast, even one that is off, a recipe's own would keep stale copies of its weights.
-                for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                for device in filter(torch.is_autocast_enabled, ("cpu", devices.GPU)):
                     stack.enter_context(torch.autocast(device, enabled=False, cache_enabled=False))
                 yield
     finally:
@@ -105,15 +110,12 @@ def left_as_it_was() -> Iterator[None]:
         for number, handler in handlers.items() if threading.current_thread() is threading.main_thread() else ():
             if handler is not None and signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
-        if on_gpu is not None:
-            torch.cuda.set_rng_state_all(on_gpu)
 
 
 def free_memory() -> None:
     """A recipe and its run refer to each other, so its tensors wait for the collector."""
     gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    devices.empty_cache()
 
 
 def forget_compiled_code() -> None:

@@ -11,8 +11,7 @@ import xxhash
 
 from keepbest.checkpoint.digest import digest
 from keepbest.checkpoint.stateful import get_state, set_state
-
-_CPU = torch.device("cpu")
+from keepbest.system import devices
 
 
 def derive_seed(*parts: object) -> int:
@@ -20,38 +19,35 @@ def derive_seed(*parts: object) -> int:
     return xxhash.xxh32_intdigest("/".join(map(str, parts)).encode())
 
 
-def seed_all(seed: int, device: torch.device = _CPU) -> None:
+def seed_all(seed: int, device: torch.device = devices.CPU) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.manual_seed(seed)
+    devices.seed(device, seed)
 
 
-def get_states(device: torch.device = _CPU) -> dict[str, Any]:
+def get_states(device: torch.device = devices.CPU) -> dict[str, Any]:
     states = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
-    return states | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+    return states | devices.get_rng_states(device)
 
 
-def set_states(states: Mapping[str, Any], device: torch.device = _CPU) -> None:
+def set_states(states: Mapping[str, Any], device: torch.device = devices.CPU) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
-    if device.type == "cuda" and "cuda" in states:
-        torch.cuda.set_rng_state(states["cuda"], device)
+    devices.set_rng_states(device, states)
 
 
-def moved_since(before: Mapping[str, Any], device: torch.device = _CPU) -> bool:
+def moved_since(before: Mapping[str, Any], device: torch.device = devices.CPU) -> bool:
     """Whether anything has drawn a random number since these states were taken."""
     now = get_states(device)
     (_, keys, *position), (_, old_keys, *old_position) = now["numpy"], before["numpy"]
     same = now["python"] == before["python"] and position == old_position and np.array_equal(keys, old_keys)
-    return not (same and all(torch.equal(now[name], before[name]) for name in ("torch", "cuda") if name in now))
+    return not (same and all(torch.equal(now[name], before[name]) for name in now.keys() - {"python", "numpy"}))
 
 
 @contextlib.contextmanager
-def preserved(device: torch.device = _CPU) -> Iterator[None]:
+def preserved(device: torch.device = devices.CPU) -> Iterator[None]:
     states = get_states(device)
     try:
         yield

@@ -26,7 +26,7 @@ from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import find_items
 from keepbest.store.documents import checksum
-from keepbest.system import logs
+from keepbest.system import devices, logs
 from keepbest.training.assignment import Assignment, Ending
 from keepbest.training.attempt import train_attempt
 from keepbest.training.loop import TrainingRun
@@ -109,8 +109,7 @@ class _Rehearsal(TrainingRun):
         self._unsaved = False
 
     def _end_step(self, writer: CheckpointWriter) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        devices.wait(self.device)
         super()._end_step(writer)
         if self._unsaved:  # Whatever its own `fit` does.
             self._save()

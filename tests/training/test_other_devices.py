@@ -8,7 +8,7 @@ from keepbest.checkpoint import digest, layout
 from keepbest.checkpoint.items import capture
 from keepbest.checkpoint.pieces import my_pieces
 from keepbest.checkpoint.stateful import set_state
-from keepbest.data.batches import pinnable
+from keepbest.system.devices import pinnable
 from tests.support.projects import same_weights
 
 

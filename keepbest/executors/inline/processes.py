@@ -21,7 +21,7 @@ from keepbest.executors.inline import worker
 from keepbest.executors.inline.rank import RankSetup
 from keepbest.internals.torch import native_library
 from keepbest.recipe.importing import UsersCode
-from keepbest.system import logs, startup
+from keepbest.system import devices, logs, startup
 from keepbest.system.processes import lives
 
 _OPENMP_HARD_PAUSE = 2
@@ -143,7 +143,7 @@ class Processes:
 
 def _can_fork() -> bool:
     """CUDA and a process group do not survive a fork. Nor do OpenMP's threads, which can be asked to end first."""
-    if sys.platform != "linux" or torch.cuda.device_count() or torch.distributed.is_initialized():
+    if sys.platform != "linux" or devices.count() or torch.distributed.is_initialized():
         return False
     pause = getattr(ctypes.CDLL(native_library()), "omp_pause_resource_all", None)
     return pause is not None and pause(_OPENMP_HARD_PAUSE) == 0

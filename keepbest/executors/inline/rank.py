@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from keepbest.config.schema import Resources
@@ -17,6 +16,7 @@ from keepbest.executors.work import backend_of, shares_a_core_with_gloo
 from keepbest.jobs.executor import Work
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.source import Bundle
+from keepbest.system import devices
 from keepbest.system.cores import patient_threads
 
 
@@ -38,10 +38,10 @@ def joined(plan: RankSetup, rank: int, progress: Callable[..., None]) -> Iterato
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "NODE_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in ranks.items()})
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", NCCL_SOCKET_IFNAME="lo")
-    device = torch.device("cuda", plan.gpus[rank]) if plan.gpus else torch.device("cpu")
+    device = devices.of_worker(plan.gpus[rank] if plan.gpus else None)
     seconds = resources.timeouts.collective_seconds
     store = dist.FileStore(plan.meeting_file, size) if size > 1 else dist.HashStore()  # type: ignore[attr-defined]
-    with torch.cuda.device(device) if plan.gpus else contextlib.nullcontext():
+    with devices.as_current(device):
         with patient_threads(patient := shares_a_core_with_gloo(resources)):
             dist.init_process_group(
                 backend_of(resources), store=store, rank=rank, world_size=size, timeout=timedelta(seconds=seconds)

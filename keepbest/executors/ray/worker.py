@@ -27,7 +27,7 @@ from keepbest.jobs.executor import Work
 from keepbest.recipe.context import Stream, WorkerContext
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.source import Bundle
-from keepbest.system import events
+from keepbest.system import devices, events
 from keepbest.system.events import Throttle
 from keepbest.system.secrets import redact
 
@@ -101,7 +101,7 @@ def _work_on(parcel: Parcel, context: WorkerContext, number: int) -> Any:
 def _find_context(
     resources: Resources, channel: events.Channel, preemptible: bool, pause: threading.Event
 ) -> WorkerContext:
-    device = torch.device("cpu")
+    device = devices.CPU
     if resources.device == "gpu":
         if trouble := gpus.trouble_here():
             raise InputError(
@@ -109,7 +109,7 @@ def _find_context(
                 f"cannot use CUDA. {trouble}, or set device=cpu."
             )
         device = ray.train.torch.get_device()
-        torch.cuda.set_device(device)
+        devices.make_current(device)
     return WorkerContext(
         device,
         Peers.of_world(resources.timeouts.collective_seconds, patient=shares_a_core_with_gloo(resources)),
