@@ -25,6 +25,7 @@ from keepbest.system.stopping import Stops
 
 if TYPE_CHECKING:
     from keepbest.executors.ray.executor import RayExecutor
+    from keepbest.jobs.executor import Executor
 
 
 class Output:
@@ -100,7 +101,7 @@ def _check_and_warm_up(job: Job, executor: "RayExecutor", channel: events.Channe
     """The flow starts its servers once it has this answer. Meanwhile an embedded Ray starts its workers."""
     from keepbest.executors import machine
     from keepbest.jobs.dispatch import refuse_bad_input
-    from keepbest.jobs.sweep import lanes_of
+    from keepbest.jobs.sweep import checked_study, lanes_of
 
     logs.log.setLevel(logging.ERROR)  # The job itself will say all that there is to say.
     needs_workers = refuse_bad_input(job, executor)
@@ -108,7 +109,12 @@ def _check_and_warm_up(job: Job, executor: "RayExecutor", channel: events.Channe
         machine.side_by_side(job.resources, job.design.parallel)
     channel.send("result", value={})
     if needs_workers and not job.ray_address:
-        lanes, changes = lanes_of(job, executor) if job.kind == "sweep" else ([executor], {})
+        lanes: list[Executor] = [executor]
+        changes: dict[str, Any] = {}
+        if job.kind == "sweep":
+            with (code := executor.code(job.bundle)).entered():
+                study = checked_study(job, code)
+            lanes, changes = lanes_of(job, study, executor)
         for lane in lanes:
             cast("RayExecutor", lane).start(job.resources.model_copy(update=changes))
     logs.log.setLevel(logging.INFO)

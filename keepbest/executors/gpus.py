@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -74,12 +75,12 @@ def needed(resources: Resources) -> int:
     return math.ceil(resources.size / sharing(resources))
 
 
-def reserve(resources: Resources) -> int:
-    """Take GPUs that no other keepbest job has, and hide the rest from Ray."""
-    count = needed(resources)
-    taken = take(visible(), count, resources.timeouts.startup_seconds)
+def reserve(each: Resources, most: int) -> int:
+    """Take free GPUs for one to `most` such jobs, and hide the rest from Ray. Returns for how many jobs."""
+    jobs_on = {needed(each.sized(jobs * each.size)): jobs for jobs in range(1, most + 1)}
+    taken = _take_most(visible(), jobs_on, each.timeouts.startup_seconds, LOCKS)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(taken)
-    return count
+    return jobs_on[len(taken)]
 
 
 def release(names: list[str]) -> None:
@@ -88,6 +89,11 @@ def release(names: list[str]) -> None:
 
 
 def take(names: list[str], count: int, patience: float, folder: Path = LOCKS) -> list[str]:
+    return _take_most(names, [count], patience, folder)
+
+
+def _take_most(names: list[str], counts: Collection[int], patience: float, folder: Path) -> list[str]:
+    """As many as the largest of `counts` that is free. Locking them is what counts them, so no job comes between."""
     with contextlib.suppress(FileExistsError):
         folder.mkdir()
         folder.chmod(0o777)
@@ -99,12 +105,15 @@ def take(names: list[str], count: int, patience: float, folder: Path = LOCKS) ->
                 lock = FileLock(folder / f"{name.replace('/', '_')}.lock", mode=0o666)
                 lock.acquire(blocking=False)
                 locks[name] = lock
-            if len(locks) == count:
-                _held.update(locks)
-                return list(locks)
-        for lock in locks.values():  # All or none, or two jobs could wait for each other's.
-            lock.release()
-        shortage = f"{count} of this machine's {len(names)} GPUs; other keepbest jobs hold {len(names) - len(locks)}"
+            if len(locks) == max(counts):
+                break
+        busy, usable = len(names) - len(locks), max((count for count in counts if count <= len(locks)), default=0)
+        for name in list(locks)[usable:]:  # None is held while waiting, or two jobs could wait for each other's.
+            locks.pop(name).release()
+        if locks:
+            _held.update(locks)
+            return list(locks)
+        shortage = f"{min(counts)} of this machine's {len(names)} GPUs; other keepbest jobs hold {busy}"
         if time.monotonic() >= deadline:
             raise KeepbestError(
                 f"Waited {patience:g} seconds for {shortage}. Try later, or raise timeouts.startup_seconds."

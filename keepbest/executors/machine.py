@@ -1,6 +1,5 @@
 """Whether a request fits this machine."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from keepbest.config.schema import Resources
@@ -43,7 +42,7 @@ def settle(resources: Resources) -> Resources:
 
 
 def side_by_side(resources: Resources, wanted: int | None) -> tuple[int, dict[str, Any]]:
-    """How many such jobs run at once, and the resources that must change for that.
+    """How many such jobs run at once if the machine is free, and the resources that must change for that.
 
     Unless more are wanted, each CPU job keeps the threads that it would have alone, since those decide its last bits.
     """
@@ -55,19 +54,14 @@ def side_by_side(resources: Resources, wanted: int | None) -> tuple[int, dict[st
     if (count := wanted or max(fit, 1)) == 1:
         return 1, {}
     size = resources.sizes[0]
-    changes = {
+    changes: dict[str, Any] = {
         "workers": size,
         "cpus_per_worker": resources.cpus_per_worker or max(1, cores.allowed() // (count * size)),
     }
+    # As plain resources, since a config's sizes are only those that divide its batch.
+    each = Resources.model_construct(**{name: getattr(resources, name) for name in Resources.model_fields} | changes)
     try:
-        settle(all_together(resources, count, changes))
+        settle(each.sized(count * size))
     except InputError as error:
         raise InputError(f"sweep.parallel is {count}, which is too many. {error}") from None
     return count, {key: value for key, value in changes.items() if value != getattr(resources, key)}
-
-
-def all_together(resources: Resources, count: int, changes: Mapping[str, Any]) -> Resources:
-    each = Resources.model_construct(
-        **{name: getattr(resources, name) for name in Resources.model_fields} | dict(changes)
-    )
-    return each.sized(count * each.size) if count > 1 else resources

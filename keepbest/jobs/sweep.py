@@ -57,8 +57,11 @@ def checked_study(job: SweepJob, code: UsersCode) -> Study:
     return dataclasses.replace(study, again=frozenset(again))
 
 
-def lanes_of(job: SweepJob, executor: Executor) -> tuple[list[Executor], dict[str, Any]]:
-    return executor.side_by_side(job.config, job.design.parallel, job.design.settings * job.design.repeats)
+def lanes_of(job: SweepJob, study: Study, executor: Executor) -> tuple[list[Executor], dict[str, Any]]:
+    """No more than there are trials left, since each lane holds its GPUs until the sweep ends."""
+    unpruned = {number for setting in study.settings for number in study.numbers(setting)} - study.next_pieces()[1]
+    left = sum(not study.has_ended(number) for number in unpruned)
+    return executor.side_by_side(job.config, job.design.parallel, max(left, 1))
 
 
 def sweep(job: SweepJob, executor: Executor) -> dict[str, Any]:
@@ -68,7 +71,7 @@ def sweep(job: SweepJob, executor: Executor) -> dict[str, Any]:
     if not study.next_pieces()[0]:
         log.info('The sweep "%s" has already finished. Raise sweep.trials to extend it.', job.design.name)
         return {}
-    lanes, resources = lanes_of(job, executor)
+    lanes, resources = lanes_of(job, study, executor)
     if len(lanes) > 1:
         changed = "".join(f", with {key}={value}" for key, value in resources.items())
         log.info("Up to %d trials run side by side%s.", len(lanes), changed)

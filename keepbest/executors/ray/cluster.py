@@ -22,16 +22,16 @@ def is_embedded() -> bool:
     return os.environ.get("RAY_ADDRESS") == "local"
 
 
-def connect(job: Job, *, uses_ray_data: bool) -> None:
-    """Start or join Ray."""
-    if is_embedded():
-        resources: Resources = job.resources
-        if job.kind == "sweep" and not uses_ray_data:
-            resources = machine.all_together(resources, *machine.side_by_side(resources, job.design.parallel))
-        _start(machine.settle(resources), data_cpus=max(2, cores.allowed()) if uses_ray_data else 0)
-    else:
+def connect(job: Job, each: Resources, most: int, *, uses_ray_data: bool) -> int:
+    """Start or join Ray, for up to `most` requests like `each` at a time. Returns for how many."""
+    if not is_embedded():
         # A Ray Job has been given its environment already.
         _join(os.environ.get("RAY_ADDRESS") or "auto", None if "--shipped" in sys.argv else job.runtime_env)
+        return most
+    each = machine.settle(each)
+    count = gpus.reserve(each, most) if each.device == "gpu" else most
+    _start(each.sized(count * each.size), data_cpus=max(2, cores.allowed()) if uses_ray_data else 0)
+    return count
 
 
 def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
@@ -48,7 +48,6 @@ def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
 def _start(resources: Resources, *, data_cpus: int) -> None:
     """`resources` is settled. `data_cpus` are added for Ray Data, whose tasks would otherwise never be placed."""
     scratch, real_home = Path(os.environ["KEEPBEST_SCRATCH"]), str(Path.home())
-    taken = gpus.reserve(resources) if resources.device == "gpu" else 0
     os.environ.update(loopback_environment(scratch), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # Nobody can drain this Ray's only node.
     if not data_cpus:  # Only Ray Data's tasks would use the spare processes that Ray starts.
@@ -58,7 +57,7 @@ def _start(resources: Resources, *, data_cpus: int) -> None:
         init_alone(
             scratch,
             num_cpus=resources.size * (resources.cpus_per_worker or 1) + data_cpus,
-            num_gpus=taken,
+            num_gpus=gpus.needed(resources) if resources.device == "gpu" else 0,
             runtime_env={"env_vars": {"HOME": real_home}} | ({} if data_cpus else quick_start),
         )
     finally:

@@ -37,7 +37,9 @@ class RayExecutor(Executor):
         super().__init__(stops)
         self._wait_for_output = wait_for_output
         self._job: Job | None = None
-        self._uses_ray_data = self._connected = False
+        self._uses_ray_data = False
+        self._connected_for = 0  # How many requests at a time Ray was started or joined for.
+        self._division: tuple[int, dict[str, Any]] | None = None  # Of the whole machine, among a sweep's trials.
         self._group: WorkerGroup | None = None
         self._asked: object = None  # What that group was started for.
         self._room: tuple[Resources, Room] | None = None
@@ -51,16 +53,16 @@ class RayExecutor(Executor):
         if _is_embedded():
             machine.settle(resources)
 
-    def connect(self) -> None:
-        """Start or join Ray."""
+    def connect(self, each: Resources | None = None, most: int = 1) -> None:
+        """Start or join Ray: for the job's own request, or for up to `most` like `each` at a time."""
         from keepbest.executors.ray import cluster
 
         assert self._job is not None
-        if self._connected:
+        if self._connected_for:
             return
         try:
-            cluster.connect(self._job, uses_ray_data=self._uses_ray_data)
-            self._connected = True
+            each = each or self._job.resources
+            self._connected_for = cluster.connect(self._job, each, most, uses_ray_data=self._uses_ray_data)
         except SystemExit:  # `ray.init` installs a handler of SIGTERM that exits.
             raise KeyboardInterrupt from None
         finally:
@@ -110,17 +112,23 @@ class RayExecutor(Executor):
             if (wanted or 1) > 1:
                 log.info("Trials that read through Ray Data run one after another.")
             return [self], {}
-        self.connect()
         if cluster.is_embedded():
-            count, changes = machine.side_by_side(resources, wanted)
+            # Only once, since this process will see no GPUs but its own. A trial's threads, and so its last bits,
+            # must not depend on what other jobs hold.
+            count, changes = self._division = self._division or machine.side_by_side(resources, wanted)
+            self.connect(resources.model_copy(update=changes), count := min(count, most))
+            if self._connected_for < count:
+                log.info("The free GPUs hold %d of the %d trials that could run at once.", self._connected_for, count)
+                count = self._connected_for
         else:
+            self.connect()
             nodes, least = autoscaler.Cluster().nodes(), resources.sizes[0]
             fit = capacity.room_for(capacity.on_device(resources, capacity.has_gpus(nodes)), nodes) // least
             count = wanted or max(fit, 1)
             changes = {"workers": least} if min(count, most) > 1 and len(resources.sizes) > 1 else {}
         while len(self._beside) < min(count, most) - 1:
             self._beside.append(other := RayExecutor(Stops(), self._wait_for_output))
-            other._job, other._connected, other._codes = self._job, True, self._codes
+            other._job, other._connected_for, other._codes = self._job, 1, self._codes
         return [self, *self._beside], changes
 
     def try_without_workers(self, work: Work[T], code: UsersCode, resources: Resources) -> T | None:
