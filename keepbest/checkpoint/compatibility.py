@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from keepbest.checkpoint.digest import digest
 from keepbest.checkpoint.encoding import memory_of, tensor_key
 from keepbest.checkpoint.layout import DTYPES
+from keepbest.checkpoint.quantized import quantized_layers
 from keepbest.checkpoint.stateful import load_optimizer
 from keepbest.distributed.shards import is_sharded
 from keepbest.distributed.wrappers import parameter_names, without_wrappers
@@ -26,6 +28,7 @@ class ItemLoad:
     part: Part
     targets: dict[str, torch.Tensor]  # Memory to read into; other tensors get new memory on the CPU.
     apply: Callable[[Any], None]
+    packed: frozenset[str] = frozenset()  # The keys of quantized weights and their scales, which have no mean.
 
 
 def module_plan(module: nn.Module, part: Part, what: str, grown: bool) -> ItemLoad:
@@ -36,6 +39,9 @@ def module_plan(module: nn.Module, part: Part, what: str, grown: bool) -> ItemLo
             for path, inner in plain.named_modules(remove_duplicate=False)
             for name, _ in buffer_table(inner).items()  # A scripted module's table cannot be iterated otherwise.
         }
+        quantized = quantized_layers(plain, live)
+    scales = {name for layer in quantized for name in layer.scales}
+    packed = scales | {layer.weight for layer in quantized}
     twins = _stored_once(live, part)
     late = {name: place for name, place in buffers.items() if _takes_shape(place, name, part, grown)}
     problems = []
@@ -46,10 +52,12 @@ def module_plan(module: nn.Module, part: Part, what: str, grown: bool) -> ItemLo
 
     targets: dict[str, torch.Tensor] = {}
     holders: dict[Hashable, tuple[str, str]] = {}
-    reshaped = []
+    reshaped, repacked = [], []
     for name, tensor in live.items():
         key = tensor_key(part.state.get(name))
-        if key is None or name in late or not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
+        if key is None or name in late or name in scales:
+            continue
+        if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
             continue
         if tensor.is_meta:
             raise InputError(f"Cannot load {what}: {name} is on the meta device. Call to_empty(device=...) first.")
@@ -57,12 +65,16 @@ def module_plan(module: nn.Module, part: Part, what: str, grown: bool) -> ItemLo
             if not is_extra_state(name):
                 reshaped.append(f"{name} (stored {list(part.tensors[key].shape)}, here {list(tensor.shape)})")
             continue
+        if name in packed and (dtype := DTYPES[part.tensors[key].dtype]) != tensor.dtype:
+            repacked.append(f"{name} (stored as {dtype}, here {tensor.dtype})")
         first_name, first_key = holders.setdefault(memory_of(tensor), (name, key))
         if first_key != key:
             problems.append(f"{first_name} and {name} are tied here, but were saved as separate tensors.")
         targets.setdefault(key, tensor.detach())
     if reshaped:
         problems.append(f"Shapes differ: {listing(reshaped, 5)}.")
+    if repacked:
+        problems.append(f"Quantized weights cannot be converted: {listing(repacked, 5)}.")
     if problems:
         raise InputError(f"{what} does not fit this {type(plain).__name__}. {' '.join(problems)}")
 
@@ -76,10 +88,32 @@ def module_plan(module: nn.Module, part: Part, what: str, grown: bool) -> ItemLo
                 device = next((tensor.device for tensor in module.parameters()), None)
                 buffer_table(owner)[attribute] = torch.empty_like(state[name], device=device)
         copy_module_versions(live, ordered)
+        for layer in quantized:
+            layer.load_scales(ordered, what)
+        for name in scales:
+            del ordered[name]
         with without_wrappers(module) as plain:
-            plain.load_state_dict(ordered)
+            _load_checked(plain, ordered, what)
 
-    return ItemLoad(part, targets, apply)
+    return ItemLoad(part, targets, apply, frozenset(filter(None, (tensor_key(part.state.get(n)) for n in packed))))
+
+
+def _load_checked(module: nn.Module, state: Mapping[str, Any], what: str) -> None:
+    """A module may save entries that it does not load. Each of those must by now be what the checkpoint holds."""
+    # An override of `load_state_dict` need not take `strict`, nor return anything.
+    if getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
+        module.load_state_dict(state)
+        return
+    missing, untaken = module.load_state_dict(state, strict=False)
+    if missing:
+        raise InputError(f"{what} does not fit this {type(module).__name__}. The checkpoint lacks {listing(missing)}.")
+    now = module.state_dict() if untaken else {}
+    if other := [name for name in untaken if name not in now or digest(now[name]) != digest(state.get(name))]:
+        raise InputError(
+            f"{what} holds other values for {listing(other, 5)} than this {type(module).__name__}, which saves them "
+            "and does not load them. Its weights have been loaded, and may not go with its own values. Build it "
+            "exactly as it was built for training, or have it load these entries."
+        )
 
 
 def _stored_once(live: Mapping[str, Any], part: Part) -> dict[str, str]:
