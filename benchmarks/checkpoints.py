@@ -5,8 +5,10 @@ import itertools
 import os
 import shutil
 import tempfile
+import time
 import uuid
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +20,23 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 import keepbest
 from benchmarks.measuring import extra_memory, report, take_turns, timed
 from keepbest.checkpoint.saving import Saver
-from keepbest.store.runs import read_run
+from keepbest.store.location import open_storage
+from keepbest.store.ownership import Claim
+from keepbest.store.ranking import Retention
+from keepbest.store.records import Start
+from keepbest.store.runs import read_run, run_folder
+from keepbest.store.writer import AttemptWriter
 from tests.support.ranks import on_ranks
-from tests.support.stores import Writer
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
 MB = 1e6
+
+
+def finish() -> None:
+    """A GPU's work is only queued when a call returns, so a clock is read after this."""
+    if ON_GPU:
+        torch.cuda.synchronize()
 
 
 def gpt2(layers: int = 12, vocabulary: int = 50257) -> nn.Module:
@@ -47,6 +60,11 @@ class Training:
         self.tensors = [*model.state_dict().values(), *slots]
         self.size = sum(tensor.nbytes for tensor in self.tensors)
 
+    def step(self) -> None:
+        """Every weight changes, so nothing is shared with the save before."""
+        self.optimizer.step()
+        finish()
+
     def state_dict(self) -> dict[str, Any]:
         return {name: item.state_dict() for name, item in self.items.items()}
 
@@ -54,20 +72,23 @@ class Training:
 class Ours:
     def __init__(self, training: Training, storage: str, *, background: bool = True) -> None:
         self._training, self._steps = training, itertools.count(1)
-        self.writer = Writer(storage, uuid.uuid4().hex, metric=None, keep_last=1)
-        self._saver = Saver(self.writer.folder, 1, self._commit, background=background)
+        self.folder = run_folder(open_storage(storage), "toy", uuid.uuid4().hex)
+        self._claim = Claim(self.folder, None, Start(time=0, config={}), params={}, metric=None, mode=None)
+        self._attempt = AttemptWriter(self.folder, self._claim.token, Retention(keep_last=1))
+        self._attempt.resume_from(0)
+        self._saver = Saver(self.folder, 1, self._commit, background=background)
         self._saver.start_from(training.items)
-        self._delete_retired = self.writer.attempt._pruner.delete_retired
+        self._delete_retired = self._attempt._pruner.delete_retired
         self._retired: list[Any] = []
 
     def _commit(self, *arguments: Any) -> Any:
         # The checkpoint before is deleted after the commit. No peer's time includes deleting, so ours does not.
-        self.writer.attempt._pruner.delete_retired = lambda *later: self._retired.append(later)
-        return self.writer.attempt.commit(*arguments)
+        self._attempt._pruner.delete_retired = lambda *later: self._retired.append(later)
+        return self._attempt.commit(*arguments)
 
     def save(self) -> tuple[float, float]:
         """The pause, and the time until the checkpoint is committed."""
-        self._training.optimizer.step()  # Every weight changes, so nothing is shared with the save before.
+        self._training.step()
         pause = timed(lambda: self._saver.save(next(self._steps), self._training.items))
         durable = pause + timed(self._saver.wait)
         while self._retired:
@@ -76,40 +97,82 @@ class Ours:
 
     @property
     def latest(self) -> Any:
-        return read_run(self.writer.folder).latest  # type: ignore[union-attr]
+        return read_run(self.folder).latest  # type: ignore[union-attr]
+
+
+class AsyncSave:
+    """`torch.distributed.checkpoint` with one stager for every save, so that its buffers are reused as ours are.
+
+    On a GPU they are pinned. If it is `overlapped`, a thread and a stream of its own copy the state, and a loop may go
+    on until it next changes the weights.
+    """
+
+    def __init__(self, training: Training, folder: Path, *, overlapped: bool = False) -> None:
+        self._training, self._folder, self._overlapped = training, folder, overlapped
+        self._stager = DefaultStager(
+            StagingOptions(
+                use_pinned_memory=ON_GPU,
+                use_shared_memory=False,
+                use_async_staging=overlapped,
+                use_non_blocking_copy=ON_GPU,
+            )
+        )
+        # torch 2.11 drops the buffers after each save, and then fails on the next. 2.13 keeps them, as this makes it.
+        self._stager._state_dict_stager.close = lambda: None  # type: ignore[method-assign]
+
+    def save(self) -> tuple[float, float]:
+        """The time until the call returns, and until the weights may change."""
+        self._training.step()
+        with warnings.catch_warnings(action="ignore"):
+            began = time.perf_counter()
+            pending: Any = dcp.async_save(
+                self._training.state_dict(), checkpoint_id=self._folder, async_stager=self._stager
+            )
+            returned = time.perf_counter() - began
+            if self._overlapped:
+                pending.staging_completion.result()
+            staged = time.perf_counter() - began
+            (pending.upload_completion if self._overlapped else pending).result()
+        shutil.rmtree(self._folder)
+        return returned, staged
+
+
+class BareCopy:
+    """The least that a save can make a loop wait for, if the loop waits for the copy at all."""
+
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self.copies = [torch.empty(one.shape, dtype=one.dtype, pin_memory=ON_GPU) for one in training.tensors]
+
+    def save(self) -> float:
+        def copy() -> None:
+            for target, tensor in zip(self.copies, self._training.tensors, strict=True):
+                target.copy_(tensor, non_blocking=ON_GPU)
+            finish()
+
+        self._training.step()
+        return timed(copy)
+
+
+def both_of(first: str, second: str, measure: Callable[[], tuple[float, float]]) -> dict[str, Callable[[], float]]:
+    """Two contenders for `take_turns`, whose results come from one call."""
+    last: list[float] = []
+
+    def call() -> float:
+        last[:] = measure()
+        return last[0]
+
+    return {first: call, second: lambda: last[1]}
 
 
 def pause_and_folder(folder: Path) -> None:
     training = Training(gpt2())
-    ours = Ours(training, str(folder))
-    copies = [torch.empty_like(tensor, device="cpu", pin_memory=DEVICE == "cuda") for tensor in training.tensors]
-
-    def bare_copy() -> float:
-        training.optimizer.step()
-        return timed(lambda: [copy.copy_(tensor) for copy, tensor in zip(copies, training.tensors, strict=True)])
-
-    on_gpu = DEVICE == "cuda"
-    stager = DefaultStager(
-        StagingOptions(
-            use_pinned_memory=on_gpu, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=on_gpu
-        )
-    )
-
-    def async_save() -> float:
-        """One stager serves every save, so that its buffers are reused as ours are."""
-        training.optimizer.step()
-        futures = []
-        save = functools.partial(dcp.async_save, checkpoint_id=folder / "dcp", async_stager=stager)
-        with warnings.catch_warnings(action="ignore"):
-            pause = timed(lambda: futures.append(save(training.state_dict())))
-            futures[0].result()
-        shutil.rmtree(folder / "dcp")
-        return pause
+    ours, theirs, bare = Ours(training, str(folder)), AsyncSave(training, folder / "dcp"), BareCopy(training)
 
     def raw_write() -> float:
         def write() -> None:
             with (folder / "raw").open("wb") as file:
-                file.writelines(copy.view(-1).numpy().data for copy in copies)
+                file.writelines(copy.view(-1).numpy().data for copy in bare.copies)
                 file.flush()
                 os.fsync(file.fileno())
 
@@ -117,18 +180,11 @@ def pause_and_folder(folder: Path) -> None:
         (folder / "raw").unlink()
         return seconds
 
-    last: list[float] = []
-
-    def pause() -> float:
-        last[:] = ours.save()
-        return last[0]
-
     found = take_turns(
         {
-            "pause": pause,
-            "durable": lambda: last[1],
-            "a bare copy": bare_copy,
-            "async_save with a reused stager": async_save,
+            **both_of("pause", "durable", ours.save),
+            "a bare copy": bare.save,
+            "async_save with a reused stager": lambda: theirs.save()[0],
             "raw write and fsync": raw_write,
         }
     )
@@ -196,10 +252,10 @@ def frozen(folder: Path) -> None:
         layer.requires_grad_(True)
     ours, weights = Ours(Training(model), str(folder)), sum(p.nbytes for p in model.parameters())
     ours.save()
-    before = set(ours.writer.folder.walk())
+    before = set(ours.folder.walk())
     ours.save()
-    new = set(ours.writer.folder.walk()) - before - set(ours.latest.item("optimizer").files)
-    size = sum(os.path.getsize((ours.writer.folder / path).uri) for path in new)
+    new = set(ours.folder.walk()) - before - set(ours.latest.item("optimizer").files)
+    size = sum(os.path.getsize((ours.folder / path).uri) for path in new)
     share = sum(p.nbytes for p in model.parameters() if not p.requires_grad) / weights
     report(
         f"a later checkpoint, {share:.1%} frozen, less optimizer", size / MB, weights / MB, "the weights", 0.03, "MB"

@@ -4,6 +4,7 @@ import collections
 import itertools
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,19 @@ def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Any) -> torc
     return loss
 
 
+def in_turns(
+    run: keepbest.Run, ours: Callable[[], object], bare: Callable[[], object], count: int
+) -> list[tuple[float, float]]:
+    """The seconds that each loop took for each turn but the first."""
+    # What keepbest does by the clock must not come due during the other loop's turns, at keepbest's expense.
+    away, turns = 0.0, []
+    run._pacer._clock = lambda: time.monotonic() - away  # type: ignore[attr-defined]
+    for _ in range(count):
+        turns.append((timed(ours), timed(bare)))
+        away += turns[-1][1]
+    return turns[1:]
+
+
 class SmallCNN(keepbest.Recipe):
     class Params(keepbest.Params):
         own_dataset: bool
@@ -76,13 +90,7 @@ class SmallCNN(keepbest.Recipe):
             for batch in itertools.islice(loader, TURN):
                 step(model, optimizer, batch)
 
-        # What keepbest does by the clock must not come due during the other loop's turns, at keepbest's expense.
-        away, turns = 0.0, []
-        run._pacer._clock = lambda: time.monotonic() - away  # type: ignore[attr-defined]
-        for _ in range(STEPS // TURN):
-            turns.append((timed(ours), timed(bare)))
-            away += turns[-1][1]
-        del turns[0]
+        turns = in_turns(run, ours, bare, STEPS // TURN)
         self.rates.ours, self.rates.bare = (TURN * len(turns) / sum(side) for side in zip(*turns, strict=True))
 
 

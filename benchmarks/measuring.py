@@ -22,6 +22,9 @@ class Rounds(dict[str, list[float]]):
     def median(self, name: str) -> float:
         return statistics.median(self[name])
 
+    def figures(self) -> dict[str, object]:
+        return {name: {"median": self.median(name), "rounds": values} for name, values in self.items()}
+
     def report(
         self, what: str, ours: str, peer: str, target: float | None, unit: str = "s", *, at_least: bool = False
     ) -> None:

@@ -1,0 +1,1 @@
+"""`make gpu-check`: the tests and the measurements that need a GPU."""
