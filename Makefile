@@ -37,7 +37,8 @@ chaos: .venv/dev-installed
 GPU_WHEELS := absl-py annotated-types attrs cyclopts docstring-parser filelock fsspec iniconfig markdown-it-py mdurl \
 	numpy packaging pluggy psutil pydantic pydantic-core pygments pytest rich rich-rst ruamel.yaml scipy \
 	typing-extensions typing-inspection xxhash
-SCORING_WHEELS := lightning-utilities pillow pyarrow torchmetrics
+SCORING_WHEELS := contourpy cycler fonttools kiwisolver lightning-utilities matplotlib pillow pyarrow pyparsing \
+	python-dateutil six torchmetrics
 # pip takes a platform's tag literally, so every glibc from 2.17 to 2.28 is named.
 GLIBCS := 2014 $(addprefix _2_,17 18 19 20 21 22 23 24 25 26 27 28)
 
