@@ -22,6 +22,14 @@ _CONNECTION_KEYS = {
     "SharedAccessSignature": "sas_key",
     "BlobEndpoint": "endpoint",
 }
+# Azure's clouds, by the end of their hosts' names, and where each gives out tokens.
+_AUTHORITIES = {
+    "core.windows.net": "https://login.microsoftonline.com",
+    "storage.azure.net": "https://login.microsoftonline.com",
+    "fabric.microsoft.com": "https://login.microsoftonline.com",
+    "core.chinacloudapi.cn": "https://login.chinacloudapi.cn",
+    "core.usgovcloudapi.net": "https://login.microsoftonline.us",
+}
 _AZURE_ADVICE = (
     "Set AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY, or AZURE_STORAGE_CONNECTION_STRING, "
     "or give this machine an identity that may use the container."
@@ -140,10 +148,10 @@ class BlobBackend(RetryingBackend):
         return self._stores[bucket, silence], key
 
     def _is_an_answer(self, error: Exception) -> bool:
-        return _status(error) is not None
+        return _status(error) is not None and not _has_no_token(error)
 
     def _may_pass(self, error: Exception) -> bool:
-        if isinstance(error, exceptions.GenericError):
+        if isinstance(error, exceptions.GenericError) or _has_no_token(error):
             return _status(error) in (None, *TRANSIENT_STATUSES)
         return isinstance(error, StopIteration)  # An answer that ended early.
 
@@ -151,6 +159,11 @@ class BlobBackend(RetryingBackend):
         status, code = _status(error), "".join(re.findall(r"<Code>(\w+)<", str(error))[:1])
         if isinstance(error, InputError):
             return error
+        if _has_no_token(error):  # Its status is the token endpoint's, and says nothing of the file.
+            cause = _first_line(error, 600)
+            if self._answered and self._may_pass(error):
+                return OSError(f"The credentials for {self._service} could not be renewed in {tries} tries: {cause}")
+            return InputError(f"Cannot get credentials for {uri} ({cause}). {self._advice}")
         if code in ("ContainerNotFound", "NoSuchBucket"):
             kind, name = "bucket" if self._is_google else "container", re.split("[/@]", uri)[2]
             return InputError(f'The {kind} "{name}" does not exist. Create it, or correct the storage address.')
@@ -182,17 +195,67 @@ def _open_azure(place: str, silence: int) -> AzureStore:
     """`place` is a container, or container@account.dfs.core.windows.net."""
     container, _, host = place.partition("@")
     pairs = (part.partition("=") for part in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
-    config: Any = {
-        _CONNECTION_KEYS[name.strip()]: value.strip() for name, _, value in pairs if name.strip() in _CONNECTION_KEYS
-    }
-    if host:
-        config["account_name"] = host.partition(".")[0]
-    endpoint = config.get("endpoint") or os.environ.get("AZURE_STORAGE_ENDPOINT", "")
+    given = {name.strip(): value.strip() for name, _, value in pairs}
+    config: Any = {key: given[name] for name, key in _CONNECTION_KEYS.items() if name in given}
+    account, _, domain = host.lower().partition(".")
+    if account and config.setdefault("account_name", account) != account:
+        raise InputError(
+            f'The address names the account "{account}", and AZURE_STORAGE_CONNECTION_STRING is for '
+            f'"{config["account_name"]}". Correct one of them.'
+        )
+    endpoint = config.get("endpoint") or _setting("ENDPOINT")
+    if not endpoint:
+        account = config.get("account_name") or os.environ.get("AZURE_STORAGE_ACCOUNT_NAME", "")
+        config |= _cloud_of(account, domain, given.get("EndpointSuffix"))
     return AzureStore(container, config=config, **_options(silence, allow_http=endpoint.startswith("http://")))
 
 
+def _cloud_of(account: str, domain: str, suffix: str | None) -> dict[str, str]:
+    """The settings for the cloud that an address's `domain` names, or else a connection string's `suffix`."""
+    if not (domain or suffix):
+        return {}
+    found = re.fullmatch(r"((?:[a-z\d-]+\.)?)(?:dfs|blob)\.(.+)", domain or f"blob.{suffix}")
+    if not found or found[2] not in (*_AUTHORITIES, suffix):  # An address alone must not send a token just anywhere.
+        raise InputError(
+            f"{account}.{domain} is not in a cloud of Azure's that keepbest knows. Correct the address, "
+            "or set AZURE_STORAGE_ENDPOINT to the account's blob endpoint."
+        )
+    authority = _setting("AUTHORITY_HOST") or _AUTHORITIES.get(found[2])
+    endpoint = f"https://{account}.{found[1]}blob.{found[2]}"
+    return {"endpoint": endpoint} | ({"authority_host": authority} if authority else {})
+
+
+def _setting(name: str) -> str:
+    """obstore reads both spellings."""
+    return os.environ.get(f"AZURE_STORAGE_{name}") or os.environ.get(f"AZURE_{name}", "")
+
+
 def _open_google(bucket: str, silence: int) -> GCSStore:
-    return GCSStore(bucket, **_options(silence, allow_http=False))
+    options = _options(silence, allow_http=False)
+    try:
+        return GCSStore(bucket, **options)
+    except exceptions.GenericError as error:
+        # obstore has chosen the application default credentials, and reads only two of the types that they declare.
+        if not (kind := re.search(r"unknown variant `(\w+)`", str(error))):
+            raise
+    return GCSStore(bucket, credential_provider=_from_google_auth(kind[1]), **options)
+
+
+def _from_google_auth(kind: str) -> Any:
+    try:
+        import google.auth
+        import google.auth.transport.requests
+        from obstore.auth.google import GoogleCredentialProvider
+    except ImportError:
+        raise InputError(f'Credentials of type {kind} need google-auth. Run: pip install "keepbest[gcs]".') from None
+    try:
+        # Given scopes here, it would also ask another of Google's services for the project, which is of no use.
+        found, _ = google.auth.default()
+    except google.auth.exceptions.GoogleAuthError as error:
+        raise ValueError(error.args[0]) from None
+    scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+    scoped = google.auth.credentials.with_scopes_if_required(found, scopes)  # type: ignore[no-untyped-call]
+    return GoogleCredentialProvider(scoped)
 
 
 def _options(silence: int, *, allow_http: bool) -> dict[str, Any]:
@@ -211,6 +274,11 @@ def _status(error: Exception) -> int | None:
     return int(found[1]) if found else None
 
 
-def _first_line(error: Exception) -> str:
+def _has_no_token(error: Exception) -> bool:
+    """Whether the request was never sent, for want of credentials. obstore names the cause only in the message."""
+    return bool(re.search(r"^ +source: (Token\w+|FederatedTokenFile|AzureCli\w*|PyErr)\b", str(error), re.MULTILINE))
+
+
+def _first_line(error: Exception, length: int = 300) -> str:
     """Without any URL's query, which may be a signature."""
-    return re.sub(r"\?\S+", "", str(error).partition("\n")[0])[:300].rstrip(".")
+    return re.sub(r"\?\S+", "", str(error).partition("\n")[0])[:length].rstrip(".")
