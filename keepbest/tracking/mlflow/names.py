@@ -1,15 +1,15 @@
 """Getting any name or value that keepbest accepts through MLflow's limits, and linking to its pages."""
 
 import json
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import urlencode
 
 from keepbest.store.documents import checksum
 from keepbest.tracking.servers import addresses
-
-_VIEW = "?workflowType=machine_learning"  # Without it, the UI opens in its view for generative AI.
 
 
 def key(name: str) -> str:
@@ -46,8 +46,19 @@ def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]
 
 
 def run_url(experiment_id: str, run_id: str, tab: str = "") -> str:
-    return f"{addresses.mlflow_ui()}/#/experiments/{experiment_id}/runs/{run_id}{tab}{_VIEW}"
+    return _page(f"experiments/{experiment_id}/runs/{run_id}{tab}")
 
 
 def model_url(experiment_id: str, model_id: str) -> str:
-    return f"{addresses.mlflow_ui()}/#/experiments/{experiment_id}/models/{model_id}{_VIEW}"
+    return _page(f"experiments/{experiment_id}/models/{model_id}")
+
+
+def version_url(model: str, version: str) -> str:
+    return _page(f"models/{model}/versions/{version}")
+
+
+def _page(path: str) -> str:
+    query = {"workflowType": "machine_learning"}  # Without it, the UI opens in its view for generative AI.
+    if workspace := os.environ.get("MLFLOW_WORKSPACE", "").strip():  # `mlflow.set_workspace` sets it too.
+        query["workspace"] = workspace
+    return f"{addresses.mlflow_ui()}/#/{path}?{urlencode(query)}"

@@ -17,7 +17,6 @@ from keepbest.tracking.mlflow.client import STORE_TAG, Mlflow, store_of
 from keepbest.tracking.mlflow.decisions import headline, publish_decisions, publish_health
 from keepbest.tracking.mlflow.models import CHECKPOINT_TAG, make_stand_alone
 from keepbest.tracking.mlflow.runs import LINEAGE_TAG, RunMirror
-from keepbest.tracking.servers import addresses
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +74,7 @@ def publish_alias(mlflow: Mlflow, alias: Alias, mirror_of: Callable[[Location], 
         if str(mlflow.client.get_registered_model(name).aliases.get(alias.name)) != str(current.version):
             mlflow.client.set_registered_model_alias(name, alias.name, current.version)
             mlflow.changes += 1
-    page = f"{addresses.mlflow_ui()}/#/models/{name}/versions/{current.version}?workflowType=machine_learning"
-    return links | {"version": page}
+    return links | {"version": mlflow_names.version_url(name, current.version)}
 
 
 def _fill(mlflow: Mlflow, alias: Alias, holder: Holder, model_id: str) -> None:
