@@ -1,5 +1,6 @@
 # One image for a cluster's head and its workers. See docs/scaling.md.
-# torch's usual build brings its own CUDA libraries, so the nodes need only NVIDIA's driver.
+# torch's usual build brings its own CUDA libraries, so the nodes need only NVIDIA's driver. The pinned torch is built
+# for CUDA 13, which needs driver 580 or newer.
 FROM python:3.11-slim
 
 # KubeRay's health checks call wget, and torch.compile needs a compiler.
@@ -17,3 +18,5 @@ RUN useradd --create-home --uid 1000 ray
 USER ray
 WORKDIR /home/ray
 ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the node's driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
