@@ -170,6 +170,8 @@ def chain(running, notified):
         "--watch",
         "--watch-interval",
         "1",
+        "--flow-run-name",
+        "first-try",
     ]
     watched = finish(running.run_prefect("deployment", "run", "train/manual", *arguments))
     assert watched.status == 0, watched.out + watched.err
@@ -268,7 +270,7 @@ def test_flow_runs_have_names_and_a_decision_and_a_failure_are_notified(service,
     from keepbest import flows
 
     best = f"digits/first@step={keepbest.resolve('digits/first@best').step}"
-    assert [run["name"] for run in chain.values()] == ["digits/first", best, best]
+    assert [run["name"] for run in chain.values()] == ["first-try", best, best]
     assert (scored := mlflow_runs(service.client(), "digits")[1].info).end_time > scored.start_time
     monkeypatch.setattr("keepbest.tasks.training.run_job", lambda job, meanwhile: run_here(job))
     monkeypatch.setenv("TOY_FAULT", "raise:2")
@@ -446,6 +448,38 @@ def test_a_schedule_fires_piled_up_runs_give_one_and_a_cancel_saves_for_the_retr
     assert toy.run(name).state.as_of == datetime.fromisoformat(run["expected_start_time"]).replace(microsecond=0)
     assert [attempt.from_step for attempt in toy.run(name).state.attempts] == [0, stopped.state.step]
     assert not service.api("task_runs/filter", task_runs={"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})
+
+
+NAMING = """
+import json, sys
+from prefect.client.orchestration import get_client
+from prefect.flow_engine import run_flow
+from keepbest.tracking.prefect.runtime import current_flow_run, flow, name_flow_run
+
+@flow
+def label():
+    name_flow_run("ours-first")
+    name_flow_run("ours-second")
+    return current_flow_run().id
+
+with get_client(sync_client=True) as client:
+    ids = [label(), label.with_options(flow_run_name="nightly-train")()]
+    ids += [run_flow(label, flow_run=client.read_flow_run(one)) for one in sys.argv[1:]]
+    print(json.dumps([client.read_flow_run(one).name for one in ids]))
+"""
+
+
+def test_a_flow_run_is_named_once_and_only_if_nobody_can_have_named_it(service, tmp_path):
+    (tmp_path / "naming.py").write_text(NAMING)
+    deployment = service.api("deployments/", name="one", flow_id=service.api("flows/", name="label")["id"])["id"]
+    by_hand = service.api(f"deployments/{deployment}/create_flow_run", name="brave-otter", state={"type": "PENDING"})
+    schedule = {"schedule": {"interval": 3600}, "max_scheduled_runs": 1}
+    (created,) = service.send("POST", f"deployments/{deployment}/schedules", [schedule]).json()
+    scheduled = eventually(lambda: [run for run in service.flow_runs("label", "one") if run["auto_scheduled"]])[0]
+    service.api(f"flow_runs/{scheduled['id']}/set_state", state={"type": "PENDING"}, force=True)  # It is not due yet.
+    outcome = command("naming.py", by_hand["id"], scheduled["id"], program="python", cwd=tmp_path, **service.variables)
+    service.send("DELETE", f"deployments/{deployment}/schedules/{created['id']}")
+    assert outcome.json == ["ours-first", "nightly-train", "brave-otter", "ours-first"]
 
 
 HOLDING = """

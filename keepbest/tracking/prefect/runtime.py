@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import logging
-import re
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -45,6 +44,8 @@ from keepbest.tracking.servers import addresses, passwords, start
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_NAMED = "keepbest.named"  # A label, with the id of a flow run that keepbest has named.
 
 _task_runs: list[UUID] = []
 _embedded_apis: set[str] = set()
@@ -206,14 +207,28 @@ def _published(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def name_flow_run(name: object, run: Location | None = None) -> None:
-    """In place of Prefect's random two words, though not of a name that somebody gave. It may be writing a `run`."""
+    """Once, in place of Prefect's random two words, and never of a name that somebody gave. It may write a `run`."""
     flow_run = _flow_run()
+    labels: dict[str, Any] = {lost.RUN: run.uri} if run is not None else {}
     with artifacts.best_effort(), get_client(sync_client=True) as client:
-        if re.fullmatch(r"[a-z]+-[a-z]+", flow_run.name):
+        if flow_run.labels.get(_NAMED) != str(flow_run.id) and _was_given_no_name():
             client.update_flow_run(flow_run.id, name=str(name))
-            flow_run.name = str(name)
-        if run is not None:
-            client.update_flow_run_labels(flow_run.id, {lost.RUN: run.uri})
+            flow_run.name, labels[_NAMED] = str(name), str(flow_run.id)
+        if labels:
+            flow_run.labels.update(labels)
+            client.update_flow_run_labels(flow_run.id, labels)
+
+
+def _was_given_no_name() -> bool:
+    """Prefect does not record who chose a name, but it does record who started the run.
+
+    A call of a flow, a schedule and an automation cannot give one. Whoever starts a deployment by hand can.
+    """
+    context, run = FlowRunContext.get(), _flow_run()
+    if context and context.flow and context.flow.flow_run_name:
+        return False
+    is_automatic = run.auto_scheduled or (run.created_by and run.created_by.type in ("SCHEDULE", "AUTOMATION"))
+    return bool(is_automatic) or not run.deployment_id
 
 
 def default_run_name() -> str:
