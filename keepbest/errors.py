@@ -59,6 +59,10 @@ class WorkerLostError(KeepbestError):
     """A worker died or stopped answering."""
 
 
+class HungError(WorkerLostError):
+    """A step took so long that its workers were given up."""
+
+
 class StoppedError(KeepbestError):
     """The job was asked to stop, and did."""
 

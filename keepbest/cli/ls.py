@@ -135,6 +135,7 @@ def _list_checkpoints(run: StoredRun, json: bool) -> None:
         return
     names = list(dict.fromkeys(name for saved in run.state.checkpoints for name in saved.metrics))
     marks = [(found.saved.id, label) for label, found in (("best", run.best), ("latest", run.latest)) if found]
+    marks += [(saved.id, "awaits its scores") for saved in run.state.unscored]
     aliases = {alias.name: alias.state().current for alias in aliases_of(run.storage, run.experiment)}
     marks += [(holder.checkpoint.id, name) for name, holder in aliases.items() if holder]
     rows = [

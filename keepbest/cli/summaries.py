@@ -33,7 +33,11 @@ from keepbest.system.logs import format_metrics
 _REMEDIES = {
     "data": (0.25, "waiting for data", "raise loader_workers"),
     "compute": (2.0, "computing", ""),
-    "validation": (0.35, "validating", "validate less often (validation.every_steps)"),
+    "validation": (
+        0.35,
+        "validating",
+        "validate less often (validation.every_steps), or on more workers (validation.detached)",
+    ),
     "saving": (0.15, "saving", "save less often, or to a faster store"),
 }
 

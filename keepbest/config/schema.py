@@ -70,6 +70,7 @@ class Schedule(Block):
 
 class Validation(Schedule):
     splits: Annotated[tuple[Split, ...], BeforeValidator(_keys), Field(min_length=1, max_length=20)] = ("val",)
+    detached: bool = False
 
     @model_validator(mode="after")
     def _named_apart(self) -> Self:
@@ -119,6 +120,7 @@ _ACCEPTABLE = ("code", "data", "batch_size", "seed", "params", "state")
 class Timeouts(Block):
     startup_seconds: Amount = 600
     collective_seconds: Amount = 1800
+    step_seconds: Amount | None = None  # Unless it is given, it is learnt from the run's own steps.
     stop_seconds: Amount = 22  # Prefect kills a cancelled flow after 30.
 
 
@@ -353,6 +355,7 @@ class Config(Resources):
         timing = [f"checkpoint.{key}" for key, value in self.checkpoint if key.startswith("every_") and value]
         steering = ("init_from", "fork_from", "validation", "early_stopping", "loader_workers")
         unused = [key for key in steering if getattr(self, key)]
+        unused += ["timeouts.step_seconds"] if self.timeouts.step_seconds else []
         if found := [*timing, *unused, *(["strategy"] if self.strategy != "ddp" else [])]:
             raise ValueError(f"{found[0]} steers a recipe's loop, and a function has its own. Remove it")
         return self

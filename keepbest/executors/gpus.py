@@ -72,12 +72,14 @@ def sharing(resources: Resources) -> int:
 
 
 def needed(resources: Resources) -> int:
-    return math.ceil(resources.size / sharing(resources))
+    return 0 if resources.device == "cpu" else math.ceil(resources.size / sharing(resources))
 
 
-def reserve(each: Resources, most: int) -> int:
-    """Take free GPUs for one to `most` such jobs, and hide the rest from Ray. Returns for how many jobs."""
-    jobs_on = {needed(each.sized(jobs * each.size)): jobs for jobs in range(1, most + 1)}
+def reserve(each: Resources, most: int, more: int = 0) -> int:
+    """Take free GPUs for one to `most` such jobs, and `more`. The rest are hidden from Ray. Returns for how many."""
+    jobs_on = {needed(each.sized(jobs * each.size)) + more: jobs for jobs in range(1, most + 1)}
+    if not any(jobs_on):
+        return most
     taken = _take_most(visible(), jobs_on, each.timeouts.startup_seconds, LOCKS)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(taken)
     return jobs_on[len(taken)]

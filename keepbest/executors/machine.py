@@ -16,8 +16,8 @@ def settle(resources: Resources) -> Resources:
     device = resources.device if resources.device != "auto" else "gpu" if found else "cpu"
     room = found * gpus.sharing(resources) if device == "gpu" else cores.allowed() // (resources.cpus_per_worker or 1)
     resources = resources.sized(resources.most_within(room) or resources.sizes[0])
-    workers, needed = resources.size, gpus.needed(resources)
-    if device == "gpu" and needed > found:
+    workers, needed = resources.size, gpus.needed(resources.model_copy(update={"device": device}))
+    if needed > found:
         fix = (
             "Set device=cpu, or use a cluster with GPUs"
             if not found
@@ -39,6 +39,19 @@ def settle(resources: Resources) -> Resources:
     if resources.backend == "nccl" and device != "gpu":
         raise InputError(NCCL_NEEDS_GPUS)
     return resources.model_copy(update={"device": device, "cpus_per_worker": cpus})
+
+
+def settle_together(resources: Resources, beside: Resources | None) -> list[Resources]:
+    """Training's request, and that of a detached validation if there is one."""
+    both = [settle(one) for one in (resources, beside) if one]
+    on_gpus = [gpus.needed(one) for one in both]
+    if beside and all(on_gpus) and sum(on_gpus) > (found := len(gpus.visible())):
+        raise InputError(
+            f"A detached validation needs GPUs of its own: {on_gpus[1]} beside training's {on_gpus[0]}, and this "
+            f"machine has {found}. Set evaluate.device=cpu, lower workers or evaluate.workers, or set "
+            "validation.detached=false."
+        )
+    return both
 
 
 def side_by_side(resources: Resources, wanted: int | None) -> tuple[int, dict[str, Any]]:

@@ -24,7 +24,7 @@ from keepbest.jobs.resume_checks import (
 from keepbest.planning.spec import TrainJob
 from keepbest.recipe.base import Recipe
 from keepbest.recipe.importing import UsersCode
-from keepbest.recipe.inspection import check_function, load_recipe, take_snapshot, uses_ray_data
+from keepbest.recipe.inspection import check_function, load_recipe, overrides, take_snapshot, uses_ray_data
 from keepbest.recipe.packages import imported_by, reaches_keepbest
 from keepbest.recipe.relocation import relocated
 from keepbest.recipe.source import tell_of_withheld
@@ -117,7 +117,7 @@ def claimed(job: TrainJob, executor: Executor) -> Iterator[Claimed | None]:
             except RecipeError as error:  # The run is claimed all the same, so that it records the failure.
                 failure = error
         start = _start(job, code, lineage, snapshot)
-    executor.check(config)
+    executor.check(config, job.validating)
     splits = ["train", *config.validated]
     rows = RayData(config.params, splits, config.batch_size, True) if uses_ray_data(recipe) else None
     claim = None
@@ -128,7 +128,8 @@ def claimed(job: TrainJob, executor: Executor) -> Iterator[Claimed | None]:
             raise failure
         # A pin is an entry in the parent's journal, and a rehearsal leaves the real store as it was.
         with pinned(lineage.parent) if lineage.parent and not job.rehearse_in else contextlib.nullcontext():
-            yield Claimed(claim, Assignment(job.folder, claim.token, config, start, job.pause_at), code, rows)
+            assignment = Assignment(job.folder, claim.token, config, start, job.pause_at, job.validating is not None)
+            yield Claimed(claim, assignment, code, rows)
     except BaseException as error:
         if claim is not None:
             with executor.stops.ignored():
@@ -150,6 +151,11 @@ def checked_recipe(job: TrainJob, code: UsersCode) -> tuple[type[Recipe] | None,
         reveal(params, "params")  # A variable that is not set is refused before any worker starts.
     else:
         recipe = load_recipe(code, ["dataset", "train_step", *(["eval_step"] if job.config.validates else [])])
+        if job.config.validation and job.config.validation.detached and overrides(recipe, "after_validation"):
+            raise InputError(
+                f"{recipe.__name__}.after_validation acts on the scores, and a detached validation has none until "
+                "later. Remove the method, or set validation.detached=false. early_stopping works with either."
+            )
         params = settle_params(recipe.Params, job.config.params, job.origins)
     return recipe, job.config.model_copy(update={"params": params})
 

@@ -55,7 +55,7 @@ def refuse_bad_input(job: Job, executor: Executor) -> bool:
         executor.check(job.resources)
         return job.kind != "evaluate" or not was_scored
     if needed:
-        executor.check(job.resources)
+        executor.check(job.resources, job.validating if job.kind == "train" else None)
     return needed
 
 

@@ -2,12 +2,13 @@
 
 import abc
 import logging
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from keepbest.config.schema import Resources
-from keepbest.errors import StoppedError, WorkerLostError
+from keepbest.errors import HungError, StoppedError, WorkerLostError
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.source import Bundle
@@ -40,6 +41,9 @@ class Executor(abc.ABC):
         self.may_grow = self.is_growing = False
         #: The URI of the run that the present work writes, and its claim's token.
         self.claim: tuple[str, str] | None = None
+        #: Once it is set, by any thread, it is passed on as `WorkerContext.pause`.
+        self.pause = threading.Event()
+        self.purpose = ""  # For messages, where a job has two groups of workers.
         self._codes: list[UsersCode] = []
 
     def __enter__(self) -> Self:
@@ -58,8 +62,8 @@ class Executor(abc.ABC):
         return self._codes[-1]
 
     @abc.abstractmethod
-    def check(self, resources: Resources) -> None:
-        """Refuse what is known to be impossible, before anything starts."""
+    def check(self, resources: Resources, beside: Resources | None = None) -> None:
+        """Refuse what is known to be impossible, before anything starts. `beside` is wanted at the same time."""
 
     @abc.abstractmethod
     def renew(self) -> None:
@@ -72,6 +76,10 @@ class Executor(abc.ABC):
         if (wanted or 1) > 1:
             log.info("In this process, trials run one after another.")
         return [self], {}
+
+    @abc.abstractmethod
+    def beside(self) -> "Executor":
+        """One for another thread, with workers and `stops` of its own. Ask before this one's work begins."""
 
     def try_without_workers(self, work: Work[T], code: UsersCode, resources: Resources) -> T | None:
         """The result of one process, where that saves starting the workers. Otherwise None."""
@@ -102,9 +110,14 @@ class Executor(abc.ABC):
             except WorkerLostError as error:
                 if self.stops.since is not None:
                     raise StoppedError("Stopped.") from None
+                # A flow makes an event of a message that names a run which hung.
+                facts = {"hung": self.claim[0]} if self.claim and isinstance(error, HungError) else {}
                 if (used := used + 1) > resources.retries:
+                    if facts:
+                        log.warning("%s", error, extra=facts)
                     raise WorkerLostError(f"{error} No retries are left (retries: {resources.retries}).") from None
-                log.warning("%s Starting the workers again: retry %d of %d.", error, used, resources.retries)
+                again = f"Starting the {self.purpose}workers again: retry {used} of {resources.retries}."
+                log.warning("%s %s", error, again, extra=facts)
             else:
                 if not (self.is_growing and is_paused and is_paused(result)) or self.stops.since is not None:
                     return result

@@ -109,7 +109,7 @@ def _was_only_tidied(checkpoint: StoredCheckpoint, path: str, data: bytes) -> bo
 def has_nothing_to_do(run: StoredRun, config: Config) -> bool:
     """Whether a finished run is asked for no more than it has done."""
     before, now = run.start.config, config.model_dump(mode="json")
-    if run.state.status != "finished" or before.get("early_stopping") != now["early_stopping"]:
+    if run.state.status != "finished" or run.state.unscored or before.get("early_stopping") != now["early_stopping"]:
         return False
     if config.steps:
         return config.steps <= max(run.state.step, before.get("steps") or 0)

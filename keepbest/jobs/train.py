@@ -5,6 +5,7 @@ import functools
 import logging
 from typing import Any
 
+from keepbest.config.schema import Resources
 from keepbest.errors import (
     DivergedError,
     InputError,
@@ -12,6 +13,7 @@ from keepbest.errors import (
 )
 from keepbest.integrations.own_loop.run_writer import FlowJob, under
 from keepbest.jobs.claim import Claimed, claimed
+from keepbest.jobs.detached import catch_up, train_detached
 from keepbest.jobs.executor import Executor
 from keepbest.planning.spec import TrainJob
 from keepbest.recipe.context import WorkerContext
@@ -40,7 +42,7 @@ def train(job: TrainJob, executor: Executor) -> dict[str, Any]:
             stops.pass_on = functools.partial(_pass_on_stop, held.claim)
             if stops.since is not None:
                 raise StoppedError("Stopped.")
-            ending = _on_workers(held, executor)
+            ending = _on_workers(held, executor, job.validating)
         with stops.ignored():
             run = held.claim.finish(ending.outcome, ending.message, ending.seconds)
     if _is_stopped(ending):
@@ -48,13 +50,17 @@ def train(job: TrainJob, executor: Executor) -> dict[str, Any]:
     return {}
 
 
-def _on_workers(held: Claimed, executor: Executor) -> Ending:
+def _on_workers(held: Claimed, executor: Executor, validating: Resources | None) -> Ending:
     _, assignment, code, rows = held
     is_recipe = not assignment.config.function
     work = functools.partial(train_attempt if is_recipe else _call_function, assignment)
+    run_it = functools.partial(executor.run, work, code, assignment.config, rows, _is_stopped if is_recipe else None)
     try:
         with code.entered() if rows else contextlib.nullcontext():  # The driver calls the recipe's `ray_dataset`.
-            return executor.run(work, code, assignment.config, rows, _is_stopped if is_recipe else None)
+            if validating:
+                return train_detached(held, executor, validating, run_it)
+            catch_up(held, executor)
+            return run_it()
     except DivergedError as error:
         run = read_run(assignment.folder)
         kept = run and (run.best or run.latest)

@@ -108,6 +108,16 @@ class TrainJob(_ConfigJob):
     only_asks_if_unchanged: bool = False  # For `skip_unchanged`: it trains nothing, and names the run that it repeats.
 
     @property
+    def validating(self) -> Scoring | None:
+        """The workers of its detached validation. A trial has none, since its sweep has other work for them."""
+        config = self.config
+        if not (config.validation and config.validation.detached) or self.trial or self.rehearse_in:
+            return None
+        asked = config.evaluate or Scoring()
+        # By default a worker has all the cores of a machine, which training is using.
+        return asked.model_copy(update={"cpus_per_worker": asked.cpus_per_worker or 1 + asked.loader_workers})
+
+    @property
     def folder(self) -> Location:
         assert self.config.run, "The job has not been named."
         return run_folder(self.storage, self.config.experiment, self.config.run)

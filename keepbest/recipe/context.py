@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from keepbest.distributed.peers import Peers
+from keepbest.errors import HungError
 
 
 class Stream(Protocol):
@@ -33,4 +34,5 @@ class WorkerContext:
     streams: Mapping[str, Stream] = field(default_factory=dict)  # By split, in place of the recipe's `dataset`.
     progress: Callable[..., None] = lambda **fields: None
     preempted: Callable[[], bool] = lambda: False  # Called on all ranks together.
-    pause: threading.Event = field(default_factory=threading.Event)  # On rank 0: save and return, to go on with more.
+    pause: threading.Event = field(default_factory=threading.Event)  # On rank 0: return as soon as nothing is lost.
+    abandon: Callable[[HungError], None] = lambda error: None  # From any thread of rank 0: ends all the workers.

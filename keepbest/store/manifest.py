@@ -77,6 +77,7 @@ class Manifest(Document):
     data_files: dict[str, str] = {}  # Those that the training data came from, each with its size and checksum.
     fields: dict[str, Field] = {}  # Of the training examples, if those are dicts.
     canary: Canary | None = None
+    awaits_scores: bool = False  # Its scores are in a file of their own, once a detached validation has taken them.
     items: dict[str, Item]
 
     @property
@@ -85,8 +86,20 @@ class Manifest(Document):
 
     def as_saved(self, checksum: str, path: str) -> Saved:
         size = sum(file.size for file in self.files.values())
-        facts = self.model_dump(include={"step", "epoch", "time", "metrics", "data", "data_by_split"})
+        facts = self.model_dump(include={"step", "epoch", "time", "metrics", "data", "data_by_split", "awaits_scores"})
         return Saved(id=checksum, manifest=path, size=size, **facts)
+
+
+class LateScores(Document):
+    """The fields that a manifest would have had, had its checkpoint been validated before it was saved."""
+
+    metrics: dict[str, float] = {}
+    data: str | None = None
+    data_by_split: dict[str, str] = {}
+    canary: Canary | None = None
+
+    def given_to(self, saved: Saved) -> Saved:
+        return saved.but(metrics=self.metrics, data=self.data, data_by_split=self.data_by_split, awaits_scores=False)
 
 
 class Slice(Record):

@@ -16,6 +16,7 @@ _CHECKPOINT_FILES = (
 )
 _OTHER_FILES = re.compile(
     r"journal/\d{10}\.json|starts/[0-9a-f]{16}\.json|heartbeats/[0-9a-f]{16}\.(json|stop)|curves/a\d+-\d+\.json"
+    r"|scores/[0-9a-f]{32}\.json"
     r"|code/[0-9a-f]{16}/.+|evaluations/[0-9a-f]{32}/[\w-]+/((evaluation|inputs)\.json|examples\.parquet|report\.html)"
 )
 
@@ -37,6 +38,10 @@ def check_metric_name(name: object) -> str:
 
 def step_folder(step: int) -> str:
     return f"checkpoints/step-{step:08d}"
+
+
+def scores_path(checkpoint_id: str) -> str:
+    return f"scores/{checkpoint_id}.json"
 
 
 def new_mark() -> str:

@@ -49,7 +49,7 @@ def as_good_as(saved: Saved, state: RunState) -> list[Saved] | None:
 
 
 def to_keep(state: RunState, retention: Retention, now: float) -> set[str]:
-    """The ids that stay: the last, the best on each version of the validation data, and the pinned.
+    """The ids that stay: the last, the best on each version of the validation data, the pinned and the unscored.
 
     Saving a step again replaces its earlier save, but never a better score with a worse one or with none.
     """
@@ -57,7 +57,7 @@ def to_keep(state: RunState, retention: Retention, now: float) -> set[str]:
     kept = by_step[-retention.keep_last :] if retention.keep_last else by_step
     last_steps = {saved.step for saved in kept}
     kept += _one_per_step(saved for saved in state.checkpoints if saved.metrics and saved.step in last_steps)
-    kept += [saved for saved in state.checkpoints if saved.step == retention.step]
+    kept += [saved for saved in state.checkpoints if saved.step == retention.step or saved.awaits_scores]
     if state.metric and state.mode and (candidates := scored(state.checkpoints, state.metric)):
         for data in {saved.data_of(state.metric) for saved in candidates}:
             count = retention.keep_best if data == candidates[-1].data_of(state.metric) else 1

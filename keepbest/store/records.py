@@ -23,6 +23,7 @@ class Saved(Record):
     data: str | None = None  # The fingerprint of the data that the metrics were scored on.
     repeat: bool = False  # The run had been at this step before, so the step's plain URI is not this one's.
     data_by_split: dict[str, str] = {}  # Where several splits were scored. `data` is then that of the run's metric.
+    awaits_scores: bool = False  # A detached validation has yet to score it.
 
     def data_of(self, metric: str) -> str | None:
         return self.data_by_split.get(split_of(metric, self.data_by_split) or "", self.data)
@@ -185,6 +186,10 @@ class RunState(Record):
     def kept(self) -> tuple[Saved, ...]:
         """Every checkpoint whose files stay: the listed ones, and those marked as damaged."""
         return (*self.checkpoints, *(damaged.checkpoint for damaged in self.damaged))
+
+    @property
+    def unscored(self) -> list[Saved]:
+        return [saved for saved in self.checkpoints if saved.awaits_scores]
 
     def pinned(self, now: float) -> set[str]:
         return {pin.checkpoint for pin in self.pins if pin.until is None or pin.until > now}

@@ -18,7 +18,7 @@ from keepbest.store.manifest import Manifest
 from keepbest.store.names import attempt_of, author_of, is_manifest
 from keepbest.store.ranking import as_good_as
 from keepbest.store.records import Damaged, RunState, Saved
-from keepbest.store.runs import StoredCheckpoint, StoredRun
+from keepbest.store.runs import StoredCheckpoint, StoredRun, read_late_scores
 
 _WAITING = "Step {} is whole, and is listed once the run has caught up with it: a later attempt went on without it."
 
@@ -53,7 +53,9 @@ def read_manifests(folder: Location, state: RunState | None) -> list[tuple[Manif
         if path not in listed and author_of(path) not in withdrawn:
             with contextlib.suppress(InvalidFileError, MissingFileError):
                 manifest = Manifest.parse(data := (folder / path).read(Manifest.max_bytes), folder / path)
-                found.append((manifest, manifest.as_saved(checksum([data]), path)))
+                saved = manifest.as_saved(checksum([data]), path)
+                late = read_late_scores(folder, saved.id) if saved.awaits_scores else None
+                found.append((manifest, late.given_to(saved) if late else saved))
     found.sort(key=lambda pair: (pair[0].step, pair[0].time))
     return [(manifest, saved) for manifest, saved in found if not (state and saved.id in state.removed)]
 
@@ -125,6 +127,8 @@ class Sparing:
             return any(map(is_whole, sorted(some, key=lambda saved: saved.id not in self._problems)))
 
         def is_outdone(saved: Saved) -> bool:
+            if saved.awaits_scores:
+                return False
             newer = (other for other in reversed(state.checkpoints) if _age(other) >= _age(saved))
             return any_whole(newer) and ((better := as_good_as(saved, state)) is None or any_whole(better))
 

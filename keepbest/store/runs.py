@@ -23,8 +23,8 @@ from keepbest.store.documents import checksum
 from keepbest.store.journal import RunJournal
 from keepbest.store.links import is_link, real
 from keepbest.store.location import Location
-from keepbest.store.manifest import File, Index, Item, Manifest
-from keepbest.store.names import attempt_of, check_name, key_of, step_folder
+from keepbest.store.manifest import File, Index, Item, LateScores, Manifest
+from keepbest.store.names import attempt_of, check_name, key_of, scores_path, step_folder
 from keepbest.store.ranking import best_of_run
 from keepbest.store.records import Change, Code, DataSample, RunState, Saved, Start, as_json
 
@@ -217,7 +217,12 @@ class StoredCheckpoint:
             raise self._absent(self.saved.manifest)
         if checksum([data]) != self.saved.id:
             raise self._damaged(file, "has the wrong checksum")
-        return Manifest.parse(data, file)
+        manifest = Manifest.parse(data, file)
+        if manifest.awaits_scores and not self.saved.awaits_scores:
+            late = read_late_scores(self.run.folder, self.saved.id)
+            scores = self.saved.model_dump(include={"metrics", "data", "data_by_split", "awaits_scores"})
+            return manifest.but(**scores, canary=late.canary if late else manifest.canary)
+        return manifest
 
     def item(self, name: str) -> Item:
         if name not in self.manifest.items:
@@ -348,6 +353,14 @@ def fault_in(place: Location, file: File, buffers: list[memoryview]) -> str | No
     if not place.read_into(buffers):
         return f"is not {file.size} bytes long"
     return None if checksum(buffers) == file.checksum else "has the wrong checksum"
+
+
+def read_late_scores(folder: Location, checkpoint_id: str) -> LateScores | None:
+    """None for a file that cannot be read too, since the checkpoint can be scored again."""
+    file = folder / scores_path(checkpoint_id)
+    with contextlib.suppress(InvalidFileError, MissingFileError):
+        return LateScores.parse(file.read(), file)
+    return None
 
 
 def read_run(folder: Location) -> StoredRun | None:

@@ -35,6 +35,21 @@ def owned(state: RunState | None, folder: Location, token: str) -> RunState:
     return state
 
 
+def retired_from(state: RunState, retention: Retention, pruner: Pruner) -> tuple[RunState, list[Saved]]:
+    """The state without its surplus checkpoints, and those. Damage that comes to light on the way is marked."""
+    now = time.time()
+    keep = to_keep(state, retention, now)
+    retired = pruner.may_retire(
+        [saved for saved in state.checkpoints if saved.id not in keep],
+        state.but(checkpoints=tuple(saved for saved in state.checkpoints if saved.id in keep)),
+    )
+    going = {saved.id for saved in retired}
+    state = state.but(checkpoints=tuple(saved for saved in state.checkpoints if saved.id not in going))
+    pins = tuple(pin for pin in state.pins if pin.until is None or pin.until > now)
+    state = with_marks(state, pruner.sparing.damage_in(state))
+    return state.but(pruned=with_pruned(state.pruned, retired), pins=pins), retired
+
+
 class AttemptWriter:
     """Writes for the owner with this token. Creating it shuts out every earlier attempt."""
 
@@ -114,22 +129,11 @@ class AttemptWriter:
         pooled = [name for name, file in manifest.files.items() if file.pooled]
 
         def change(state: RunState) -> RunState:
-            now = time.time()
             repeat = saved.step <= state.removed_step or any(other.step >= saved.step for other in state.kept)
-            listed = (*state.checkpoints, saved.but(repeat=repeat))
-            keep = to_keep(state.but(checkpoints=listed), self.retention, now)
-            retired[:] = self._pruner.may_retire(
-                [other for other in listed if other.id not in keep],
-                state.but(checkpoints=tuple(other for other in listed if other.id in keep)),
-            )
-            going = {other.id for other in retired}
-            state = state.but(checkpoints=tuple(other for other in listed if other.id not in going))
-            marks[:] = self._pruner.sparing.damage_in(state)
-            return with_marks(state, marks).but(
-                pruned=with_pruned(state.pruned, retired),
-                borrowed=tuple(sorted({*state.borrowed, *pooled})),
-                pins=tuple(pin for pin in state.pins if pin.until is None or pin.until > now),
-            )
+            listed = state.but(checkpoints=(*state.checkpoints, saved.but(repeat=repeat)))
+            state, retired[:] = retired_from(listed, self.retention, self._pruner)
+            marks[:] = state.damaged[len(listed.damaged) :]
+            return state.but(borrowed=tuple(sorted({*state.borrowed, *pooled})))
 
         self._append("commit", change)
         for mark in marks:

@@ -61,7 +61,7 @@ class Channel(logging.Handler):
         if update := getattr(record, "progress", None):
             self.send("progress", **vars(update))
         else:
-            self.send("log", level=record.levelno, message=record.getMessage())
+            self.send("log", level=record.levelno, message=record.getMessage(), hung=getattr(record, "hung", None))
 
     def listen_to(self, logger_name: str) -> None:
         logger = logging.getLogger(logger_name)

@@ -17,6 +17,7 @@ class Assignment:
     config: Config  # With its parameters settled.
     start: Start
     pause_at: int | None = None  # Training stops at the first validation from this step on.
+    is_detached: bool = False  # Other workers validate what these save.
 
 
 @dataclass(frozen=True)

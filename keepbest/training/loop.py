@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn, cast
 
 from torch import nn
 
@@ -28,7 +28,7 @@ from keepbest.distributed.parallel import Weighing, no_gradient_sync, refuse_dri
 from keepbest.distributed.shards import local_part
 from keepbest.errors import DivergedError, InputError, KeepbestError, did_you_mean, listing
 from keepbest.evaluation import canary
-from keepbest.evaluation.score import metric_names, score
+from keepbest.evaluation.score import metric_names
 from keepbest.recipe.base import Module, Run
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
@@ -39,15 +39,15 @@ from keepbest.state.initial import FirstState
 from keepbest.state.traces import Traces
 from keepbest.store.curves import Curves, Point
 from keepbest.store.differences import accepting
-from keepbest.store.manifest import Manifest
-from keepbest.store.ranking import cost
-from keepbest.system.logs import Warnings
+from keepbest.store.manifest import Canary, Manifest
 from keepbest.training.assignment import Assignment, Ending
+from keepbest.training.hangs import StepClock
 from keepbest.training.metrics import MetricBuffer, all_finite
 from keepbest.training.modes import Modes
 from keepbest.training.opened_files import OpenedCopies
 from keepbest.training.pacing import Pacer
 from keepbest.training.recipe_state import RecipeState
+from keepbest.training.validation import OtherWeightsError, Patience, Validator, open_splits
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,22 @@ LOOP_ITEM = "keepbest-loop"  # No attribute can have this name.
 _HOPELESS_STEPS = 50
 _SECONDS_TO_MEET = 10
 _EVERY_EPOCH = Schedule(every_epochs=1)
+
+
+class _ScoresReadError(InputError):
+    pass
+
+
+class _Unscored(Mapping[str, float]):
+    """What `validate` returns where the scores come later. Only a `fit` that never reads it can go on."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise _ScoresReadError(
+            "fit reads what run.validate() returns, and a detached validation has no scores until later. Leave the "
+            "result unread, or set validation.detached=false."
+        )
+
+    __getitem__ = __iter__ = __len__ = __repr__ = _refuse
 
 
 class TrainingRun(Run):
@@ -78,13 +94,13 @@ class TrainingRun(Run):
         self._job, self._config = job, job.config
         self._trains, self._batch_size = True, job.config.batch_size // self.world_size
         self._pending = MetricBuffer()
+        self._step_clock = StepClock(context, job.config.timeouts.step_seconds)
         self._writer: CheckpointWriter | None = None
         self._sources = contextlib.ExitStack()
         self._scores: dict[str, Any] = {}  # This step's, as fields of its manifest.
         self._latest: dict[str, float] = {}
         self._stopped = self._paused = self._is_preempted = self._unsaved = self._check_waits = False
-        self._warnings = Warnings(speaks=self.rank == 0)
-        self._validated_on: str | None = None
+        self._validator, self._has_canary = Validator(job.config, self.rank), False
         self._bad_losses = 0
         self._counted: dict[int, int] = {}  # The steps in so many epochs. Another count might come out otherwise.
         self._seconds = dict.fromkeys(("data", "compute", "validation", "saving"), 0.0)
@@ -108,11 +124,7 @@ class TrainingRun(Run):
         return super().prepare(module, **ddp_options)
 
     def open_validation(self) -> list[Split]:
-        options: dict[str, Any] = {"limit": self._validation_limit, "slices": self._config.slices}
-        return [
-            Split(self.recipe, name, self._context, self._batch_size, purpose="validation", **options)
-            for name in self._config.validated or ["val"]
-        ]
+        return open_splits(self.recipe, self._context, self._config, self._batch_size, self._validation_limit)
 
     def check_metric(self, *, may_wait: bool) -> None:
         """An `eval_step` may need what only a training step makes, so a failure is held over until one is taken."""
@@ -202,13 +214,14 @@ class TrainingRun(Run):
             log.info("Saving at the end of each pass. For a long or endless stream, set checkpoint.every_steps.")
         started = time.perf_counter()
         rng.seed_all(rng.derive_seed(self.seed, self.rank, "fit"), self.device)
-        with self._sources:
+        with self._sources, self._step_clock.running():
             try:
                 self.recipe.fit(self)
             except Exception as error:
                 if self._examples:
                     blame(error, f"in step {self.step}, on {examples_of('train', self._examples)}")
-                if self._scores and self._unsaved and not isinstance(error, KeepbestError):
+                is_recipes = isinstance(error, _ScoresReadError) or not isinstance(error, KeepbestError)
+                if self._scores and self._unsaved and is_recipes:
                     self._save_in_spite_of_an_error()
                 raise
         if self.step == step == 0 and not self._stopped:
@@ -221,9 +234,7 @@ class TrainingRun(Run):
             writer.wait()
         self._seconds["compute"] = time.perf_counter() - started - sum(self._seconds.values())
         if self._out_of_patience and not self._is_at_end:
-            metric, count = self._config.checkpoint.metric, self.loop_state.stale
-            message = f"Stopped early: {metric} had not improved for {count} validations."
-            return Ending("finished", message, self._seconds)
+            return Ending("finished", self._patience.in_words(self._config), self._seconds)
         if self._paused and not self._is_at_end:
             return Ending("stopped", f"Its sweep paused it at step {self.step}.", self._seconds, is_paused=True)
         return Ending("stopped" if self._stopped and not self._is_at_end else "finished", "", self._seconds)
@@ -239,17 +250,23 @@ class TrainingRun(Run):
             self._owed = {}
             self.recipe.after_validation(owed)
         source = self._sources.enter_context(contextlib.closing(self.feed.batches()))
-        while not (self._is_at_end or self._stopped or self._out_of_patience):
-            self.traces.before_step()
-            began = time.perf_counter()
-            self._batch = batch = to_device(next(source), self.device)
-            self._seconds["data"] += time.perf_counter() - began
-            self._move_to(self.step + 1)
-            self._unsaved, self._weighing.weight = True, self.feed.weight
-            self._examples = self.feed.examples
-            yield batch
-            self._examples = ()
-            self._end_step(self._writer)
+        clock, cold_epoch = self._step_clock, self.feed.epoch + self.feed.ends_epoch
+        try:
+            while not (self._is_at_end or self._stopped or self._out_of_patience):
+                self.traces.before_step()
+                clock.begin(self.step + 1, is_cold=self.feed.ends_epoch or self.feed.epoch <= cold_epoch)
+                began = time.perf_counter()
+                self._batch = batch = to_device(next(source), self.device)
+                self._seconds["data"] += time.perf_counter() - began
+                clock.fetched()
+                self._move_to(self.step + 1)
+                self._unsaved, self._weighing.weight = True, self.feed.weight
+                self._examples = self.feed.examples
+                yield batch
+                self._examples = ()
+                self._end_step(self._writer)
+        finally:
+            clock.rest()
 
     def accumulate(self, batch: Any, parts: int) -> Iterator[tuple[Any, float]]:
         size, fewest = self.feed.size, self.feed.fewest
@@ -265,32 +282,23 @@ class TrainingRun(Run):
 
     def validate(self) -> dict[str, float]:
         self._examples = ()
-        self._flush()
-        with self._timing("validation"):
-            splits = self.validation_splits
-            with self.traces.of_validation():
-                scored = {split.name: score(split) for split in splits}
-            self.feed.validated = True
-        if any(self._context.peers.gather(self.traces.scored_other_weights)):
-            self._refuse_other_weights()
-        metrics = {name: value for scores in scored.values() for name, value in scores.metrics.items()}
-        for split, scores in scored.items():
-            for key, reason in ((key, tally.score.reason) for key, tally in scores.tallies.items()):
-                if reason:
-                    self._warnings.once(f"{split}_{key} is undefined, since {reason}.")
-        data = scored[splits[0].name].data
-        if self._validated_on not in (None, data):
-            self._warnings.once(
-                "The validation data has changed since the last validation. Scores on different data are not ranked "
-                f'together, so only the newest count as best. Define fingerprint("{splits[0].name}") if they are '
-                "comparable."
-            )
-        self._validated_on = data
-        first, by_split = not self._scores, {name: scores.data for name, scores in scored.items() if len(scored) > 1}
-        self._scores, self._unsaved = {"metrics": metrics, "data": data, "data_by_split": by_split}, True
+        self._end_timed_part()
+        if self._job.is_detached:
+            self._scores, self._unsaved = {"awaits_scores": True}, True
+            return cast(dict[str, float], _Unscored())
+        first = not self._scores
+        try:
+            with self._timing("validation"):
+                self.feed.validated = True
+                self._scores = self._validator.scores(self.validation_splits, self.traces)
+        except OtherWeightsError:
+            if self._unsaved and self._writer is not None:  # The steps so far are kept, without a score.
+                self._save()
+            raise
+        self._unsaved, metrics = True, self._scores["metrics"]
         self._record({name: [Point(self.step, value, time.time())] for name, value in metrics.items()})
         if first:
-            self._count_towards_patience(metrics)
+            self.loop_state.best, self.loop_state.stale = self._patience.after(metrics, self._config)
         self._report(scored=True)
         self._validated = rng.get_states(self.device)
         return dict(metrics)
@@ -305,16 +313,13 @@ class TrainingRun(Run):
             self._only_in_training("save()")
         if self._scores and self._unsaved and not self._cut_short:
             self._context.peers.arrive(self._meeting)
-        self._flush()
+        self._end_timed_part()
         items = self.state.items()
         with self._timing("saving"):
             peers = self._context.peers
             refuse_drift(items, peers)
             self.traces.settle()
-            results = None
-            if self._scores and self.traces.was_undone:  # Otherwise scoring again could disturb the recipe.
-                with self.traces.as_validated():
-                    results = canary.record(self.validation_splits[0])
+            results = self._canary() if self._scores else None
             extra = self.state.own_items(items)
             self._writer.save(
                 self.step,
@@ -337,7 +342,8 @@ class TrainingRun(Run):
     def _save_in_spite_of_an_error(self) -> None:
         """A worker that waits for this one in a collective of the recipe's own would never come to the save."""
         peers = self._context.peers
-        is_untouched = self.traces.is_as_validated() and not rng.moved_since(self._validated, self.device)
+        is_untouched = bool(self._validated) and self.traces.is_as_validated()
+        is_untouched = is_untouched and not rng.moved_since(self._validated, self.device)
         self._cut_short = "cleanly" if is_untouched and not overrides(type(self.recipe), "fit") else "midway"
         peers.arrive(self._meeting)
         if peers.have_arrived(self._meeting, _SECONDS_TO_MEET):
@@ -350,18 +356,16 @@ class TrainingRun(Run):
     def _meeting(self) -> str:
         return f"{self._job.token}/{self._first_step}/{self.step}"
 
-    def _refuse_other_weights(self) -> None:
-        message = (
-            "eval_step scores other weights than the model's, and swaps them out again, so a checkpoint would not hold "
-            "the weights that earned its score. Keep those in a copy of the model that is an attribute of its own, and "
-            "score that."
-        )
-        if self._config.accepts("state"):
-            self._warnings.once(message)
-            return
-        if self._unsaved and self._writer is not None:  # The steps so far are kept, without a score.
-            self._save()
-        raise InputError(f"{message}\nAdd {accepting([*self._config.accept, 'state'])} to go on all the same.")
+    def _canary(self) -> Canary | None:
+        """A detached validation records its own, once the first has shown that it loads the model that is trained."""
+        if self._job.is_detached and not self._has_canary:
+            self._has_canary = self.feed.validated = True
+            with self.traces.none_left():
+                return canary.record(self.validation_splits[0])
+        if not self._job.is_detached and self.traces.was_undone:  # Otherwise scoring again could disturb the recipe.
+            with self.traces.as_validated():
+                return canary.record(self.validation_splits[0])
+        return None
 
     def _loop_item(self, items: Mapping[str, Any]) -> LoopState:
         state = vars(self.loop_state) | self.state.for_loop_item(items)
@@ -395,9 +399,12 @@ class TrainingRun(Run):
         return side_files(vars(self.recipe))
 
     @property
+    def _patience(self) -> Patience:
+        return Patience(self.loop_state.best, self.loop_state.stale)
+
+    @property
     def _out_of_patience(self) -> bool:
-        rule = self._config.early_stopping
-        return rule is not None and self.loop_state.stale >= rule.patience
+        return not self._job.is_detached and self._patience.has_run_out(self._config)
 
     @property
     def _is_at_end(self) -> bool:
@@ -426,6 +433,7 @@ class TrainingRun(Run):
         if self._scores and self.step >= (self._job.pause_at or math.inf) and not self._stopped:
             self._stopped = self._paused = True
         if self.step == self._first_step + 2:  # Early, rather than only at the first save.
+            self._step_clock.rest()
             refuse_drift(find_items(self.recipe), self._context.peers)
             self.state.collect()
         if self._check_waits and self.step == self._first_step:
@@ -439,6 +447,11 @@ class TrainingRun(Run):
         if is_news and self.rank == 0:
             log.warning("A node is about to be taken away. Saving step %d and carrying on.", self.step)
         return is_news
+
+    def _end_timed_part(self) -> None:
+        """The flush waits for the device and for every worker, so a step that hangs on any of them is still noticed."""
+        self._flush()
+        self._step_clock.rest()
 
     def _flush(self) -> None:
         self._record(self._pending.collect(self._context.peers))
@@ -460,15 +473,6 @@ class TrainingRun(Run):
     def _weights_are_nan(self) -> bool:
         parameters = (parameter for module in modules_of(find_items(self.recipe)) for parameter in module.parameters())
         return any(bool(local_part(parameter)[0].isnan().any()) for parameter in parameters)
-
-    def _count_towards_patience(self, metrics: Mapping[str, float]) -> None:
-        watched, rule, state = self._config.checkpoint, self._config.early_stopping, self.loop_state
-        if watched.metric and watched.mode:
-            value = cost(metrics[watched.metric], watched.mode)
-            improved = math.isfinite(value) and (
-                state.best is None or value < state.best - (rule.min_delta if rule else 0)
-            )
-            state.best, state.stale = (value, 0) if improved else (state.best, state.stale + 1)
 
     def _report(self, *, scored: bool = False) -> None:
         if self.rank == 0:

@@ -1,1 +1,1 @@
-"""Workers on this machine, with no Ray. Rank 0 is the calling process."""
+"""Workers on this machine, with no Ray. Where it can be, rank 0 is the calling process."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import pickle
 import signal
@@ -9,10 +10,10 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,10 +28,22 @@ from keepbest.system.processes import lives
 _OPENMP_HARD_PAUSE = 2
 
 
-class Processes:
-    """A forked worker starts at once. Where forking is unsafe, or `fresh` is asked for, each imports torch anew."""
+class Surroundings(NamedTuple):
+    """What a new process starts with."""
 
-    def __init__(self, plan: RankSetup, code: UsersCode, ranks: Iterable[int], *, fresh: bool) -> None:
+    variables: Mapping[str, str]
+    folder: str
+
+    @classmethod
+    def now(cls) -> "Surroundings":
+        return cls(dict(os.environ), os.getcwd())
+
+
+class Processes:
+    """A forked worker starts at once. Where forking is unsafe, or they are given `fresh` surroundings, each imports
+    torch anew."""
+
+    def __init__(self, plan: RankSetup, code: UsersCode, ranks: Iterable[int], fresh: Surroundings | None) -> None:
         self.results: dict[int, Any] = {}
         self.failures: list[KeepbestError] = []
         self._plan, self._code, self._ranks, self._fresh = plan, code, list(ranks), fresh
@@ -55,9 +68,18 @@ class Processes:
         self._listener.start()
         self._wait_until(lambda: self._ready == len(self._ranks))
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Until all have their result, or one has failed."""
-        self._wait_until(lambda: self.results.keys() >= set(self._ranks), timeout)
+    def wait(self, timeout: float | None = None) -> bool:
+        """Until all have their result, or one has failed. False if the time runs out first."""
+        return self._wait_until(lambda: self.results.keys() >= set(self._ranks), timeout)
+
+    def pause(self) -> None:
+        for connection in self._connections:
+            with contextlib.suppress(OSError):  # One that has died is noticed by the listener.
+                connection.send_bytes(b"pause")
+
+    def fail(self, error: KeepbestError) -> None:
+        """Any thread may."""
+        self._hear(0, "error", (error, None))
 
     def kill(self) -> None:
         """Any thread may. Once the workers have been waited for, their ids may be others'."""
@@ -79,9 +101,9 @@ class Processes:
         for connection in self._connections:
             connection.close()
 
-    def _wait_until(self, done: Any, timeout: float | None = None) -> None:
+    def _wait_until(self, done: Any, timeout: float | None = None) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self.failures or done(), timeout)
+            return bool(self._changed.wait_for(lambda: self.failures or done(), timeout))
 
     def _fork(self, rank: int, theirs: Connection) -> int:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of our own heartbeat's thread.
@@ -92,14 +114,17 @@ class Processes:
         worker.main(rank, theirs, (self._plan, self._code))
 
     def _spawn(self, rank: int, mine: Connection, theirs: Connection) -> int:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", startup.__name__, worker.__name__, str(rank), str(theirs.fileno())],
-            env=startup.SAME_HASHES | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(self._code.host_path())},
-            stdin=subprocess.DEVNULL,
-            stdout=None if sys.stdout is sys.__stdout__ else 2,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
+        variables, folder = self._fresh or Surroundings.now()
+        with _not_while_forking():
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", startup.__name__, worker.__name__, str(rank), str(theirs.fileno())],
+                env={**startup.SAME_HASHES, **variables, "PYTHONPATH": os.pathsep.join(self._code.host_path())},
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=None if sys.stdout is sys.__stdout__ else 2,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
         self._spawned.append(process)
         theirs.close()
         with contextlib.suppress(OSError):  # One that has died already is noticed by the listener.
@@ -139,6 +164,14 @@ class Processes:
         if kind == "died":  # So that the others are not left waiting on sockets which its loaders hold.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._pids[self._ranks.index(rank)], signal.SIGKILL)
+
+
+@functools.cache
+def _not_while_forking() -> threading.Lock:
+    """`Popen` waits for a pipe to close, which a loader that another thread has just forked would hold open."""
+    lock = threading.Lock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
 
 
 def _can_fork() -> bool:

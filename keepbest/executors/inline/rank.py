@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -28,17 +28,20 @@ class RankSetup:
     bundle: Bundle
     resources: Resources  # Settled.
     meeting_file: str
-    gpus: list[int]  # By rank, or empty.
+    gpus: int  # How many the workers see, which are those of the job.
 
 
 @contextlib.contextmanager
-def joined(plan: RankSetup, rank: int, progress: Callable[..., None]) -> Iterator[WorkerContext]:
-    """Even a single worker has a process group, as it has on Ray, so that a recipe's `barrier` works."""
+def joined(plan: RankSetup, rank: int, **means: Any) -> Iterator[WorkerContext]:
+    """Even a single worker has a process group, as it has on Ray, so that a recipe's `barrier` works.
+
+    `means` are further fields of the context.
+    """
     resources, size = plan.resources, plan.resources.size
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "NODE_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in ranks.items()})
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", NCCL_SOCKET_IFNAME="lo")
-    device = devices.of_worker(plan.gpus[rank] if plan.gpus else None)
+    device = devices.of_worker(rank % plan.gpus if plan.gpus else None)  # Accelerate chooses by the same rule.
     seconds = resources.timeouts.collective_seconds
     store = dist.FileStore(plan.meeting_file, size) if size > 1 else dist.HashStore()  # type: ignore[attr-defined]
     with devices.as_current(device):
@@ -48,7 +51,7 @@ def joined(plan: RankSetup, rank: int, progress: Callable[..., None]) -> Iterato
             )
         try:
             peers = Peers.of_world(seconds, patient=patient)
-            yield WorkerContext(device, peers, resources.strategy, resources.loader_workers, progress=progress)
+            yield WorkerContext(device, peers, resources.strategy, resources.loader_workers, **means)
         finally:
             if dist.is_initialized():  # A training function may have destroyed it itself.
                 dist.destroy_process_group()

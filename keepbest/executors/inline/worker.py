@@ -18,6 +18,9 @@ from keepbest.executors.work import classify, do
 from keepbest.recipe.importing import UsersCode
 from keepbest.system import logs
 
+# Destroying an NCCL group waits for the other ranks, so a group ends only with its processes, and all of them together.
+_never_left = contextlib.ExitStack()
+
 
 class _Line(logging.Handler):
     """Plain pickle: torch's own would share memory with a process that is about to end."""
@@ -42,28 +45,31 @@ def main(rank: int, connection: Connection, inherited: tuple[RankSetup, UsersCod
     try:
         _leave_the_terminal()
         plan = inherited[0] if inherited else pickle.loads(connection.recv_bytes())
-        parent = threading.Thread(target=_end_with_parent, args=(connection,), daemon=True)
+        pause = threading.Event()
+        parent = threading.Thread(target=_obey_parent, args=(connection, pause), daemon=True)
         parent.start()
-        if _serve(rank, _Line(connection), plan, inherited[1] if inherited else UsersCode(plan.bundle)):
+        if _serve(rank, _Line(connection), plan, inherited[1] if inherited else UsersCode(plan.bundle), pause):
             parent.join()  # Another rank may still be at work, and must not see this one vanish.
     finally:
         os._exit(1)  # Without the exit handlers, which a forked process has from its parent.
 
 
-def _serve(rank: int, line: _Line, plan: RankSetup, code: UsersCode) -> bool:
+def _serve(rank: int, line: _Line, plan: RankSetup, code: UsersCode, pause: threading.Event) -> bool:
     logs.log.handlers, logs.log.propagate = [line], False
     logs.log.setLevel(logging.INFO)
     line.send("ready")
-    with contextlib.ExitStack() as stack:
-        try:
-            context = stack.enter_context(joined(plan, rank, lambda **fields: line.send("progress", fields)))
-            kind, value = "result", do(plan.work, code, context, plan.resources)
-        except BaseException as error:
-            failure, cause = classify(error, rank), None
-            with contextlib.suppress(Exception):
-                cause = pickle.dumps(failure.__cause__)
-            kind, value = "error", (failure, cause)
-        stack.pop_all()  # The process group lasts as long as the process.
+    means = {
+        "progress": lambda **fields: line.send("progress", fields),
+        "abandon": lambda error: line.send("error", (error, None)),
+    }
+    try:
+        context = _never_left.enter_context(joined(plan, rank, pause=pause, **means))
+        kind, value = "result", do(plan.work, code, context, plan.resources)
+    except BaseException as error:
+        failure, cause = classify(error, rank), None
+        with contextlib.suppress(Exception):
+            cause = pickle.dumps(failure.__cause__)
+        kind, value = "error", (failure, cause)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
@@ -83,9 +89,10 @@ def _leave_the_terminal() -> None:
     sys.breakpointhook = lambda *arguments, **options: None
 
 
-def _end_with_parent(connection: Connection) -> None:
+def _obey_parent(connection: Connection, pause: threading.Event) -> None:
     with contextlib.suppress(EOFError, OSError):
-        connection.recv_bytes()
+        while connection.recv_bytes():
+            pause.set()
     os.killpg(os.getpid(), signal.SIGKILL)  # This process leads a group of its own, with its loader processes.
 
 

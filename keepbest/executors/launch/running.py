@@ -163,7 +163,7 @@ def _listen(
         elif event["kind"] in ("result", "error"):
             return event
         elif event["kind"] == "log":
-            log.log(event["level"], "%s", event["message"])
+            log.log(event["level"], "%s", event["message"], extra={"hung": event.get("hung")})
         elif event["kind"] == "flood":
             chatter(event["text"] + "\n")
             if not has_flooded:

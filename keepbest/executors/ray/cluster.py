@@ -28,9 +28,9 @@ def connect(job: Job, each: Resources, most: int, *, uses_ray_data: bool) -> int
         # A Ray Job has been given its environment already.
         _join(os.environ.get("RAY_ADDRESS") or "auto", None if "--shipped" in sys.argv else job.runtime_env)
         return most
-    each = machine.settle(each)
-    count = gpus.reserve(each, most) if each.device == "gpu" else most
-    _start(each.sized(count * each.size), data_cpus=max(2, cores.allowed()) if uses_ray_data else 0)
+    each, *beside = machine.settle_together(each, job.validating if job.kind == "train" else None)
+    count = gpus.reserve(each, most, sum(map(gpus.needed, beside)))
+    _start([each.sized(count * each.size), *beside], data_cpus=max(2, cores.allowed()) if uses_ray_data else 0)
     return count
 
 
@@ -45,8 +45,8 @@ def _join(address: str, runtime_env: dict[str, Any] | None) -> None:
         raise InputError(f"Cannot join the Ray cluster at {address}: {str(error).splitlines()[0]}. {advice}") from None
 
 
-def _start(resources: Resources, *, data_cpus: int) -> None:
-    """`resources` is settled. `data_cpus` are added for Ray Data, whose tasks would otherwise never be placed."""
+def _start(requests: list[Resources], *, data_cpus: int) -> None:
+    """The `requests` are settled. `data_cpus` are added for Ray Data, whose tasks would otherwise never be placed."""
     scratch, real_home = Path(os.environ["KEEPBEST_SCRATCH"]), str(Path.home())
     os.environ.update(loopback_environment(scratch), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # Nobody can drain this Ray's only node.
@@ -56,8 +56,8 @@ def _start(resources: Resources, *, data_cpus: int) -> None:
     try:
         init_alone(
             scratch,
-            num_cpus=resources.size * (resources.cpus_per_worker or 1) + data_cpus,
-            num_gpus=gpus.needed(resources) if resources.device == "gpu" else 0,
+            num_cpus=sum(one.size * (one.cpus_per_worker or 1) for one in requests) + data_cpus,
+            num_gpus=sum(map(gpus.needed, requests)),
             runtime_env={"env_vars": {"HOME": real_home}} | ({} if data_cpus else quick_start),
         )
     finally:

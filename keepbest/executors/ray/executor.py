@@ -49,9 +49,16 @@ class RayExecutor(Executor):
         """Call before each job. The first decides which Ray is joined, or how large an embedded one is."""
         self._job, self._uses_ray_data = job, uses_ray_data
 
-    def check(self, resources: Resources) -> None:
+    def check(self, resources: Resources, beside: Resources | None = None) -> None:
         if _is_embedded():
-            machine.settle(resources)
+            machine.settle_together(resources, beside)
+
+    def beside(self) -> "RayExecutor":
+        self.connect()
+        other = RayExecutor(Stops(), self._wait_for_output)
+        other._job, other._connected_for, other._codes = self._job, 1, self._codes
+        other._uses_ray_data = self._uses_ray_data
+        return other
 
     def connect(self, each: Resources | None = None, most: int = 1) -> None:
         """Start or join Ray: for the job's own request, or for up to `most` like `each` at a time."""
@@ -127,8 +134,7 @@ class RayExecutor(Executor):
             count = wanted or max(fit, 1)
             changes = {"workers": least} if min(count, most) > 1 and len(resources.sizes) > 1 else {}
         while len(self._beside) < min(count, most) - 1:
-            self._beside.append(other := RayExecutor(Stops(), self._wait_for_output))
-            other._job, other._connected_for, other._codes = self._job, 1, self._codes
+            self._beside.append(self.beside())
         return [self, *self._beside], changes
 
     def try_without_workers(self, work: Work[T], code: UsersCode, resources: Resources) -> T | None:
@@ -178,6 +184,8 @@ class RayExecutor(Executor):
             patience = resources.timeouts.stop_seconds
             if self.stops.since is not None and time.monotonic() > self.stops.since + patience:
                 raise StoppedError(f"Stopped without a last save, which did not finish within {patience:g} seconds.")
+            if self.pause.is_set():
+                group.pause()
             # Not before the workers have their own room, which the request for more could take.
             if room and not self.is_growing and group.has_begun() and (size := room.larger()):
                 log.info("There is room for %d workers. Saving, to go on with them.", size)

@@ -23,7 +23,7 @@ from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from keepbest.config.schema import Resources
-from keepbest.errors import DivergedError, InputError, KeepbestError, RecipeError, WorkerLostError
+from keepbest.errors import DivergedError, HungError, InputError, KeepbestError, RecipeError, WorkerLostError
 from keepbest.executors.ray import capacity, cluster, placement
 from keepbest.executors.ray.backend import ProcessGroup
 from keepbest.executors.ray.mailbox import Mailbox
@@ -86,8 +86,9 @@ class WorkerGroup:
 
     def pause(self) -> None:
         """Ask the present work to save and return. The group takes no more."""
-        self._paused = True
-        self._mailbox.pause.remote()
+        if not self._paused:
+            self._paused = True
+            self._mailbox.pause.remote()
 
     def run(self, parcel: Parcel, meanwhile: Callable[[], None]) -> Any:
         """Rank 0's result. `meanwhile` is called a few times a second, and may raise to give up."""
@@ -149,6 +150,8 @@ class WorkerGroup:
 
     def _explain(self, reported: list[KeepbestError]) -> KeepbestError:
         error = self._error
+        if hung := next((found for found in reported if isinstance(found, HungError)), None):
+            return hung
         if cause := re.search(r".*(doesn't have NCCL built in|NCCL is only supported with GPUs).*", str(error)):
             return InputError(
                 f"Ray gave the workers GPUs, but their torch cannot use CUDA ({cause[0].strip()[:200]}). Give the "

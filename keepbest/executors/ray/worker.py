@@ -19,7 +19,7 @@ import torch
 
 from keepbest.config.schema import Resources
 from keepbest.distributed.peers import Peers
-from keepbest.errors import InputError, KeepbestError, WorkerLostError
+from keepbest.errors import HungError, InputError, KeepbestError, WorkerLostError
 from keepbest.executors import gpus
 from keepbest.executors.isolation import free_memory, left_as_it_was
 from keepbest.executors.work import classify, do, share_of_threads, shares_a_core_with_gloo
@@ -52,7 +52,13 @@ def serve(mailbox: Any, resources: Resources, preemptible: bool, trains: bool) -
     pause = threading.Event()
     if rank == 0:
         mailbox.until_paused.remote().future().add_done_callback(lambda told: None if told.exception() else pause.set())
-    find_context = functools.cache(lambda: _find_context(resources, channel, preemptible, pause))
+
+    def abandon(error: HungError) -> None:
+        """No thread can interrupt the one that hangs. Ray ends the other workers once this one has died."""
+        ray.get(mailbox.report.remote(rank, pickle.dumps(("failure", events.describe_error(error)))))
+        os._exit(1)
+
+    find_context = functools.cache(lambda: _find_context(resources, channel, preemptible, pause=pause, abandon=abandon))
     if trains:
         import torch._dynamo  # noqa: F401  Every optimizer imports it, and it is quicker before the collector wakes.
 
@@ -98,9 +104,7 @@ def _work_on(parcel: Parcel, context: WorkerContext, number: int) -> Any:
         return do(parcel.work, code, context, resources)
 
 
-def _find_context(
-    resources: Resources, channel: events.Channel, preemptible: bool, pause: threading.Event
-) -> WorkerContext:
+def _find_context(resources: Resources, channel: events.Channel, preemptible: bool, **means: Any) -> WorkerContext:
     device = devices.CPU
     if resources.device == "gpu":
         if trouble := gpus.trouble_here():
@@ -115,7 +119,7 @@ def _find_context(
         Peers.of_world(resources.timeouts.collective_seconds, patient=shares_a_core_with_gloo(resources)),
         progress=functools.partial(channel.send, "progress"),
         preempted=lambda: preemptible and ray.train.get_preemption_info() is not None,
-        pause=pause,
+        **means,
     )
 
 

@@ -56,7 +56,7 @@ def _of_experiment(folder: Location) -> Iterator[tuple[str, str, Listed]]:
 
 
 def _kind_of(path: str) -> str:
-    top = path.partition("/")[0].replace("starts", "code")
+    top = path.partition("/")[0].replace("starts", "code").replace("scores", "curves")
     return top if top in KINDS and is_of_a_run(path) else "other"
 
 

@@ -44,6 +44,7 @@ class RunMirror:
         self._next_segment: dict[int, int] = defaultdict(int)
         self._removed: set[str] = set()
         self._unpublished: dict[str, Saved] = {}
+        self._late: set[str] = set()  # Those whose scores came after them, and so perhaps after their models.
         self._reached: dict[str, int] = {}  # The last step that MLflow has of each curve.
         self._scored: dict[str, dict[int, int]] = {}  # The timestamp of each step that it has of each score.
 
@@ -60,6 +61,9 @@ class RunMirror:
                 self._unpublished[entry.state.checkpoints[-1].id] = entry.state.checkpoints[-1]
             elif entry.state.kept != before:  # Also the first entry, and one after a gap.
                 self._unpublished |= {saved.id: saved for saved in entry.state.kept if saved.id not in self.models}
+            if entry.event == "score":
+                late = {saved.id: saved for saved in entry.state.checkpoints if saved not in before}
+                self._unpublished, self._late = self._unpublished | late, self._late | late.keys()
             if entry.event in ("remove", "remove checkpoint", "repair"):
                 self._removed |= {saved.id for saved in before} - {saved.id for saved in entry.state.kept}
             self.run, self._last, changed = StoredRun(self._folder, entry.state), entry, True
@@ -209,6 +213,8 @@ class RunMirror:
             if str(model.status) != "READY":
                 self._log_scores([saved], model.model_id)
                 model = mlflow_models.complete_model(self._mlflow, self.mlflow_run, checkpoint, model)
+            elif saved.id in self._late and not self._has_scores_at(saved):
+                self._log_scores([saved], model.model_id)
             self.models[saved.id] = model
             del self._unpublished[saved.id]
         for saved in run.state.checkpoints:

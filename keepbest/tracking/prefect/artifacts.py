@@ -133,7 +133,7 @@ class LiveArtifacts(logging.Handler):
         with best_effort():
             if self._is_due("journal", 0.5 if self._folder.is_local else 2):
                 for entry in self._journal.after(self._last):
-                    if entry.event == "commit":
+                    if entry.event in ("commit", "score"):
                         run = StoredRun(self._folder, entry.state)
                         self._record_uris(run, latest=self._is_due("latest", 30))
                     self._last = entry

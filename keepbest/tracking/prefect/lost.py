@@ -110,7 +110,7 @@ def announce_run(fate: str, uri: str, reason: str) -> None:
 
     *_, experiment, _, name = uri.split("/")
     resource = {"prefect.resource.id": f"keepbest.run.{experiment}/{name}", "keepbest.experiment": experiment}
-    message = f"{experiment}/{name} {'failed' if fate == 'failed' else 'was lost'}: {reason[:1000]}"
+    message = f"{experiment}/{name} {'was lost' if fate == 'lost' else fate}: {reason[:1000]}"
     emit_event(
         f"keepbest.run.{fate}",
         resource,

@@ -253,6 +253,8 @@ class _ToPrefect(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._logger.log(record.levelno, "%s", record.getMessage())
+        if uri := getattr(record, "hung", None):
+            lost.announce_run("hung", uri, record.getMessage())
 
 
 @contextlib.contextmanager
