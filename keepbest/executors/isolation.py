@@ -23,6 +23,20 @@ def _flag(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any
     return (lambda: getattr(owner, name)), (lambda value: setattr(owner, name, value))
 
 
+def _older(
+    get: Callable[[], Any], put: Callable[[Any], Any], default: Any
+) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """torch refuses to tell an older precision setting once a newer one contradicts it, and None stands for that."""
+
+    def read() -> Any:
+        with contextlib.suppress(RuntimeError):
+            return get()
+
+    return read, lambda value: put(default if value is None else value)
+
+
+_backends: Any = torch.backends
+
 # What scripts set at the top: how to read each, and how to put it back.
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.get_num_threads, torch.set_num_threads),
@@ -32,8 +46,12 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     _flag(torch.backends.cudnn, "benchmark"),
     _flag(torch.backends.cudnn, "deterministic"),
-    _flag(torch.backends.cuda.matmul, "fp32_precision"),
-    _flag(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
+    # Each of these precision settings also changes some that follow it.
+    *(_flag(owner, "fp32_precision") for owner in (_backends, _backends.cudnn)),
+    _older(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+    _older(*_flag(_backends.cudnn, "allow_tf32"), True),
+    *(_flag(owner, "fp32_precision") for owner in (_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn)),
+    *(_flag(getattr(_backends.mkldnn, name), "fp32_precision") for name in ("matmul", "conv", "rnn")),
     _flag(sys, "excepthook"),
     _flag(sys, "stdout"),
     _flag(sys, "stderr"),
