@@ -23,6 +23,25 @@ OBJECT_STORES = S3_SERVERS + AZURE_SERVERS
 FROZEN_MODULES = pytest.StashKey[int]()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--standin", action="store_true", help="Put inline workers on the stand-in accelerator.")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "standin: needs the stand-in accelerator, and is left out without --standin")
+    config.addinivalue_line("markers", "host_only(reason): cannot run on the stand-in, and is skipped with --standin")
+    if config.getoption("standin"):
+        from tests.support import standin
+
+        standin.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("standin"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("standin")])
+        items[:] = [item for item in items if not item.get_closest_marker("standin")]
+
+
 def pytest_report_header():
     return f"Object stores: {', '.join(OBJECT_STORES)}"
 
@@ -33,6 +52,8 @@ def pytest_runtest_setup(item):
         item.config.stash[FROZEN_MODULES] = len(sys.modules)
         gc.collect()
         gc.freeze()
+    if item.config.getoption("standin") and (mark := item.get_closest_marker("host_only")):
+        pytest.skip(mark.args[0])
     if item.get_closest_marker("gpu"):
         import torch
 

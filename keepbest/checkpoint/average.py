@@ -9,6 +9,7 @@ import torch
 
 from keepbest.checkpoint.compatibility import module_plan
 from keepbest.checkpoint.encoding import decode
+from keepbest.checkpoint.loading import on_device
 from keepbest.checkpoint.merging import Inner
 from keepbest.checkpoint.reading import check_part, new_tensor, read_tensors
 from keepbest.distributed.peers import Peers
@@ -18,7 +19,9 @@ from keepbest.store.manifest import File, Index, Item, Part
 from keepbest.store.runs import StoredCheckpoint
 
 
-def restore_mean(checkpoints: Sequence[StoredCheckpoint], modules: Mapping[str, Any]) -> list[float]:
+def restore_mean(
+    checkpoints: Sequence[StoredCheckpoint], modules: Mapping[str, Any], device: torch.device
+) -> list[float]:
     """Loads the checkpoints' mean into the modules. Whole numbers and other state come from the first checkpoint.
 
     Returns the cosine between each checkpoint's matrices and the first's, over the matrices that differ.
@@ -37,6 +40,7 @@ def restore_mean(checkpoints: Sequence[StoredCheckpoint], modules: Mapping[str, 
             with torch.no_grad():
                 for key, mean in _means(checkpoints, parts, keys, products).items():
                     tensors[key].copy_(mean)
+        tensors = on_device(parts[0].state, tensors, device, plan.targets)
         plan.apply(decode(parts[0].state, tensors, Inner))
     return [dot / math.sqrt(ours * theirs) if ours * theirs else 1.0 for dot, ours, theirs in products.tolist()]
 

@@ -1,5 +1,6 @@
 """Whether a stored module or optimizer fits a live one, and how it is put there."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -85,7 +86,7 @@ def module_plan(module: nn.Module, part: Part, what: str, grown: bool) -> ItemLo
             if (buffer := buffer_table(owner)[attribute]) is not None:
                 buffer.data = buffer.new_empty(state[name].shape)
             else:
-                device = next((tensor.device for tensor in module.parameters()), None)
+                device = next((tensor.device for tensor in module.parameters()), state[name].device)
                 buffer_table(owner)[attribute] = torch.empty_like(state[name], device=device)
         copy_module_versions(live, ordered)
         for layer in quantized:
@@ -108,7 +109,8 @@ def _load_checked(module: nn.Module, state: Mapping[str, Any], what: str) -> Non
     if missing:
         raise InputError(f"{what} does not fit this {type(module).__name__}. The checkpoint lacks {listing(missing)}.")
     now = module.state_dict() if untaken else {}
-    if other := [name for name in untaken if name not in now or digest(now[name]) != digest(state.get(name))]:
+    hash_of = functools.partial(digest, portable=True)
+    if other := [name for name in untaken if name not in now or hash_of(now[name]) != hash_of(state.get(name))]:
         raise InputError(
             f"{what} holds other values for {listing(other, 5)} than this {type(module).__name__}, which saves them "
             "and does not load them. Its weights have been loaded, and may not go with its own values. Build it "

@@ -73,9 +73,14 @@ def outline(value: Any) -> Outline:
     return _Hasher(by_content=False).of(value)
 
 
-def digest(value: Any) -> str:
-    """Arrays, tables and stateful objects count by their content, and any other object by its class."""
-    return array_digest(value) if isinstance(value, ARRAYS) else _Hasher(by_content=True).of(value).digest
+def digest(value: Any, *, portable: bool = False) -> str:
+    """Arrays, tables and stateful objects count by their content, and any other object by its class.
+
+    An accelerator hashes its tensors itself, in another way. A `portable` hash brings them to the CPU instead.
+    """
+    if isinstance(value, ARRAYS):
+        return array_digest(value, portable)
+    return _Hasher(by_content=True, portable=portable).of(value).digest
 
 
 def inner_containers(value: Any) -> list[Any]:
@@ -90,14 +95,14 @@ def inner_containers(value: Any) -> list[Any]:
     return found
 
 
-def array_digest(array: Any) -> str:
+def array_digest(array: Any, portable: bool = False) -> str:
     hasher = xxhash.xxh3_128(f"{array.dtype}".encode())
     if _is_ordinary(array):  # A recipe may hold its data as many small tensors, which makes each call count.
         hasher.update(repr(array.shape).encode())
         hasher.update(_memory_of(array))
         return hasher.hexdigest()
     try:
-        for part in _parts_of_tensor(array) if isinstance(array, torch.Tensor) else _parts_of_array(array):
+        for part in _parts_of_tensor(array, portable) if isinstance(array, torch.Tensor) else _parts_of_array(array):
             hasher.update(part)
     except RuntimeError:  # The output of a CUDA graph cannot be read once the graph has run again.
         return "unreadable"
@@ -122,7 +127,8 @@ def is_mapped(array: np.ndarray) -> bool:
 
 
 class _Hasher:
-    def __init__(self, *, by_content: bool) -> None:
+    def __init__(self, *, by_content: bool, portable: bool = False) -> None:
+        self._portable = portable
         self._by_content, self._hash, self._size = by_content, xxhash.xxh3_128(), 0
         self._objects: dict[int, tuple[int, Any]] = {}
 
@@ -149,7 +155,7 @@ class _Hasher:
         if not (self._by_content and is_new):
             return number
         if issubclass(kind, ARRAYS):
-            return array_digest(value)
+            return array_digest(value, self._portable)
         if is_sealed(kind):
             return value.tobytes() if kind is array.array else repr(value)
         if is_table(kind):
@@ -196,7 +202,7 @@ def _is_fixed(array: Any) -> bool:
     )
 
 
-def _parts_of_tensor(tensor: torch.Tensor) -> Iterator[Any]:
+def _parts_of_tensor(tensor: torch.Tensor, portable: bool) -> Iterator[Any]:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return
     tensor = local_part(tensor)[0]
@@ -207,7 +213,7 @@ def _parts_of_tensor(tensor: torch.Tensor) -> Iterator[Any]:
     else:
         inner = inner_tensors(tensor) if tensor.layout == torch.strided else [tensor.values()]
     if inner:
-        yield from (array_digest(part).encode() for part in inner)
+        yield from (array_digest(part, portable).encode() for part in inner)
         return
     yield repr(tensor.shape).encode()
     if not tensor.is_contiguous():  # In the order of its memory, a channels-last weight needs no copy.
@@ -216,6 +222,9 @@ def _parts_of_tensor(tensor: torch.Tensor) -> Iterator[Any]:
     for block in blocks if tensor.numel() else ():
         if block.is_cpu and (block := block.contiguous()).data_ptr():
             yield _memory_of(block)
+        elif not block.is_cpu and portable:
+            for part in flattened(block).split(_BLOCK):
+                yield _memory_of(part := part.cpu())
         elif not block.is_cpu:
             yield _sum_on_device(flattened(block).view(torch.uint8))
 

@@ -37,7 +37,6 @@ class Encoder:
         """Given the checkpoint's `others`, the state may hold stateful objects, which a restore fills where they are.
 
         With `functions`, the state may hold those too. They are code, so nothing of them is saved.
-        A module or an optimizer is given no `others`. Its tensors follow its parameters, so their device is not noted.
         """
         self.tensors: dict[str, torch.Tensor] = {}
         self.inner_objects: list[str] = []  # Their places.
@@ -47,13 +46,13 @@ class Encoder:
         self._keys: dict[Hashable, str] = {}
 
     def encode(self, value: Any, path: tuple[object, ...] = ()) -> Any:
+        device = {"device": value.device.type} if isinstance(value, torch.Tensor) and not value.is_cpu else {}
         if isinstance(value, torch.Tensor) and value.layout == torch.sparse_coo:
             # As it stands: summing its repeated entries would change the bits of what follows.
             parts = dict(zip(("indices", "values"), sparse_parts(value), strict=True))
-            facts = {TAG: "sparse", "shape": [*value.shape], "coalesced": value.is_coalesced()}
+            facts = {TAG: "sparse", "shape": [*value.shape], "coalesced": value.is_coalesced(), **device}
             return facts | {name: self._collect(part, (*path, name)) for name, part in parts.items()}
         if isinstance(value, torch.Tensor):
-            device = {} if value.is_cpu or self._others is None else {"device": value.device.type}
             return {TAG: "tensor", "key": self._collect(value, path), **device}
         if isinstance(value, np.ndarray | np.generic):
             return self._numpy(value, path)
@@ -145,10 +144,20 @@ class Encoder:
         if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided:
             raise self._refusal(path, f"is a {tensor.layout} tensor of {tensor.dtype}, which safetensors cannot hold")
         if inner_tensors(tensor) and not is_sharded(tensor):
-            raise self._refusal(path, f"is a {type(tensor).__name__}, which has no plain elements to store")
+            raise self._refusal(
+                path,
+                f"is a {type(tensor).__name__}, which has no plain elements to store. Train with plain tensors or with "
+                "bitsandbytes' layers and optimizers, and convert the model afterwards",
+            )
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise self._refusal(path, "has no values yet")
-        identity = memory_of(tensor)
+        try:
+            identity = memory_of(tensor)
+        except RuntimeError:
+            raise self._refusal(
+                path,
+                "can no longer be read, as happens to a CUDA graph's output when the graph runs again. Keep a clone",
+            ) from None
         if identity not in self._keys:
             key = "/".join(map(str, path)) or "value"
             while key in self.tensors:
@@ -178,8 +187,10 @@ def tensor_key(node: Any) -> str | None:
 
 def devices_in(node: Any) -> dict[str, str]:
     """The kind of device that each tensor of an encoded value was on, by the tensor's key. The CPU is left out."""
-    if (key := tensor_key(node)) is not None:
-        return {key: node["device"]} if "device" in node else {}
+    if isinstance(node, dict) and node.get(TAG) in ("tensor", "sparse"):
+        return {
+            node[name]: node["device"] for name in ("key", "indices", "values") if name in node and "device" in node
+        }
     inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
     return {key: device for entry in inner for key, device in devices_in(entry).items()}
 

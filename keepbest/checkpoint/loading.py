@@ -1,7 +1,7 @@
 """Loading items: as plain state, or strictly into live objects."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from keepbest.errors import InputError
 from keepbest.store.manifest import Part
 from keepbest.store.runs import StoredCheckpoint
 
+PLACED = "is placed"  # See `merge`.
+
 
 def read_state(checkpoint: StoredCheckpoint, name: str, rank: int = 0) -> Any:
     """An item's state with its tensors on the CPU. Of an item that differs by rank, that rank's."""
@@ -33,7 +35,8 @@ def read_own_item(
     if name not in checkpoint.manifest.items:
         return {}
     part = _part(checkpoint, name, rank)
-    return dict(decode(part.state, _on_device(part, _read(checkpoint, name, part, {}, Peers()), device)))
+    state = dict(decode(part.state, on_device(part.state, _read(checkpoint, name, part, {}, Peers()), device)))
+    return state | ({PLACED: True} if _is_placed(checkpoint, device) else {})
 
 
 def restore(
@@ -54,15 +57,29 @@ def restore(
     items = {name: item for name, item in items.items() if name in checkpoint.manifest.items or not is_estimator(item)}
     order = {"module": 0, "optimizer": 1}
     names = sorted(items, key=lambda name: (order.get(kind_of(name, items[name]), 2), name))
-    plans = peers.each(lambda: {name: _plan(checkpoint, name, items, peers.rank, grown) for name in names})
+    is_placed = functools.cache(lambda: _is_placed(checkpoint, device))
+    plans = peers.each(lambda: {name: _plan(checkpoint, name, items, peers.rank, grown, is_placed) for name in names})
     for name, plan in plans.items():
-        tensors = _on_device(plan.part, _read(checkpoint, name, plan.part, plan.targets, peers), device)
+        tensors, state = _read(checkpoint, name, plan.part, plan.targets, peers), plan.part.state
+        # An optimizer puts each parameter's state where that parameter is now.
+        state = {**state, "state": {}} if isinstance(items[name], torch.optim.Optimizer) else state
+        tensors = on_device(state, tensors, device, plan.targets)
         plan.apply(decode(plan.part.state, tensors, Inner))
 
 
-def _on_device(part: Part, tensors: dict[str, torch.Tensor], device: torch.device | None) -> dict[str, torch.Tensor]:
-    moved = devices_in(part.state) if device is not None and device.type != "cpu" else ()
-    return tensors | {key: tensors[key].to(device) for key in moved}
+def on_device(
+    state: Any, tensors: dict[str, torch.Tensor], device: torch.device | None, in_place: Container[str] = ()
+) -> dict[str, torch.Tensor]:
+    """The tensors of an encoded state. Those from an accelerator go to `device`, unless they were read `in_place`."""
+    moved = devices_in(state) if device is not None and device.type != "cpu" else ()
+    return tensors | {key: tensors[key].to(device) for key in moved if key not in in_place}
+
+
+def _is_placed(checkpoint: StoredCheckpoint, device: torch.device | None) -> bool:
+    """Whether the model was on an accelerator then as now. What was saved from the CPU was then kept there."""
+    modules = (name for name, item in checkpoint.manifest.items.items() if item.kind == "module")
+    is_accelerated = device is not None and device.type != "cpu"
+    return is_accelerated and any(devices_in(checkpoint.index(name).parts[0].state) for name in modules)
 
 
 def _part(checkpoint: StoredCheckpoint, name: str, rank: int) -> Part:
@@ -80,7 +97,14 @@ def _read(
     return tensors
 
 
-def _plan(checkpoint: StoredCheckpoint, name: str, items: Mapping[str, Any], rank: int, grown: bool) -> ItemLoad:
+def _plan(
+    checkpoint: StoredCheckpoint,
+    name: str,
+    items: Mapping[str, Any],
+    rank: int,
+    grown: bool,
+    is_placed: Callable[[], bool],
+) -> ItemLoad:
     item, stored_kind = items[name], checkpoint.item(name).kind
     live_kind = kind_of(name, item)
     if live_kind != stored_kind and {live_kind, stored_kind} & {"module", "optimizer"}:
@@ -92,7 +116,8 @@ def _plan(checkpoint: StoredCheckpoint, name: str, items: Mapping[str, Any], ran
     if live_kind == "optimizer":
         return optimizer_plan(item, part, items, _stored_dtypes(checkpoint), what, grown)
     rebound = EVERYWHERE if part.rebound is None else part.rebound
-    return ItemLoad(part, {}, lambda state: set_state(item, merge(get_state(item), state, rebound)))
+    placed = bool(part.tensors) and is_placed()
+    return ItemLoad(part, {}, lambda state: set_state(item, merge(get_state(item), state, rebound, is_placed=placed)))
 
 
 def _stored_dtypes(checkpoint: StoredCheckpoint) -> Callable[[str], torch.dtype | None]:

@@ -7,7 +7,7 @@ object than it began with. A rebound place gets a new object, since the old one 
 import copy
 import sys
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,20 +87,33 @@ def rebound_places(anchors: Anchors, value: Any) -> tuple[str, ...]:
     return tuple(place_of(keys) for keys, identity in anchors.items() if is_rebound(keys, identity))
 
 
-def merge(live: Any, saved: Any, rebound: Container[str] = (), place: str = "", *, is_left: bool = False) -> Any:
+def merge(
+    live: Any,
+    saved: Any,
+    rebound: Container[str] = (),
+    place: str = "",
+    *,
+    is_left: bool = False,
+    is_placed: bool = False,
+) -> Any:
     """What belongs where `live` is: `live` itself, with the saved content, wherever that is possible.
 
     `is_left` says that a container above has been rebound. The containers in the old one then stay as they are.
+    `is_placed` says that each saved tensor is on the device where it belongs. Otherwise one on the CPU goes where the
+    live one is, since a run on the CPU may go on with a GPU.
     """
     if isinstance(saved, Inner):
-        return _merge_inner(live, saved, place)
+        return _merge_inner(live, saved, place, is_placed)
     if isinstance(saved, torch.Tensor | np.ndarray):
-        return _merge_array(live, saved, place not in rebound)
+        return _merge_array(live, saved, place not in rebound, is_placed)
     if not isinstance(saved, dict | list | tuple | set | deque) or isinstance(saved, torch.Size):
         return saved
     olds, is_left = dict(entries_of(live)), is_left or place in rebound
     parts = ((key, inner) for key, inner in entries_of(saved) if type(inner) not in PLAIN)
-    news = {key: merge(olds.get(key), inner, rebound, f"{place}/{key}", is_left=is_left) for key, inner in parts}
+    news = {
+        key: merge(olds.get(key), inner, rebound, f"{place}/{key}", is_left=is_left, is_placed=is_placed)
+        for key, inner in parts
+    }
     if isinstance(saved, tuple):
         entries = [news.get(position, inner) for position, inner in enumerate(saved)]
         return type(live)(*entries) if hasattr(live, "_fields") and len(live) == len(entries) else tuple(entries)
@@ -113,15 +126,15 @@ def merge(live: Any, saved: Any, rebound: Container[str] = (), place: str = "", 
     return live
 
 
-def copied(value: Any) -> Any:
+def copied(value: Any, clone: Callable[[torch.Tensor], torch.Tensor] = torch.clone) -> Any:
     """A copy of the containers and arrays of a value. Any other object in it is kept as it is."""
     if isinstance(value, torch.Tensor):
-        return value.detach().clone()
+        return clone(value.detach())
     if isinstance(value, np.ndarray | np.void):
         return value.copy()
     if not is_container(type(value)):
         return value
-    parts = {key: copied(inner) for key, inner in entries_of(value) if type(inner) not in PLAIN}
+    parts = {key: copied(inner, clone) for key, inner in entries_of(value) if type(inner) not in PLAIN}
     if isinstance(value, tuple) and parts:
         return tuple(parts.get(position, inner) for position, inner in enumerate(value))
     result = copy.copy(value)
@@ -143,18 +156,18 @@ def _identity(value: Any) -> int:
     return address_of(value) or id(value) if isinstance(value, torch.Tensor | np.ndarray) else id(value)
 
 
-def _merge_inner(live: Any, saved: Inner, place: str) -> Any:
+def _merge_inner(live: Any, saved: Inner, place: str, is_placed: bool) -> Any:
     if not (is_stateful(live) or (saved.state is None and callable(live))):
         raise InputError(
             f"The checkpoint holds the state of an object at {place.strip('/')}, where there is now "
             f"{'nothing' if live is None else f'a {type(live).__name__}'}. Create that object before loading."
         )
     if saved.state is not None:
-        set_state(live, merge(get_state(live), saved.state, EVERYWHERE, place))
+        set_state(live, merge(get_state(live), saved.state, EVERYWHERE, place, is_placed=is_placed))
     return live
 
 
-def _merge_array(live: Any, saved: Any, in_place: bool) -> Any:
+def _merge_array(live: Any, saved: Any, in_place: bool, is_placed: bool) -> Any:
     if not isinstance(live, torch.Tensor if isinstance(saved, torch.Tensor) else np.ndarray):
         return saved
     fits = in_place and (live.shape, live.dtype) == (saved.shape, saved.dtype)
@@ -171,5 +184,5 @@ def _merge_array(live: Any, saved: Any, in_place: bool) -> Any:
         with torch.inference_mode():
             live.data.copy_(saved)
         return live
-    moved = saved.to(live.device) if saved.is_cpu else saved
+    moved = saved.to(live.device) if saved.is_cpu and not is_placed else saved
     return moved.requires_grad_() if live.requires_grad and live.is_leaf and moved.is_floating_point() else moved

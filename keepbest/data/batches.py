@@ -46,6 +46,15 @@ def moved(value: Any, device: torch.device | str) -> Any:
     return _map(value, torch.is_tensor, lambda tensor: tensor.to(device))
 
 
+def pinnable(batch: Any) -> Any:
+    return _map(batch, torch.is_tensor, devices.pinnable)
+
+
+def as_arrays(value: Any) -> Any:
+    """With a copy in NumPy for each of its tensors, at any depth. NumPy itself takes them only from the CPU."""
+    return _map(value, torch.is_tensor, lambda tensor: as_array(tensor).copy())
+
+
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """NumPy lacks bfloat16 and the 8-bit floats, all of which float32 holds exactly."""
     lacking = tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from keepbest.checkpoint.stateful import GENERATORS
 from keepbest.data import draws
+from keepbest.data.batches import pinnable
 from keepbest.data.blame import blame, examples_of
 from keepbest.data.collate import is_default
 from keepbest.data.fingerprint import example_hash
@@ -241,7 +242,7 @@ def fetch_all(
         fetcher,  # type: ignore[arg-type]
         sampler=noted(),
         batch_size=None,
-        collate_fn=_unchanged,
+        collate_fn=_pinnable if devices.is_gpu(device) else _unchanged,
         num_workers=processes,
         # Examples have been fetched here already. Loaders that shared a connection would get each other's answers.
         worker_init_fn=(lambda number: drop_connections()) if processes > 1 else None,
@@ -259,6 +260,11 @@ def fetch_all(
     if due:  # A loader takes any StopIteration for its end, such as one from unpickling or pinning a batch.
         missing = examples_of(fetcher.split, due[0].indices)
         raise RecipeError(f"A StopIteration ended the loader processes before they had delivered {missing}.")
+
+
+def _pinnable(fetched: Any) -> Any:
+    """The loader pins a batch before keepbest sees it again."""
+    return fetched._replace(batch=pinnable(fetched.batch))
 
 
 def _unchanged(fetched: Any) -> Any:

@@ -150,7 +150,7 @@ def scoring_mode(modules: Iterable[nn.Module], peers: Peers) -> Iterator[None]:
     modes = {inner: inner.training for module in roots for inner in module.modules()}
     wrappers = [inner for inner in modes if isinstance(inner, Replicated)]
     buffers = list(dict.fromkeys(buffer for module in roots for buffer in module.buffers())) if peers.size > 1 else []
-    own = [buffer.clone() for buffer in buffers] if peers.rank else []
+    own = [buffer.to(devices.CPU, copy=True) for buffer in buffers] if peers.rank else []
     with torch.no_grad():
         for buffer in buffers:
             shared = buffer.contiguous()

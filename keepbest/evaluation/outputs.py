@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keepbest.data.batches import as_array
+from keepbest.data.batches import as_array, as_arrays
 from keepbest.errors import InputError
 from keepbest.results.columns import Columns, label_of
 from keepbest.store.names import check_metric_name
@@ -43,10 +43,7 @@ def to_columns(output: Any, size: int, whole_split: Container[str], slices: Cont
 
 def per_example(method: str, key: str, value: Any, size: int) -> np.ndarray:
     """A copy on the CPU, whose first dimension is the examples."""
-    if isinstance(value, torch.Tensor):
-        value = as_array(value)
-    elif isinstance(value, list | tuple):  # NumPy takes a list of tensors only from the CPU.
-        value = [as_array(entry) if isinstance(entry, torch.Tensor) else entry for entry in value]
+    value = as_array(value) if isinstance(value, torch.Tensor) else as_arrays(value)
     try:
         is_text = isinstance(value, list | tuple) and bool(value) and isinstance(value[0], str)
         array = np.array(value, dtype=object if is_text else None)

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from torch import nn
+
 from keepbest.checkpoint.items import kind_of
 from keepbest.checkpoint.loading import read_own_item, restore
 from keepbest.checkpoint.stateful import GENERATORS
 from keepbest.errors import InputError, listing
+from keepbest.internals.torch import buffer_table
 from keepbest.recipe.base import Recipe, Run
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
@@ -78,9 +81,14 @@ def restoring(
             f"{type(recipe).__name__}.setup makes no module with weights, so nothing of {checkpoint} would be used. "
             f"Give it an attribute for each item that it needs, from: {listing(checkpoint.item_names)}."
         )
-    state = {
-        name: item for name, item in items.items() if kind_of(name, item) == "state" and name in checkpoint.item_names
+    # A module whose buffers are all None until the first step has no state yet.
+    stored = {name: item for name, item in items.items() if name in checkpoint.item_names}
+    weights |= {
+        name: item
+        for name, item in stored.items()
+        if isinstance(item, nn.Module) and any(map(buffer_table, item.modules()))
     }
+    state = {name: item for name, item in stored.items() if kind_of(name, item) == "state"}
     generators = {name: state.pop(name) for name in list(state) if isinstance(state[name], GENERATORS)}
     restore(checkpoint, weights | state, peers, grown=task.has_own_params, device=context.device)
     yield recipe

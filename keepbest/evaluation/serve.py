@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keepbest.data.batches import as_array, to_device
+from keepbest.data.batches import as_array, as_arrays, to_device
 from keepbest.data.collate import collate_and_keep, is_default, keeps_order
 from keepbest.data.fields import Typing, field_of
 from keepbest.distributed.parallel import scoring_mode
@@ -145,13 +145,7 @@ def _stackable(cell: Any) -> Any:
 
 def _plain(output: Any) -> dict[str, Any]:
     named = output if isinstance(output, Mapping) else {"prediction": output}
-    return {key: _on_cpu(value) for key, value in named.items()}
-
-
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_on_cpu(entry) for entry in value]
-    return as_array(value).copy() if isinstance(value, torch.Tensor) else value
+    return {key: as_arrays(value) for key, value in named.items()}
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -53,11 +53,26 @@ def _copy(value: Any) -> Undo | None:
         contents = [dict(part) if isinstance(part, dict) else list(part) for part in inner]
         return lambda: list(map(refill, inner, contents))
     if has_state(value):
-        state = copied(state_if_ready(value))
-        return None if state is None else lambda: set_state(value, merge(get_state(value), state, EVERYWHERE))
+        return _copy_state(value)
     if isinstance(value, bytearray) or is_table(type(value)):
         return functools.partial(value.__init__, copy.deepcopy(value))
     return None
+
+
+def _copy_state(item: Any) -> Undo | None:
+    homes: list[torch.device] = []  # `copied` meets the tensors in the same order each time.
+
+    def to_host(tensor: torch.Tensor) -> torch.Tensor:
+        homes.append(tensor.device)
+        return tensor.to("cpu", copy=True)
+
+    def undo() -> None:
+        home = iter(homes)
+        saved = copied(state, lambda tensor: tensor.to(next(home)))
+        set_state(item, merge(get_state(item), saved, EVERYWHERE, is_placed=True))
+
+    state = copied(state_if_ready(item), to_host)
+    return None if state is None else undo
 
 
 def _copy_tensor(tensor: torch.Tensor) -> Undo:

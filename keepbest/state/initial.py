@@ -100,12 +100,13 @@ class FirstState:
             if type(key) is str and all(isinstance(one, ARRAYS) for one in objects[key])
         }
         digests = {key: digest(value) for key, value in data.items()}
-        for key, found in digests.items():
+        portable = {key: digest(value, portable=True) if objects[key] else digests[key] for key, value in data.items()}
+        for key, found in portable.items():
             self.origins[f"self.{name}.{key}"] = digest([self.origins.get(f"self.{name}.{key}"), found])
         if not (is_own and data):
             return
         stored = self._lookup(moment, name)
-        if differing := [key for key in data if key in stored and digest(stored[key]) != digests[key]]:
+        if differing := [key for key in data if key in stored and digest(stored[key]) != portable[key]]:
             self.overwritten |= {f"self.{name}.{key}" for key in differing}
             rebound = () if isinstance(item, State) and moment == "assigned" else EVERYWHERE
             data |= {key: merge(data[key], copied(stored[key]), rebound) for key in differing}

@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from keepbest.checkpoint.digest import address_of, digest, outline
 from keepbest.checkpoint.encoding import Encoder
+from keepbest.checkpoint.loading import PLACED
 from keepbest.checkpoint.stateful import GENERATORS, get_state, state_if_ready
 from keepbest.distributed.shards import is_sharded
 from keepbest.distributed.wrappers import unwrap
@@ -86,11 +87,15 @@ class LooseState:
             Restored(),
             list[Callable[[], object]](),
         )
+        for node in self._first.nodes.values() if device.type != "cpu" else ():
+            is_here = node.role == "array" and getattr(node.value, "is_cpu", True)
+            if node.digest and node.role in ("array", "stateful") and not is_here:
+                node.portable_digest = digest(node.value, portable=True)
         # A state goes first, since loading it may replace the attributes that later entries set.
         entries = [*saved.get("contents", {}).items(), *saved.get("entries", {}).items()]
         for path, entry in sorted(entries, key=lambda pair: "state" not in pair[1]):
             try:
-                change, step = putting_back(path, entry, self._first, builder, device)
+                change, step = putting_back(path, entry, self._first, builder, device, is_placed=PLACED in saved)
             except NowhereError:
                 result.nowhere += [path] if not to_score or (entry.get("of setup") and not entry.get("scoring")) else []
                 continue
@@ -274,7 +279,7 @@ def _origin(node: Node, name: str | None) -> str | None:
     if not isinstance(first, Node):
         return None if first is MISSING else digest(first)
     is_generator = first.role == "stateful" and issubclass(first.kind, GENERATORS)
-    return None if first.children or is_generator else first.digest
+    return None if first.children or is_generator else first.portable_digest or first.digest
 
 
 def _content(node: Node, first: Node, describer: Describer) -> Entry:

@@ -59,6 +59,7 @@ class Node:
     kind: Any = None
     attributes: dict[str, Any] = field(default_factory=dict)
     digest: str | None = None
+    portable_digest: str | None = None  # Where it was asked for, and may be another than `digest`.
     size: int = 0  # In bytes.
     address: int = 0  # Where an array's memory begins.
     children: list["Node"] = field(default_factory=list)  # The arrays and objects in a container, at any depth.

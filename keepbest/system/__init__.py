@@ -1,1 +1,1 @@
-"""Logs, child processes, signals, the home folder and provenance."""
+"""Logs, child processes, signals, devices, the home folder and provenance."""

@@ -101,7 +101,9 @@ class _Mix:
         self._recomputes, self._doubted = True, set[str]()
 
     def become(self, ingredients: Sequence[StoredCheckpoint]) -> None:
-        for other, cosine in zip(ingredients, restore_mean(ingredients, self.modules), strict=True):
+        for other, cosine in zip(
+            ingredients, restore_mean(ingredients, self.modules, self._context.device), strict=True
+        ):
             if cosine < _RELATED and not _share_a_start(self._first, other) and other.saved.id not in self._doubted:
                 self._doubted.add(other.saved.id)
                 log.warning(

@@ -10,7 +10,7 @@ from torch import nn
 
 from keepbest.checkpoint.digest import digest
 from keepbest.checkpoint.estimators import is_estimator
-from keepbest.checkpoint.items import LoopState, anchor
+from keepbest.checkpoint.items import LoopState, anchor, capture
 from keepbest.config.schema import Config
 from keepbest.distributed.peers import Peers
 from keepbest.distributed.wrappers import without_wrappers
@@ -49,11 +49,12 @@ class RecipeState:
         self.settings = OptimizerSettings(items, speaks=peers.rank == 0)
         buffers = _buffers(items)
         self._numbers = {path: buffer.detach().clone() for path, buffer in buffers.items() if buffer.numel() == 1}
-        self._origins = first.origins | {path: digest(buffer) for path, buffer in buffers.items()}
+        self._origins = first.origins | {path: digest(buffer, portable=True) for path, buffer in buffers.items()}
         self._changed: list[str] = []
         self._gradients, self._warnings = Gradients(), Warnings(speaks=peers.rank == 0)
         self._loose: LooseState | None = None
         self._waiting: Mapping[str, Any] = {}  # The loose state that was read, until the loop starts.
+        self._are_optimizers_unchecked = True  # Their state exists only after a step.
         self._had_a_worker = True  # Whether the checkpoint was saved with a worker of this rank.
 
     def items(self) -> dict[str, Any]:
@@ -146,6 +147,9 @@ class RecipeState:
 
     def collect(self) -> Mapping[str, Any]:
         """The loose state as it is now. Whatever has newly been lost is named. A collective."""
+        if self._are_optimizers_unchecked and self._loose is not None:  # The first save may be hours away.
+            self._are_optimizers_unchecked = False
+            capture({name: item for name, item in self.items().items() if isinstance(item, torch.optim.Optimizer)})
         loose = self._waiting if self._loose is None else self._loose.collect(self._traces)
         lost = [path for some in self._peers.gather(loose.get("lost", [])) for path in some]
         if news := [path for path in dict.fromkeys(lost) if path not in self._warnings.given]:
@@ -173,7 +177,7 @@ class RecipeState:
         differing = [path for path, now in self._origins.items() if origins.get(path, now) != now]
         buffers = _buffers(self.items())
         for path in self._numbers.keys() & differing if takes_numbers else ():
-            if digest(buffers[path]) == origins[path]:
+            if digest(buffers[path], portable=True) == origins[path]:
                 buffers[path].detach().copy_(self._numbers[path])
                 differing.remove(path)
                 if self._peers.rank == 0:

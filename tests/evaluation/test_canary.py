@@ -10,6 +10,7 @@ from keepbest.evaluation import canary
 from keepbest.executors import calls
 from keepbest.store.manifest import Canary, CanaryResult
 from keepbest.system import events
+from tests.support import standin
 from tests.support.projects import FRUGAL
 
 SCALED = """
@@ -34,6 +35,7 @@ METRIC = """
         return {}
 """
 REFUSED = "gives other results than when it was saved.*accept=state"
+FINE = pytest.mark.host_only("On an accelerator the canary refuses only gross differences.")
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +44,7 @@ def scale(monkeypatch):
     return lambda value: monkeypatch.setenv("SCALE", str(value))
 
 
+@FINE
 @pytest.mark.parametrize("hidden", ["variable", "file", "library"])
 def test_state_that_no_snapshot_sees_is_refused_until_it_is_accepted(project, tmp_path, monkeypatch, scale, hidden):
     (file := tmp_path / "scale").write_text("1")
@@ -66,14 +69,19 @@ def test_state_that_no_snapshot_sees_is_refused_until_it_is_accepted(project, tm
         (BY_VARIABLE + "    def fingerprint(self, split): return 'v1'", {}, {}),
         (METRIC.format('{"loss": loss}'), {}, {}),
         (METRIC.format("self.mean.update(loss) or {}"), {}, {}),
-        (SCALED.format('float(os.environ["SCALE"]) + torch.rand(()) + random.random()'), {}, {"batch_size": 4}),
+        pytest.param(
+            SCALED.format('float(os.environ["SCALE"]) + torch.rand(()) + random.random()'),
+            {},
+            {"batch_size": 4},
+            marks=FINE,
+        ),
     ],
     ids=["workers", "fsdp", "stream", "ids", "fingerprint", "metric inputs", "metric state", "seeded noise"],
 )
 def test_the_canary_holds_until_the_model_changes(project, scale, source, trained, evaluated):
     project.train(recipe=project.add(source), epochs=1, **trained)
     project.evaluate(**evaluated)
-    scale(2)
+    scale(-2 if standin.is_installed() else 2)  # On an accelerator the canary refuses only gross differences.
     with pytest.raises(InputError, match=REFUSED):
         project.evaluate(**evaluated)
 

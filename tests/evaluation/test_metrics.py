@@ -15,6 +15,7 @@ from keepbest.evaluation import whole_split
 from keepbest.evaluation.intervals import estimate, score_slices
 from keepbest.evaluation.score import Division, metric_names, score
 from keepbest.recipe.context import WorkerContext
+from keepbest.system import devices
 from tests.support.ranks import on_ranks
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -32,10 +33,12 @@ def split_of(metric, *inputs, context=None, step=None, **more):
             return metric if isinstance(metric, dict) else {"m": metric}
 
         def eval_step(self, batch):
-            given = tuple(one[batch] for one in inputs)
-            return {key: one[batch] for key, one in more.items()} | (step(*given) if step else {"m": given})
+            given = tuple(one.to(batch.device)[batch] for one in inputs)
+            return {key: one.to(batch.device)[batch] for key, one in more.items()} | (
+                step(*given) if step else {"m": given}
+            )
 
-    (recipe := Scored()).run = keepbest.Run(context := context or WorkerContext())
+    (recipe := Scored()).run = keepbest.Run(context := context or WorkerContext(devices.of_worker(None)))
     return Split(recipe, "t", context, 16, slices=list(more))
 
 

@@ -26,7 +26,7 @@ DICTATED = """
     def eval_step(self, batch):
         index = batch["index"]
         noise = torch.tensor([random.Random(f"{self.params.lr}{n}").gauss(0, 0.01) for n in index.tolist()])
-        loss = self.params.lr + noise + self.params.harm * (index % 10 == 3)
+        loss = self.params.lr + noise.to(index.device) + self.params.harm * (index % 10 == 3)
         return {"loss": loss, "language": [f"l{n % 10}" for n in index.tolist()]}
 """
 

@@ -133,7 +133,7 @@ def test_a_score_may_have_any_name_and_come_from_any_hook(metric):
             self.log("by_hook", self.whole_loss())
 
         def whole_loss(self):
-            x, y = frameworks.points()
+            x, y = (part.to(self.device) for part in frameworks.points())
             return nn.functional.mse_loss(self.net(x), y)
 
     run = fit(kind=Named, metric=metric)

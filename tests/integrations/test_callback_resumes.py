@@ -111,7 +111,7 @@ def fit(name, saves=None, loader=shuffled, val=None, lr=0.05, every=None, run=No
         callback = for_lightning.KeepbestCallback(run, every_steps=every)
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "max_epochs": 2}
         with callback.resuming() as file:
-            trainer = lightning.Trainer(callbacks=[callback], accelerator="cpu", **quiet | options)
+            trainer = lightning.Trainer(callbacks=[callback], **frameworks.lightning_hardware() | quiet | options)
             trainer.fit(Module(lr), loader(), val or data.DataLoader(data.TensorDataset(X, Y), 4), ckpt_path=file)
 
 

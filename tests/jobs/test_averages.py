@@ -12,7 +12,7 @@ from tests.support.stores import promote, write_run
 WITH_STATE = """
     def setup(self, run):
         super().setup(run)
-        self.shift = keepbest.State(by=torch.zeros(8))
+        self.shift = keepbest.State(by=torch.zeros(8, device=run.device))
     def train_step(self, batch):
         self.shift.by += 0.01
         return super().train_step(batch)

@@ -55,7 +55,7 @@ FAULTS = {
         "when that checkpoint is evaluated",
     ),
     "a warning": (
-        '    def eval_step(self, batch): return super().eval_step(batch | {"x": batch["x"] + 0 * torch.rand(8)})',
+        '    def eval_step(self, batch): return super().eval_step(batch | {"x": batch["x"] + 0 * torch.rand(())})',
         "draws random numbers",
     ),
 }

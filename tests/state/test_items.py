@@ -124,11 +124,12 @@ def test_scoring_leaves_no_trace_on_what_training_uses_and_keeps_its_own_records
     def setup(self, run):
         super().setup(run)
         self.noise, self.outputs = torch.Generator().manual_seed(0), []
-        self.kept = keepbest.State(mean=torch.zeros(8), scored=0, read=[])
+        self.kept = keepbest.State(mean=torch.zeros(8, device=run.device), scored=0, read=[])
     def prepared(self, batch):
         self.kept.mean.lerp_(batch["x"].mean(0), 0.5)
         self.outputs.append(1)
-        return batch | {"x": batch["x"] - self.kept.mean + torch.rand(8, generator=self.noise) + len(self.outputs) % 2}
+        noise = torch.rand(8, generator=self.noise).to(self.run.device)
+        return batch | {"x": batch["x"] - self.kept.mean + noise + len(self.outputs) % 2}
     def train_step(self, batch): return super().train_step(self.prepared(batch))
     def eval_step(self, batch):
         self.kept.scored += len(batch["y"])

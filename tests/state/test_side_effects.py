@@ -146,6 +146,7 @@ def test_an_iterator_in_fit_is_named_unless_it_is_the_loop(project, said, other,
     assert "other in fit changed during training" in said() if named else "cannot be saved" not in said()
 
 
+@pytest.mark.host_only("On an accelerator the canary refuses only gross differences.")
 def test_an_evaluation_that_needs_what_could_not_be_saved_is_refused_by_its_canary(project, said):
     with pytest.raises(InputError, match="gives other results than when it was saved"):
         project.evaluate(train(project, "once.py:HooksWithAPartial", 2).latest.uri)

@@ -9,6 +9,8 @@ import torch
 import keepbest
 from tests.support.commands import REPOSITORY
 
+FOR_THE_CPU = pytest.mark.host_only("The stored recipe makes its tensors on the CPU.")
+
 
 def opened(project, fixture, run):
     """Copies the store and the run's code, and returns what the release that wrote them came to."""
@@ -28,9 +30,9 @@ def assert_ends_as_expected(project, run, expected):
 @pytest.mark.parametrize(
     ("fixture", "run", "recipe"),
     [
-        ("format-2-state", "loose", "Loose"),
+        pytest.param("format-2-state", "loose", "Loose", marks=FOR_THE_CPU),
         ("format-2-state", "stream", "Streamed"),
-        ("format-3", "loose", "Shared"),
+        pytest.param("format-3", "loose", "Shared", marks=FOR_THE_CPU),
         ("format-3", "stream", "Streamed"),
     ],
 )

@@ -4,6 +4,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from keepbest.system import devices
+from tests.support import standin
+
 
 def points():
     x = torch.randn(20, 4, generator=torch.Generator().manual_seed(0))
@@ -27,7 +30,7 @@ def hugging_face_trainer(folder, callbacks, make=roberta, **options):
 
     torch.manual_seed(0)
     schedule = {"save_steps": 4, "eval_steps": 4, "eval_strategy": "steps", "logging_steps": 2, "max_steps": 12}
-    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
+    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": not standin.is_installed()}
     arguments = TrainingArguments(
         str(folder), per_device_train_batch_size=4, learning_rate=0.01, **quiet | schedule | options
     )
@@ -58,10 +61,22 @@ def lightning_module():
     return Regressor()
 
 
+def lightning_hardware():
+    """The options that put a Trainer on the CPU, or with `--standin` on the stand-in accelerator."""
+    if not standin.is_installed():
+        return {"accelerator": "cpu"}
+    from lightning.pytorch.accelerators import CPUAccelerator
+    from lightning.pytorch.strategies import SingleDeviceStrategy
+
+    accelerator = CPUAccelerator()
+    accelerator.setup_device = lambda device: None
+    return {"strategy": SingleDeviceStrategy(devices.of_worker(0), accelerator)}
+
+
 def lightning_fit(folder, callbacks, epochs, resume=None, make=lightning_module, **options):
     import lightning
 
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False} | lightning_hardware()
     trainer = lightning.Trainer(
         default_root_dir=folder, callbacks=callbacks, max_epochs=epochs, log_every_n_steps=5, **quiet | options
     )
@@ -73,6 +88,8 @@ def lightning_fit(folder, callbacks, epochs, resume=None, make=lightning_module,
 def keras_model(**optimizer):
     import keras
 
+    if standin.is_installed():
+        standin.adapt_keras()
     keras.utils.set_random_seed(0)
     layers = [
         keras.layers.Dense(3),

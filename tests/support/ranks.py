@@ -14,6 +14,8 @@ import torch.distributed as dist
 from keepbest.distributed.peers import Peers
 from keepbest.errors import WorkerLostError
 from keepbest.recipe.context import WorkerContext
+from keepbest.system import devices
+from tests.support import standin
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -84,11 +86,11 @@ def _rank(rank, count, pipe, work, arguments, address, environment, device, stra
     logging.getLogger("keepbest").addHandler(handler)
     logging.getLogger("keepbest").setLevel(logging.INFO)
     try:
-        where = torch.device("cuda", rank % torch.cuda.device_count()) if device == "gpu" else torch.device("cpu")
-        if device == "gpu":
-            torch.cuda.set_device(where)
+        if standin.VARIABLE in environment:
+            standin.install()
+        devices.make_current(where := devices.of_worker(rank % devices.count() if device == "gpu" else None))
         if count > 1:
-            backend = "nccl" if device == "gpu" and count <= torch.cuda.device_count() else "gloo"
+            backend = "nccl" if device == "gpu" and count <= devices.count() else "gloo"
             dist.init_process_group(backend, init_method=address, rank=rank, world_size=count)
         send("result", work(WorkerContext(where, Peers.of_world(timeout), strategy, loader_workers), *arguments))
     except Exception as error:

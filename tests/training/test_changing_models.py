@@ -66,16 +66,17 @@ CHANGES = {
             self.register_buffer("bank", torch.zeros(2, 8))
         def forward(self, x):
             if self.training:
-                self.centre = torch.ones(8) if self.centre is None else self.centre * 0.9
+                self.centre = x.new_ones(8) if self.centre is None else self.centre * 0.9
                 self.bank = torch.cat([self.bank, self.centre[None]])
             return super().forward(x - self.bank.mean(0))
     def setup(self, run): self.model = run.prepare(self.Net())
 """,
 }
+NOT_DENSE = pytest.mark.host_only("The stand-in computes nothing with sparse tensors.")
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("change", [pytest.param(name, marks=[NOT_DENSE] * ("sparse" in name)) for name in CHANGES])
 def test_it_resumes_exactly_and_evaluates_as_it_validated(project, said, change, workers):
     given = {"recipe": project.add(STEP + CHANGES[change]), "workers": workers, "epochs": None}
     project.train(run="unbroken", steps=12, **given)

@@ -165,4 +165,4 @@ class CachesWhileScoring(Base):
 
 class NeverCaches(CachesWhileScoring):
     def more(self):
-        self.centre = points("test")[0][:6].mean(0)
+        self.centre = points("test")[0][:6].mean(0).to(self.run.device)

@@ -192,7 +192,7 @@ class HardExamplesFirst(Base):
 
     def train_step(self, batch):
         losses = F.cross_entropy(self.model(batch[0]), batch[1], reduction="none")
-        self.losses[batch[2].numpy()] = losses.detach().numpy() + 0.01
+        self.losses[batch[2].numpy(force=True)] = losses.numpy(force=True) + 0.01
         return self.descend(losses.mean())
 
 
@@ -223,7 +223,7 @@ class SchedulerInFit(Base):
 
     def fit(self, run):
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 30)
-        centre = torch.zeros(8)
+        centre = torch.zeros(8, device=run.device)
         for x, y in run.batches():
             centre.lerp_(x.mean(0), 0.2)
             self.train_step((x - centre, y))
@@ -280,7 +280,7 @@ class KeepsItsBestWeights(Base):
     """The State begins as a view of the live weights, and is later given copies."""
 
     def more(self):
-        self.zero = torch.zeros(8)
+        self.zero = torch.zeros(8, device=self.run.device)
         self.kept = keepbest.State(best=self.model.state_dict(), shift=self.zero)
 
     def train_step(self, batch):
@@ -338,7 +338,7 @@ class SecondLoader(Base):
     """Nothing can tell where an iterator stands."""
 
     def more(self):
-        self.unlabelled = itertools.cycle(points("test")[0].split(5))
+        self.unlabelled = itertools.cycle(points("test")[0].to(self.run.device).split(5))
 
     def train_step(self, batch):
         entropy = self.model(torch.cat([batch[0], next(self.unlabelled)])).logsumexp(1).mean()
