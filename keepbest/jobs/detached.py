@@ -18,7 +18,7 @@ from keepbest.training.detached import patience_of, validate_checkpoints, watche
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _ENDING_SECONDS = 0.1, 10
 
 
 def catch_up(held: Claimed, executor: Executor) -> None:
@@ -104,7 +104,7 @@ class _Validation(threading.Thread):
 
     def abort(self) -> None:
         self.executor.stops.since = time.monotonic()
-        self.join()
+        self.join(_ENDING_SECONDS)  # It may be waiting for a GPU, and then ends as soon as it has one.
 
     def _fail(self, error: BaseException) -> None:
         self.failure = error

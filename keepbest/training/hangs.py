@@ -26,7 +26,6 @@ _FLOOR_SECONDS, _TIMES_THE_LONGEST = 1800, 10
 _EXCUSED_SECONDS = 7200  # A compiler or a cold data source may hang too.
 _TICK_SECONDS = 1.0
 _ANSWER_SECONDS = 5
-_FRAMES = 20
 
 
 class _Answer(NamedTuple):
@@ -142,7 +141,7 @@ class StepClock:
 
     def _answer(self) -> _Answer:
         since = time.monotonic() - max(self._excused_until, self._compiled_until)
-        frames = traceback.StackSummary.extract(self._frames(), limit=_FRAMES)
+        frames = traceback.StackSummary.extract(self._frames())
         frames.reverse()
         return _Answer("".join(frames.format()).rstrip(), max(since, 0))
 
