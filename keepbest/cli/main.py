@@ -27,6 +27,7 @@ from keepbest.cli import (
 from keepbest.errors import InputError, KeepbestError
 from keepbest.system.secrets import redact
 from keepbest.system.startup import SAME_HASHES, collect_rarely
+from keepbest.system.stopping import has_abandoned_work
 
 app = App(
     name="keepbest",
@@ -85,7 +86,11 @@ def main() -> None:
     _start_again_with_fixed_hashes()
     collect_rarely()
     atexit.register(gc.freeze)  # Python would search all of its libraries' objects for garbage, three times over.
-    sys.exit(run(sys.argv[1:], debugged="bdb" in sys.modules))  # Asked now, as torch imports it too.
+    status = run(sys.argv[1:], debugged="bdb" in sys.modules)  # Asked now, as torch imports it too.
+    if has_abandoned_work.is_set():
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 def _start_again_with_fixed_hashes() -> None:

@@ -1,5 +1,6 @@
 """Training with a detached validation: two groups of workers at once, which meet only in the store."""
 
+import contextlib
 import functools
 import logging
 import threading
@@ -8,9 +9,18 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from keepbest.config.schema import Resources
-from keepbest.errors import KeepbestError, StoppedError
+from keepbest.errors import (
+    DivergedError,
+    InputError,
+    KeepbestError,
+    RecipeError,
+    StoppedError,
+    WorkerLostError,
+    listing,
+)
 from keepbest.jobs.claim import Claimed
 from keepbest.jobs.executor import Executor
+from keepbest.store.differences import accepting
 from keepbest.store.late_scores import ScoreWriter
 from keepbest.store.ranking import Retention
 from keepbest.training.assignment import Ending
@@ -24,42 +34,46 @@ _POLL_SECONDS, _ENDING_SECONDS = 0.1, 10
 def catch_up(held: Claimed, executor: Executor) -> None:
     """A run that goes on without a detached validation has its own workers score what still awaits that."""
     claim, job, code, rows = held
-    if claim.state.unscored:
-        work = functools.partial(validate_checkpoints, job)
+    if not claim.state.unscored:
+        return
+    writer, work = ScoreWriter(job.folder, job.token), functools.partial(validate_checkpoints, job)
+    try:
         executor.run(work, code, job.config, rows and replace(rows, splits=job.config.validated))
-        ScoreWriter(job.folder, job.token).prune(_retention(held))
+    except (InputError, RecipeError) as error:
+        left = writer.state().unscored
+        steps = f"Steps {listing(saved.step for saved in left)} await their scores, and cannot be scored."
+        if not job.config.accepts("state"):
+            advice = f"Mend the cause, or add {accepting([*job.config.accept, 'state'])} to go on without those scores."
+            raise type(error)(f"{steps} {advice}\n{error}") from error.__cause__
+        log.warning("%s The run goes on without. %s", steps, str(error).splitlines()[-1])
+        for saved in left:
+            writer.record(saved)
+    writer.prune(_retention(held))
 
 
 def train_detached(held: Claimed, executor: Executor, resources: Resources, train: Callable[[], Ending]) -> Ending:
     """`train` is called on this thread. A stop does not wait for scores, which a resume takes up."""
     claim, job, _, _ = held
-    writer, config = ScoreWriter(job.folder, job.token), job.config
-    validation = _Validation(held, executor.beside(), resources)
+    config, validation = job.config, _Validation(held, executor.beside(), resources)
     validation.start()
     try:
         is_over = patience_of(job, claim.state, watched_scores(job, claim.state)).has_run_out(config)
-        ending = Ending("stopped") if is_over else train()
-        state, began = writer.state(), time.perf_counter()
+        try:
+            ending = Ending("stopped") if is_over else train()
+        except (DivergedError, RecipeError, WorkerLostError):  # What it saved before that may be the best there is.
+            with contextlib.suppress(KeepbestError):
+                validation.wait(executor, "failed")
+            raise
         if ending.outcome == "stopped" and validation.failure is None:
-            patience = patience_of(job, state, watched_scores(job, state))
-            if not patience.has_run_out(config):
+            state = ScoreWriter(job.folder, job.token).state()
+            if not (patience := patience_of(job, state, watched_scores(job, state))).has_run_out(config):
                 return ending
             ending = replace(ending, outcome="finished", message=patience.in_words(config))
-        if waiting := len(state.unscored) * (validation.failure is None):
-            log.info("Training has ended. Waiting for the scores of %d checkpoint%s.", waiting, "s" * (waiting > 1))
-            validation.executor.pause.set()
-            if executor.keeps_workers:
-                executor.renew()
-        while validation.failure is None and validation.is_alive() and writer.state().unscored:
-            if executor.stops.since is not None:
-                return replace(ending, outcome="stopped", message="")
-            validation.join(_POLL_SECONDS if job.folder.is_local else 1)
-        if validation.failure is not None:
-            raise validation.failure
-        validation.finish()
+        began = time.perf_counter()
+        if not validation.wait(executor, "ended"):
+            return replace(ending, outcome="stopped", message="")
     finally:
         validation.abort()
-    writer.prune(_retention(held))
     waited = ending.seconds.get("validation", 0) + time.perf_counter() - began
     return replace(ending, seconds=ending.seconds | {"validation": waited})
 
@@ -96,11 +110,24 @@ class _Validation(threading.Thread):
             if executor.stops.since is None:
                 self._fail(error)
 
-    def finish(self) -> None:
-        """With nothing left to score, the workers return by themselves, and give their room back."""
+    def wait(self, training: Executor, how: str) -> bool:
+        """Once training is over, until all scores are in. False if a stop comes first."""
+        job = self._held.assignment
+        writer = ScoreWriter(job.folder, job.token)
         self.executor.pause.set()
-        self.join()
+        if self.failure is None and (count := len(writer.state().unscored)):
+            log.info("Training has %s. Waiting for the scores of %d checkpoint%s.", how, count, "s" * (count > 1))
+            if training.keeps_workers:
+                training.renew()
+        while self.is_alive():
+            if training.stops.since is not None:
+                return False
+            self.join(_POLL_SECONDS)
+        if self.failure is not None:
+            raise self.failure
         self.executor.renew()
+        writer.prune(_retention(self._held))
+        return True
 
     def abort(self) -> None:
         self.executor.stops.since = time.monotonic()

@@ -35,4 +35,5 @@ class WorkerContext:
     progress: Callable[..., None] = lambda **fields: None
     preempted: Callable[[], bool] = lambda: False  # Called on all ranks together.
     pause: threading.Event = field(default_factory=threading.Event)  # On rank 0: return as soon as nothing is lost.
-    abandon: Callable[[HungError], None] = lambda error: None  # From any thread of rank 0: ends all the workers.
+    # From another thread of rank 0: ends all the workers. The event is set once this one is out of the user's code.
+    abandon: Callable[[HungError, threading.Event], None] = lambda error, has_left: None

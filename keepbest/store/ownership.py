@@ -208,14 +208,14 @@ class Claim:
             if not {saved.id for saved in state.kept} <= {saved.id for saved in previous.kept}:
                 raise _CommittedError
             failed = (new.but(from_step=None, withdrawn=True) for new in state.attempts[len(previous.attempts) :])
-            still = {saved.id for saved in state.kept}
+            still = {saved.id: saved for saved in state.kept}  # As they are now, since scores may have arrived.
             return previous.but(
                 attempts=(*previous.attempts, *failed),
-                checkpoints=tuple(saved for saved in previous.checkpoints if saved.id in still),
+                checkpoints=tuple(still[saved.id] for saved in previous.checkpoints if saved.id in still),
                 damaged=tuple(mark for mark in previous.damaged if mark.checkpoint.id in still),
                 **{
                     field: getattr(state, field)
-                    for field in ("pins", "borrowed", "tags", "note", "trial", "removed_step", "removed")
+                    for field in ("pins", "pruned", "borrowed", "tags", "note", "trial", "removed_step", "removed")
                 },
             )
 

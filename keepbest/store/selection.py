@@ -60,7 +60,7 @@ def ranking_on(board: Leaderboard, judge: StoredRun, runs: Sequence[StoredRun]) 
             reason = f"scored on other validation data than {judge}" if candidates else f"with no finite {board.metric}"
             left_out.setdefault(reason, []).append(run.name)
     notes += [f"Left out, {reason}: {listing(names)}." for reason, names in left_out.items()]
-    return Ranking(board, entries, notes + _better_but_gone(runs, entries[0], board))
+    return Ranking(board, entries, notes + _still_unscored(runs) + _better_but_gone(runs, entries[0], board))
 
 
 def undecided(boards: Sequence[Leaderboard], scope: str) -> str:
@@ -89,6 +89,15 @@ def described(board: Leaderboard) -> str:
     (data,) = board.data
     count, _, digest = (data or "").partition("-")
     return f"{int(count):,} examples ({digest[-8:]})" if count.isdigit() else "data that was not recorded"
+
+
+def _still_unscored(runs: Sequence[StoredRun]) -> list[str]:
+    return [
+        f"Not scored yet: steps {listing(saved.step for saved in run.state.unscored)} of {run}."
+        + " Resume the run to have them scored." * (run.state.status != "running")
+        for run in runs
+        if run.state.unscored
+    ]
 
 
 def _better_but_gone(runs: Sequence[StoredRun], winner: StoredCheckpoint, board: Leaderboard) -> list[str]:
@@ -120,6 +129,8 @@ def _nothing_scored(runs: Sequence[StoredRun], scope: str, metric: str | None) -
     if metric is None:
         other = f" Or name one: {scope}@best:METRIC:min or :max, with one of {listing(recorded)}." if recorded else ""
         return InputError(f'"{scope}" was trained with no checkpoint.metric, so nothing is best. {latest}{other}')
+    if metric not in recorded and (waiting := _still_unscored(runs)):
+        return InputError(f'No checkpoint of "{scope}" has a score. {waiting[-1]} {latest}')
     if metric in recorded:
         return InputError(f'No checkpoint of "{scope}" has a finite {metric}: each is NaN or infinite. {latest}')
     return InputError(

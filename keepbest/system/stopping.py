@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _commands: list[None] = []
+#: A step that hung in this process may have left threads that never end, and for which Python would wait at its exit.
+has_abandoned_work = threading.Event()
 
 
 @contextlib.contextmanager

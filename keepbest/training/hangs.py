@@ -47,6 +47,7 @@ class StepClock:
         self._excused_until = math.inf
         self._compiled_until = -math.inf
         self._asked = 0
+        self._error: HungError | None = None
         self._over = threading.Event()
 
     @contextlib.contextmanager
@@ -67,6 +68,7 @@ class StepClock:
 
     def begin(self, step: int, *, is_cold: bool) -> None:
         """Before its batch is fetched, which `is_cold` where that may have to fill a cache or start loaders."""
+        self.raise_if_given_up()
         self._first = self._first or step
         self._step = step
         self._excused_until = math.inf if is_cold else min(self._excused_until, time.monotonic())
@@ -78,6 +80,11 @@ class StepClock:
     def rest(self) -> None:
         """What follows is no step, and may take any time."""
         self._step, self._excused_until = None, math.inf
+
+    def raise_if_given_up(self) -> None:
+        """A recipe may swallow the interruption, and what it makes of half a step must never be saved."""
+        if self._error is not None:
+            raise self._error
 
     def _compiling(self, _: object) -> None:
         self._compiled_until = math.inf
@@ -111,9 +118,8 @@ class StepClock:
             ranks[answer.stack].append(rank)
         stacks = (f"Worker{'s' * (len(some) > 1)} {listing(some, 64)}:\n{stack}" for stack, some in ranks.items())
         log.warning("Step %d does not end. This is where the workers are.\n%s", step, "\n".join(stacks))
-        self._context.abandon(
-            HungError(f"Step {step} hung: it took more than {seconds:.4g} seconds (timeouts.step_seconds).")
-        )
+        self._error = HungError(f"Step {step} hung: it took more than {seconds:.4g} seconds (timeouts.step_seconds).")
+        self._context.abandon(self._error, self._over)
 
     def _ask_everyone(self) -> list[_Answer]:
         """Through the process group's store, since a collective would wait behind the one that hangs."""

@@ -57,15 +57,11 @@ _SECONDS_TO_MEET = 10
 _EVERY_EPOCH = Schedule(every_epochs=1)
 
 
-class _ScoresReadError(InputError):
-    pass
-
-
 class _Unscored(Mapping[str, float]):
     """What `validate` returns where the scores come later. Only a `fit` that never reads it can go on."""
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise _ScoresReadError(
+        raise InputError(
             "fit reads what run.validate() returns, and a detached validation has no scores until later. Leave the "
             "result unread, or set validation.detached=false."
         )
@@ -220,8 +216,7 @@ class TrainingRun(Run):
             except Exception as error:
                 if self._examples:
                     blame(error, f"in step {self.step}, on {examples_of('train', self._examples)}")
-                is_recipes = isinstance(error, _ScoresReadError) or not isinstance(error, KeepbestError)
-                if self._scores and self._unsaved and is_recipes:
+                if self._scores and self._unsaved and not isinstance(error, KeepbestError):
                     self._save_in_spite_of_an_error()
                 raise
         if self.step == step == 0 and not self._stopped:
@@ -242,6 +237,11 @@ class TrainingRun(Run):
     def batches(self) -> Iterator[Any]:
         if self._writer is None:
             self._only_in_training("batches()")
+        if self._job.is_detached and self._scores and self._unsaved:
+            raise InputError(
+                "fit validates before its loop, and a detached validation scores only what is saved. Call run.save() "
+                "after it, or set validation.detached=false."
+            )
         self._enter_loop(sys._getframe(1))
         if self.loop_state.random is not None:  # Restored here, after whatever `fit` draws before its loop.
             rng.set_states(self.loop_state.random, self.device)
@@ -452,6 +452,7 @@ class TrainingRun(Run):
         """The flush waits for the device and for every worker, so a step that hangs on any of them is still noticed."""
         self._flush()
         self._step_clock.rest()
+        self._step_clock.raise_if_given_up()
 
     def _flush(self) -> None:
         self._record(self._pending.collect(self._context.peers))

@@ -9,7 +9,7 @@ import pytest
 
 import keepbest
 from keepbest.config.loading import load_config
-from keepbest.errors import InputError, KeepbestError, OtherResultsError, RecipeError, StoppedError
+from keepbest.errors import DivergedError, InputError, KeepbestError, OtherResultsError, RecipeError, StoppedError
 from keepbest.executors import gpus
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
@@ -124,6 +124,30 @@ def test_unscored_checkpoints_outlast_retention_and_upkeep_and_any_resume_scores
     assert keepbest.resolve(latest.uri).metrics == plain.newest_at(20).metrics
 
 
+def test_best_names_what_is_not_scored_and_a_resume_that_fails_keeps_the_scores_that_it_took(
+    project, stopped_unscored, monkeypatch
+):
+    def best():
+        return cli("resolve", "toy@best", "--storage", project.storage)
+
+    assert best().status == 2 and "Not scored yet: steps 10, 20 of toy/first. Resume" in best().err
+    monkeypatch.setenv("FAIL_AT", "20")
+    with pytest.raises(RecipeError, match=r"(?s)Steps 20 await their scores.*accept=state.*no good"):
+        project.train(**stopped_unscored)
+    assert "step-00000010" in best().out and "Not scored yet: steps 20 of toy/first" in best().err
+
+    run = project.train(**stopped_unscored, accept="state")
+    assert not run.state.unscored and [point.step for point in run.history()["val_loss"]] == [10, 30, 40]
+
+
+@pytest.mark.slow
+def test_training_that_diverges_waits_for_the_scores_of_what_it_saved(project, monkeypatch):
+    monkeypatch.setenv("TOY_FAULT", "nan:25")
+    with pytest.raises(DivergedError, match="toy/first@step=10 is kept"):
+        project.train(epochs=4, params__losses=[1, 2, 3, 4], **DETACHED)
+    assert project.run().status == "failed" and not project.run().state.unscored
+
+
 def test_mlflow_gets_the_scores_of_a_model_that_it_already_has(project, stopped_unscored, home, mlflow_database):
     client = mlflow_client(home)
     (mirror := RunMirror(Mlflow(), project.run().folder)).update()
@@ -220,7 +244,11 @@ def test_a_recipe_that_acts_on_its_scores_is_refused(project):
 """)
     with pytest.raises(InputError, match=r"fit reads what run\.validate\(\) returns"):
         project.train(recipe=recipe, **DETACHED)
-    assert project.run().state.step == 10
+    assert project.train(recipe=recipe).status == "finished"
+
+    recipe = project.add("    def fit(self, run):\n        run.validate()\n        super().fit(run)")
+    with pytest.raises(InputError, match="fit validates before its loop"):
+        project.train(recipe=recipe, run="baseline", **DETACHED)
 
 
 def test_a_machine_without_gpus_for_both_sides_is_refused_at_once(project, monkeypatch):

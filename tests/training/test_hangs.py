@@ -9,7 +9,7 @@ from keepbest.config.loading import load_config
 from keepbest.errors import InputError, WorkerLostError
 from keepbest.recipe.context import WorkerContext
 from keepbest.training import hangs
-from tests.support.commands import command
+from tests.support.commands import command, finish, start
 from tests.support.projects import same_weights
 
 LIMIT = {"timeouts__step_seconds": 1}
@@ -23,6 +23,7 @@ LONG = 2
         (2, "if self.run.rank == 0: time.sleep(3600)"),
         (2, "if self.run.rank == 1: time.sleep(3600)"),
         (2, "torch.distributed.recv(torch.ones(1), 1 - self.run.rank)"),
+        (1, "try: time.sleep(3600)\n            except BaseException: self.optimizer.step()"),
         (1, "while True:\n                try: time.sleep(3600)\n                except Exception: pass"),
     ],
 )
@@ -114,7 +115,7 @@ def test_data_that_hangs_after_the_first_epoch_is_noticed(project):
 def test_the_limit_is_learnt_from_the_longest_step(monkeypatch, caplog):
     monkeypatch.setattr(hangs, "_FLOOR_SECONDS", 0.1)
     errors, given_up = [], threading.Event()
-    clock = hangs.StepClock(WorkerContext(abandon=lambda error: (errors.append(error), given_up.set())), None)
+    clock = hangs.StepClock(WorkerContext(abandon=lambda error, _: (errors.append(error), given_up.set())), None)
     with caplog.at_level(logging.WARNING), clock.running():
         for step, seconds in enumerate([0.2, 0.01, 0.3, 60], 1):  # The third is over the floor, and under ten firsts.
             clock.begin(step, is_cold=False)
@@ -137,6 +138,20 @@ def test_a_command_whose_step_cannot_be_interrupted_ends_and_can_be_resumed(proj
     done = command("train", project.config, "--inline", *given)
     assert done.status and "in strike" in done.err and "cannot be interrupted" in done.err
     assert (project.run().status, project.run().state.step) == ("stopped", 10)
+
+
+@pytest.mark.slow
+def test_a_command_finishes_and_exits_though_a_thread_of_the_hung_step_never_ends(project, tmp_path):
+    recipe = project.add(f"""
+    def strike(self):
+        from concurrent.futures import ThreadPoolExecutor
+        if self.run.step == 12 and not os.path.exists("{tmp_path}/once"):
+            open("{tmp_path}/once", "w").close()
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(time.sleep, 3600).result()
+""")
+    given = (f"recipe={project.folder / recipe}", f"storage={project.storage}", "timeouts.step_seconds=1")
+    assert finish(start("train", project.config, "--inline", "--json", *given), 120).json["step"] == 20
 
 
 def test_a_function_has_no_steps_to_time():

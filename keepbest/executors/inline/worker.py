@@ -60,7 +60,7 @@ def _serve(rank: int, line: _Line, plan: RankSetup, code: UsersCode, pause: thre
     line.send("ready")
     means = {
         "progress": lambda **fields: line.send("progress", fields),
-        "abandon": lambda error: line.send("error", (error, None)),
+        "abandon": lambda error, _: line.send("error", (error, None)),
     }
     try:
         context = _never_left.enter_context(joined(plan, rank, pause=pause, **means))

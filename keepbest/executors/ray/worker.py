@@ -53,7 +53,7 @@ def serve(mailbox: Any, resources: Resources, preemptible: bool, trains: bool) -
     if rank == 0:
         mailbox.until_paused.remote().future().add_done_callback(lambda told: None if told.exception() else pause.set())
 
-    def abandon(error: HungError) -> None:
+    def abandon(error: HungError, _: threading.Event) -> None:
         """No thread can interrupt the one that hangs. Ray ends the other workers once this one has died."""
         ray.get(mailbox.report.remote(rank, pickle.dumps(("failure", events.describe_error(error)))))
         os._exit(1)
