@@ -27,8 +27,11 @@ WATCHFUL = """
 
 
 def test_each_worker_loads_onto_its_own_device_and_the_checkpoint_loads_without_a_gpu(project):
-    best = project.train(recipe=project.add(WATCHFUL), device="gpu", workers=2).best
-    record = project.evaluate(device="gpu", workers=2, split="val").record
+    for library in ("pyarrow", "matplotlib", "torchmetrics"):  # Evaluating needs these, which are large.
+        pytest.importorskip(library)
+    two = {"device": "gpu", "workers": 2, "gpus_per_worker": 1 if torch.cuda.device_count() > 1 else 0.5}
+    best = project.train(recipe=project.add(WATCHFUL), **two).best
+    record = project.evaluate(split="val", **two).record
 
     assert [worker["device"] for worker in record.workers] == [f"cuda:{n % torch.cuda.device_count()}" for n in (0, 1)]
     assert record.metrics == pytest.approx(best.saved.metrics, rel=1e-4)

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from keepbest.checkpoint.compatibility import module_plan
+from keepbest.checkpoint.digest import digest
 from keepbest.checkpoint.encoding import decode
 from keepbest.checkpoint.loading import on_device
 from keepbest.checkpoint.merging import Inner
 from keepbest.checkpoint.reading import check_part, new_tensor, read_tensors
 from keepbest.distributed.peers import Peers
+from keepbest.errors import InputError
 from keepbest.store.documents import checksum
 from keepbest.store.location import Location
 from keepbest.store.manifest import File, Index, Item, Part
@@ -38,7 +40,7 @@ def restore_mean(
         }
         for keys in _by_file(parts[0]):
             with torch.no_grad():
-                for key, mean in _means(checkpoints, parts, keys, products).items():
+                for key, mean in _means(checkpoints, parts, keys, plan.packed, products).items():
                     tensors[key].copy_(mean)
         tensors = on_device(parts[0].state, tensors, device, plan.targets)
         plan.apply(decode(parts[0].state, tensors, Inner))
@@ -54,7 +56,11 @@ def _by_file(part: Part) -> list[list[str]]:
 
 
 def _means(
-    checkpoints: Sequence[StoredCheckpoint], parts: Sequence[Part], keys: list[str], products: torch.Tensor
+    checkpoints: Sequence[StoredCheckpoint],
+    parts: Sequence[Part],
+    keys: list[str],
+    packed: frozenset[str],
+    products: torch.Tensor,
 ) -> dict[str, torch.Tensor]:
     """Sums have 64 bits, so that the checkpoints' order does not matter and a weight that all share is unchanged."""
 
@@ -68,9 +74,15 @@ def _means(
     sums = {
         key: first[key].to(wide[key], copy=True)
         for key in keys
-        if first[key].is_complex() or first[key].is_floating_point()
+        if key not in packed and (first[key].is_complex() or first[key].is_floating_point())
     }
     for number in range(1, len(checkpoints)):
+        for key, tensor in read(number, [key for key in keys if key in packed]).items():
+            if digest(tensor) != digest(first[key]):
+                raise InputError(
+                    f"{key} is quantized, and differs between {checkpoints[0]} and {checkpoints[number]}, so it has no "
+                    "mean. Average runs that have the same quantized base."
+                )
         for key, tensor in read(number, list(sums)).items():
             sums[key] += tensor.to(wide[key])
             if tensor.dim() > 1 and not torch.equal(a := _real(first[key]), b := _real(tensor)):

@@ -69,7 +69,10 @@ def cut(item: str, key: str, tensor: torch.Tensor) -> Iterator[Piece]:
     count, most = local.numel(), layout.FILE_BYTES // tensor.dtype.itemsize
     flat = flattened(local) if local.is_contiguous() else None
     shape = tuple(tensor.shape) if count == tensor.numel() <= most else None
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    # The elements of a frozen subclass need not be numbers: 4-bit weights may be packed into floats.
+    is_parameter = isinstance(tensor, torch.nn.Parameter) and (
+        tensor.requires_grad or type(tensor) is torch.nn.Parameter
+    )
     for start in range(0, count, most):
         stop = min(start + most, count)
         if flat is None:

@@ -90,11 +90,10 @@ class Reader:
         if kind is Variables:
             return dict(holder.read())
         if issubclass(kind, torch.Tensor):
-            return (
-                {"requires_grad": holder.requires_grad, **self._hooks(holder)}
-                if isinstance(holder, nn.Parameter)
-                else {}
-            )
+            if not isinstance(holder, nn.Parameter):
+                return {}
+            # A layer may move values between itself and its weight, as an 8-bit one does with its scales.
+            return self._of_object(holder) | {"requires_grad": holder.requires_grad, **self._hooks(holder)}
         if issubclass(kind, _BOUND):
             names = ("func", "args", "keywords") if issubclass(kind, functools.partial) else ("__self__", "__func__")
             return {name: getattr(holder, name) for name in names if hasattr(holder, name)}

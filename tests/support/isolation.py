@@ -33,6 +33,7 @@ def isolate():
         GCE_METADATA_HOST="127.0.0.1:1",
         GCE_METADATA_IP="127.0.0.1:1",
         PREFECT_PROFILES_PATH="/nonexistent/profiles.toml",
+        HF_HUB_OFFLINE="1",  # On a CPU with AVX512-BF16, importing bitsandbytes would fetch a kernel from the hub.
         KERAS_BACKEND="torch",
     )
     keep_libraries_quiet()

@@ -68,6 +68,7 @@ def stopped_unscored(project, tmp_path, monkeypatch):
     return given
 
 
+@pytest.mark.host_only("The validating workers are new programs.")
 def test_it_has_the_scores_the_best_and_the_files_of_an_ordinary_run(project, said):
     given = {"epochs": 6, "validation__splits": ["test", "val"], "params__losses": [5, 2, 4, 1, 9, 3], **KEEP}
     run, plain = project.train(**given, **DETACHED), project.train(**given, run="plain")

@@ -75,7 +75,11 @@ def resumed_and_evaluated(project, said, **given):
 
 @pytest.mark.parametrize(
     ("kind", "workers"),
-    [("4 bits twice", 1), pytest.param("4 bits", 2, marks=pytest.mark.slow)],
+    [
+        ("4 bits twice", 1),
+        ("8 bits", 1),
+        *(pytest.param(kind, 2, marks=pytest.mark.slow) for kind in ("4 bits", "8 bits")),
+    ],
 )
 def test_adapters_resume_exactly_and_evaluate_with_the_stored_base(project, said, monkeypatch, kind, workers):
     latest = resumed_and_evaluated(
@@ -113,6 +117,21 @@ def test_a_model_that_transformers_quantizes_is_resumed_evaluated_averaged_and_e
         tmp_path / "base", quantization_config=bits, device_map="cpu"
     )
     assert same_weights(peft.PeftModel.from_pretrained(base, tmp_path / "out").state_dict(), stored)
+
+
+def test_weights_that_are_packed_into_floats_are_no_divergence_and_are_not_averaged(project, monkeypatch):
+    source = OWN_MODEL.format(kind="4 bits").replace("0)))", "0)), quant_storage=torch.bfloat16)")
+    given = {"recipe": project.add(STEPS + source), "epochs": None, "steps": 2}
+    project.train(**given)
+    project.train(run="same", params__lr=0.01, **given)
+    project.average("toy/first@latest", "toy/same@latest")
+    packed, kept = (project.weights(run)["base_model.model.0.base_layer.weight"] for run in ("first", "soup"))
+    assert packed.isnan().any() and torch.equal(packed.view(torch.uint8), kept.view(torch.uint8))
+
+    monkeypatch.setenv("BASE", "1")
+    project.train(run="other", **given)
+    with pytest.raises(InputError, match="is quantized, and differs between"):
+        project.average("toy/first@latest", "toy/other@latest", out="toy/mixed")
 
 
 @pytest.mark.parametrize("kind", KINDS)
