@@ -55,6 +55,7 @@ class KeepbestCallback(Checkpoint):
         self._run = run
         self._every_steps, self._every_epochs = intervals(every_steps, every_epochs)
         self._fit, self._witness = Fit(run, "lightning", stage, test_data), Witness()
+        run._patches.callback(self._witness.forget)  # Its hook is global, and a fit may fail while it is there.
         self._offered: StoredCheckpoint | None = None
         self._seen = self._saved = 0  # Steps.
         self._is_due = False  # By `every_steps`.

@@ -63,6 +63,7 @@ class KeepbestCallback(TrainerCallback):
                 return usual(trainer, *args, **kwargs)
 
         run._patches.enter_context(replaced(Trainer, "train", train))
+        run._patches.callback(self._witness.forget)  # Its hook is global, and a fit may fail while it is there.
 
     @property
     def is_done(self) -> bool:
