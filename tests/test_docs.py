@@ -62,6 +62,7 @@ NOT_RUN = {
     "docker build": None,
     "kubectl ": None,
     "make ": None,
+    ".venv/bin/pytest --standin": "devices/test_selection.py",
 }
 
 
@@ -181,6 +182,8 @@ def check_command(program, words):
             assert set(re.findall(r"\[(\w+)\]", wanted)) <= set(extras)
         case ("make", [target, *_]):
             assert f"\n{target}:" in (REPOSITORY / "Makefile").read_text()
+        case (".venv/bin/pytest", _):
+            shell(shlex.join(["pytest", "--collect-only", *words]), REPOSITORY)
         case ("docker", ["build", *_, folder]):
             assert (REPOSITORY / folder / "Dockerfile").exists()
         case ("kubectl", ["create", "secret", "generic", name, _]):
