@@ -37,6 +37,7 @@ class Traces:
         self._later: dict[Change, Undo] = {}
         self._scored, self._trained = set[Change](), set[Change]()
         self._untouched: set[int] | None = None  # What the last validation left alone, unless that was everything.
+        self._scored_weights: list[str | None] | None = None  # Their hashes, unless scoring swapped them.
         self.was_undone = True  # Whether the last validation was undone, and not left to the recipe.
         self.scored_other_weights = False  # Whether the last validation swapped other weights in and out again.
 
@@ -77,6 +78,7 @@ class Traces:
                 undo()
             else:
                 self._later[key, name] = undo
+        self._scored_weights = _model_hashes(before) if self.was_undone else None
         self._mark, self._left = (None, after.release()) if changes else (after.release(), None)
 
     @contextlib.contextmanager
@@ -102,6 +104,10 @@ class Traces:
         """Whether nothing is known to have changed since the last validation."""
         then = self._left or self._mark
         return then is not None and not self._take().changes_since(then)
+
+    def has_other_weights_than_were_scored(self) -> bool:
+        """Never where `eval_step` swaps them in itself, since it will do so again with the saved ones."""
+        return self._scored_weights is not None and self._scored_weights != _model_hashes(self._take())
 
     def settle(self) -> None:
         """Puts back what was waiting for `after_validation`, unless the recipe has changed or moved it since."""
@@ -201,6 +207,12 @@ def _weights(snapshot: Snapshot) -> set[int]:
     nodes = snapshot.nodes.values()
     renormed = {id(value_of(node.attributes.get("weight"))) for node in nodes if node.attributes.get("max_norm")}
     return {node.id for node in nodes if node.role == "array" and isinstance(node.value, nn.Parameter)} - renormed
+
+
+def _model_hashes(snapshot: Snapshot) -> list[str | None]:
+    """Of weights and buffers, in the order of their paths, so that an exchange of two modules shows."""
+    arrays = (node for node in snapshot.nodes.values() if node.role == "array" and not node.in_metric)
+    return [node.digest for node in arrays if node.in_module or isinstance(node.value, nn.Parameter)]
 
 
 def _is_made(node: Node, name: str, before: Snapshot) -> bool:

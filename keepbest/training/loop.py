@@ -40,6 +40,7 @@ from keepbest.state.traces import Traces
 from keepbest.store.curves import Curves, Point
 from keepbest.store.differences import accepting
 from keepbest.store.manifest import Canary, Manifest
+from keepbest.system.logs import Warnings
 from keepbest.training.assignment import Assignment, Ending
 from keepbest.training.hangs import StepClock
 from keepbest.training.metrics import MetricBuffer, all_finite
@@ -97,7 +98,7 @@ class TrainingRun(Run):
         self._latest: dict[str, float] = {}
         self._stopped = self._paused = self._is_preempted = self._unsaved = self._check_waits = False
         self._validator, self._has_canary = Validator(job.config, self.rank), False
-        self._bad_losses = 0
+        self._bad_losses, self._warnings = 0, Warnings(speaks=self.rank == 0)
         self._counted: dict[int, int] = {}  # The steps in so many epochs. Another count might come out otherwise.
         self._seconds = dict.fromkeys(("data", "compute", "validation", "saving"), 0.0)
 
@@ -286,7 +287,9 @@ class TrainingRun(Run):
         if self._job.is_detached:
             self._scores, self._unsaved = {"awaits_scores": True}, True
             return cast(dict[str, float], _Unscored())
-        first = not self._scores
+        return self._validate(counts_for_patience=not self._scores)
+
+    def _validate(self, *, counts_for_patience: bool) -> dict[str, float]:
         try:
             with self._timing("validation"):
                 self.feed.validated = True
@@ -297,7 +300,7 @@ class TrainingRun(Run):
             raise
         self._unsaved, metrics = True, self._scores["metrics"]
         self._record({name: [Point(self.step, value, time.time())] for name, value in metrics.items()})
-        if first:
+        if counts_for_patience:
             self.loop_state.best, self.loop_state.stale = self._patience.after(metrics, self._config)
         self._report(scored=True)
         self._validated = rng.get_states(self.device)
@@ -314,6 +317,7 @@ class TrainingRun(Run):
         if self._scores and self._unsaved and not self._cut_short:
             self._context.peers.arrive(self._meeting)
         self._end_timed_part()
+        self._score_again_if_changed()
         items = self.state.items()
         with self._timing("saving"):
             peers = self._context.peers
@@ -338,6 +342,22 @@ class TrainingRun(Run):
             )
         self._unsaved = False
         self._pacer.saved()
+
+    def _score_again_if_changed(self) -> None:
+        """A checkpoint's scores must be those of its weights. Only these two methods run between the two."""
+        can_change = any(overrides(type(self.recipe), name) for name in ("fit", "after_validation"))
+        if not (can_change and "metrics" in self._scores):
+            return
+        with self._timing("saving"):
+            is_changed = any(self._context.peers.gather(self.traces.has_other_weights_than_were_scored()))
+        if is_changed:
+            self._warnings.once(
+                "The model's weights or buffers changed between a validation and its save, so such steps are scored "
+                "again as they are saved. To rank by other weights, such as an average, keep them in a copy of the "
+                "model that is an attribute of its own, and score that in eval_step."
+            )
+            self._scores = {}
+            self._validate(counts_for_patience=False)
 
     def _save_in_spite_of_an_error(self) -> None:
         """A worker that waits for this one in a collective of the recipe's own would never come to the save."""

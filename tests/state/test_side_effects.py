@@ -91,6 +91,36 @@ def test_weights_that_are_swapped_in_and_out_within_a_step_are_refused_and_the_s
     assert train(project, "swapping.py:SwapsWithinTheStep", 6, accept="state").best.saved.step == 6
 
 
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [
+        ("SwapsAroundTheValidation", 1),
+        ("PrunesAfterValidation", 1),
+        pytest.param("SwapsAroundTheValidation", 2, marks=pytest.mark.slow),
+        pytest.param("SwapsModulesAroundTheValidation", 1, marks=pytest.mark.slow),
+        pytest.param("ValidatesBeforeItsStep", 1, marks=pytest.mark.slow),
+        pytest.param("ResetsItsStatistics", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_weights_that_change_between_a_validation_and_its_save_are_scored_again(project, said, name, workers):
+    recipe, options = f"swapping.py:{name}", {"checkpoint__every_steps": 3, "workers": workers}
+    train(project, recipe, 6, run="unbroken", **options)
+    for steps in (3, 6):
+        run = train(project, recipe, steps, **options)
+    assert project.evaluate(run.latest.uri, split="val").record.metrics == pytest.approx(run.latest.saved.metrics)
+    assert same_weights(project.weights(), project.weights("unbroken")) and "scored again" in said()
+    curve = run.history()["val_loss"]
+    assert [point.step for point in curve] == [3, 6] and curve[-1].value == run.latest.saved.metrics["val_loss"]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"workers": 2, "strategy": "fsdp"}, marks=pytest.mark.slow)], ids=["alone", "fsdp"]
+)
+def test_a_recipe_that_acts_on_its_scores_and_leaves_its_weights_is_scored_once(project, said, options):
+    train(project, "swapping.py:LeavesItsWeights", 6, checkpoint__every_steps=3, **options)
+    assert "scored again" not in said()
+
+
 def test_what_only_validation_filled_is_not_given_to_an_evaluation(project):
     for steps in (3, 6):
         uri = train(project, "fetching.py:CachesWhileScoring", steps).latest.uri

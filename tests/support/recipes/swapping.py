@@ -1,6 +1,7 @@
 """Recipes that score other weights than they train."""
 
 import torch
+import torchmetrics
 from untidy import Base
 
 
@@ -73,3 +74,67 @@ class OverwritesItsWeights(Base):
     def eval_step(self, batch):
         self.model[0].weight.data.clamp_(-0.1, 0.1)
         return super().eval_step(batch)
+
+
+class SwapsAroundTheValidation(SwapsAnAverageIn):
+    def eval_step(self, batch):
+        return Base.eval_step(self, batch)
+
+    def fit(self, run):
+        for batch in run.batches():
+            self.train_step(batch)
+            if run.validation_due:
+                self.swap(True)
+                run.validate()
+                self.swap(False)
+
+
+class SwapsModulesAroundTheValidation(Base):
+    def more(self):
+        self.other = self.network().to(self.run.device)
+
+    def fit(self, run):
+        for batch in run.batches():
+            self.train_step(batch)
+            if run.validation_due:
+                self.model, self.other = self.other, self.model
+                run.validate()
+                self.model, self.other = self.other, self.model
+                run.save()
+
+
+class ValidatesBeforeItsStep(Base):
+    def fit(self, run):
+        for batch in run.batches():
+            if run.validation_due:
+                run.validate()
+            self.train_step(batch)
+
+
+class PrunesAfterValidation(Base):
+    def after_validation(self, metrics):
+        for weight in self.model.parameters():
+            weight.data.mul_(weight.data.abs() > 0.2)
+
+
+class ResetsItsStatistics(Base):
+    def network(self):
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(8), super().network())
+
+    def after_validation(self, metrics):
+        for layer in self.model.modules():
+            if isinstance(layer, torch.nn.BatchNorm1d):
+                layer.reset_running_stats()
+
+
+class LeavesItsWeights(Base):
+    def more(self):
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3).to(self.run.device)
+
+    def train_step(self, batch):
+        self.accuracy.update(batch[1], batch[1])
+        return super().train_step(batch)
+
+    def after_validation(self, metrics):
+        self.accuracy.reset()
+        self.optimizer.param_groups[0]["lr"] /= 2
