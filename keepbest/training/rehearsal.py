@@ -97,9 +97,9 @@ class _Rehearsal(TrainingRun):
             self._estimate()
         return ending
 
-    def validate(self) -> dict[str, float]:
-        self._validations += 1
-        scores = super().validate()
+    def _validate(self, *, counts_for_patience: bool) -> dict[str, float]:
+        self._validations += counts_for_patience  # Scoring a step again belongs to the cost of its validation.
+        scores = super()._validate(counts_for_patience=counts_for_patience)
         self._notes.scores = scores if self.step == self._notes.middle else self._notes.scores
         return scores
 

@@ -1,5 +1,6 @@
 """`keepbest check` finds what it says it does, and nothing in a sound recipe."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,13 @@ def test_each_fault_is_found_with_advice(project, monkeypatch, fault):
     assert (status, outcome.json["ok"]) == (1, False) and all(finding["advice"] for finding in findings)
     assert sum(expected in finding["what"] for finding in findings) == 1, findings
     assert len(findings) <= 2, findings  # The toy has two scores.
+
+
+def test_weights_that_change_before_their_save_are_not_blamed_on_setup_training(project, monkeypatch):
+    monkeypatch.setattr(InlineExecutor, "renew", lambda self: None)
+    source = "    def after_validation(self, metrics): self.model[0].weight.data.mul_(0.5)"
+    (finding,) = json.loads(check(project, source, "--json").out)["findings"]
+    assert "changed between a validation and its save" in finding["what"]
 
 
 def test_a_snapshot_that_raises_fails_the_rehearsal_as_it_would_the_run(project):

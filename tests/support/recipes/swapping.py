@@ -1,7 +1,6 @@
 """Recipes that score other weights than they train."""
 
 import torch
-import torchmetrics
 from untidy import Base
 
 
@@ -129,6 +128,8 @@ class ResetsItsStatistics(Base):
 
 class LeavesItsWeights(Base):
     def more(self):
+        import torchmetrics  # It takes seconds, which the other recipes need not pay.
+
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3).to(self.run.device)
 
     def train_step(self, batch):
