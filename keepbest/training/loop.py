@@ -344,7 +344,7 @@ class TrainingRun(Run):
         self._pacer.saved()
 
     def _score_again_if_changed(self) -> None:
-        """A checkpoint's scores must be those of its weights. Only these two methods run between the two."""
+        """A checkpoint's scores must be those of its weights. The default loop changes none after a validation."""
         can_change = any(overrides(type(self.recipe), name) for name in ("fit", "after_validation"))
         if not (can_change and "metrics" in self._scores):
             return
