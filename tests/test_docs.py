@@ -115,7 +115,7 @@ class Reader:
 
     def _yaml(self, block):
         values = parsing.parse(block, "the block")[0]
-        load_config(values) if "experiment" in values else load_config("config.yaml", values)
+        load_config(values) if values.keys() & {"experiment", "extends"} else load_config("config.yaml", values)
 
     def _sh(self, block):
         for line in commands_in(block):
