@@ -1,20 +1,20 @@
 """From a file and overrides to a checked config."""
 
 import copy
-import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Any
 
-from keepbest.config import dates, parsing
-from keepbest.config.limits import MAX_DEPTH, Allowance, UnfitError
-from keepbest.config.origins import Origin, Origins, origin_of, validate
+from keepbest.config import dates, extends, parsing
+from keepbest.config.limits import MAX_DEPTH, Allowance
+from keepbest.config.mappings import plain, plain_overrides
+from keepbest.config.origins import Origin, Origins, blaming, origin_of, validate
 from keepbest.config.schema import TEXT_KEYS, Config
 from keepbest.config.values import Block
-from keepbest.errors import InputError, shortened
+from keepbest.errors import InputError
 from keepbest.store.location import absolute_uri, expanded
 from keepbest.store.references import Address, parse_reference
 from keepbest.system.home import default_storage
@@ -38,37 +38,39 @@ class _Dated(Block):
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Loaded:
-    values, origins = _of_mapping(source) if isinstance(source, Mapping) else _of_file(Path(source).expanduser())
-    written, (values, origins) = values.get("checkpoint"), with_overrides(values, origins, overrides or {})
+    written = extends.merged(_layer(source))
+    values, origins = with_overrides(written.values, written.origins, overrides or {})
     # A block whose lines are all commented out reads as null.
     values = {key: value for key, value in values.items() if value is not None or key not in _BLOCKS}
     asked = validate(_Dated, {"as_of": values.get("as_of")}, origins).as_of
-    config = validate(Config, dated := _dated(values, asked), origins)
-    if isinstance(written, dict) and (
-        doubt := stale_direction(written, dict(config.checkpoint), origins, "checkpoint.")
-    ):
-        raise InputError(doubt)
+    with blaming(origin_of(origins, "as_of")):
+        dated = _dated(values, asked)
+    config = validate(Config, dated, origins)
+    for name, metric in written.directed.items():
+        if doubt := stale_direction({"metric": metric}, dict(getattr(config, name) or {}), origins, f"{name}."):
+            raise InputError(doubt)
 
-    storage = (
-        absolute_uri(config.storage, _base(origins, "storage")) if config.storage else absolute_uri(default_storage())
-    )
+    def settled(key: str, path: str, settle: Callable[[str, Path], str] = absolute_uri) -> str:
+        with blaming(origin := origin_of(origins, key)):
+            return settle(path, Path(origin.folder))
+
+    storage = settled("storage", config.storage) if config.storage else absolute_uri(default_storage())
     changes: dict[str, Any] = {"storage": storage}
-    if config.init_from and isinstance(parse_reference(config.init_from.ref, _base(origins, "init_from.ref")), Address):
-        ref = absolute_uri(config.init_from.ref, _base(origins, "init_from.ref"))
+    if config.init_from:
+        ref = settled("init_from.ref", config.init_from.ref, _absolute_reference)
         changes["init_from"] = config.init_from.model_copy(update={"ref": ref})
-    if config.fork_from and isinstance(parse_reference(config.fork_from, _base(origins, "fork_from")), Address):
-        changes["fork_from"] = absolute_uri(config.fork_from, _base(origins, "fork_from"))
+    if config.fork_from:
+        changes["fork_from"] = settled("fork_from", config.fork_from, _absolute_reference)
     for key in ("recipe", "function"):
         path, colon, name = (getattr(config, key) or "").rpartition(":")
         if "$" in path:
-            changes[key] = expanded(path, _base(origins, key)) + colon + name
+            changes[key] = settled(key, path, expanded) + colon + name
     for name in ("evaluate", "predict", "promote"):  # They are used later, from anywhere.
         block = getattr(config, name)
         if block and block.recipe and ".py:" in block.recipe:
-            recipe = absolute_uri(block.recipe, _base(origins, f"{name}.recipe"))
-            changes[name] = block.model_copy(update={"recipe": recipe})
+            changes[name] = block.model_copy(update={"recipe": settled(f"{name}.recipe", block.recipe)})
     if config.cluster:
-        runtime_env = _with_absolute_paths(config.cluster.runtime_env, origins)
+        runtime_env = _runtime_env(config.cluster.runtime_env, settled)
         changes["cluster"] = config.cluster.model_copy(update={"runtime_env": runtime_env})
     has_dated_sweep = dated.get("sweep") != values.get("sweep")
     return Loaded(config.model_copy(update=changes), origins, not isinstance(asked, date), has_dated_sweep)
@@ -90,60 +92,37 @@ def _dated(values: dict[str, Any], asked: Any) -> dict[str, Any]:
 _BLOCKS = ("params", "checkpoint", "timeouts", "resources_per_worker")
 
 
-def _of_file(file: Path) -> tuple[dict[str, Any], dict[str, Origin]]:
-    values, lines = parsing.parse(parsing.read(file), str(file))
-    if not isinstance(values, dict):
-        raise InputError(f'{file} is not a config: it should hold keys such as "experiment: digits", one per line.')
-    folder = str(file.absolute().parent)
-    origins = {key: Origin(label=f"{file}:{line}", folder=folder) for key, line in lines.items()}
-    return values, origins | {"": Origin(label=str(file), folder=folder)}
-
-
-def _of_mapping(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Origin]]:
-    """Relative paths start at the current folder."""
+def _layer(source: Source) -> extends.Layer:
+    if isinstance(source, str | os.PathLike):
+        return extends.of_file(Path(source).expanduser())
+    if not isinstance(source, Mapping):
+        raise InputError(
+            f"A config is the path of a YAML file, a mapping or a DictConfig, not a {type(source).__name__}."
+        )
+    values = plain(source, "config", Allowance("it has"))
     for key in ("recipe", "function"):
-        if callable(code := given.get(key)):
+        if callable(code := values.get(key)):
             name = getattr(code, "__name__", "Name")
             raise InputError(f'A run keeps the file of its {key}, so name that: "recipe.py:{name}". {IN_A_NOTEBOOK}')
-    return _plain(given, "config", "", Allowance("it has")), {"": Origin(label="config", folder=str(Path.cwd()))}
+    return extends.Layer(parsing.Document(values, {}))
 
 
-def _plain(value: Any, source: str, key: str, allowance: Allowance, depth: int = 0) -> Any:
-    """A copy in the types that a file gives, of such as OmegaConf's containers, paths and NumPy's numbers."""
-
-    def copied(name: object, inner: Any) -> Any:
-        return _plain(inner, source, f"{key}.{name}" if key else str(name), allowance, depth + 1)
-
-    try:
-        allowance.count(depth)
-        if not isinstance(value, Mapping | Sequence) and hasattr(value, "tolist"):
-            allowance.spend(math.prod(getattr(value, "shape", ())))  # Before an expanded tensor fills the memory.
-            value = value.tolist()
-        if isinstance(value, date) and key == "as_of":
-            return value.isoformat()
-        if isinstance(value, Mapping):
-            return {allowance.checked(name): copied(name, inner) for name, inner in value.items()}
-        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-            return [copied(index, inner) for index, inner in enumerate(value)]
-        for member in value if isinstance(value, set | frozenset) else ():
-            allowance.checked(member)
-        return allowance.checked(os.fspath(value) if isinstance(value, os.PathLike) else value)
-    except UnfitError as error:
-        raise InputError(f"{source}{': ' * bool(key)}{shortened(key, 100)}: {error}.") from None
+def _absolute_reference(ref: str, base: Path) -> str:
+    return absolute_uri(ref, base) if isinstance(parse_reference(ref, base), Address) else ref
 
 
-def _base(origins: Origins, key: str) -> Path:
-    return Path(origin_of(origins, key).folder)
+def _runtime_env(given: Mapping[str, Any], settled: Callable[[str, str], str]) -> dict[str, Any]:
+    """With absolute paths, and without what a null has taken away."""
 
-
-def _with_absolute_paths(runtime_env: Mapping[str, Any], origins: Origins) -> dict[str, Any]:
     def absolute(key: str, value: Any) -> Any:
+        if key == "env_vars" and isinstance(value, dict):
+            return {name: text for name, text in value.items() if text is not None}
         if key == "py_modules" and isinstance(value, list):
             return [absolute(key, path) for path in value]
         is_path = key in ("working_dir", "py_modules", "pip") and isinstance(value, str) and "://" not in value
-        return absolute_uri(value, _base(origins, f"cluster.runtime_env.{key}")) if is_path else value
+        return settled(f"cluster.runtime_env.{key}", value) if is_path else value
 
-    return {key: absolute(key, value) for key, value in runtime_env.items()}
+    return {key: absolute(key, value) for key, value in given.items() if value is not None}
 
 
 def with_overrides(
@@ -151,12 +130,17 @@ def with_overrides(
 ) -> tuple[dict[str, Any], dict[str, Origin]]:
     """Set dotted keys. A mapping given for a key is merged into what is there."""
     result, result_origins = copy.deepcopy(dict(values)), dict(origins)
-    typed, allowance = Origin(label="override", folder=str(Path.cwd())), Allowance("the overrides have")
+    typed = Origin(label="override", folder=str(Path.cwd()), rank=origin_of(origins, "").rank + 1)
 
     def assign(key: str, value: Any) -> None:
         *parents, name = key.split(".")
         if not all([*parents, name]) or len(parents) > MAX_DEPTH:
             raise InputError(f'"{key[:100]}" is not a key. Write overrides like params.lr=3e-4.')
+        if key.partition(".")[0] == "extends":
+            raise InputError(
+                "extends cannot be an override, since a base lies under a config and an override over it. "
+                'Write it in the config, or make a new one that holds "extends: [base.yaml, config.yaml]".'
+            )
         block = result
         for depth, parent in enumerate(parents):
             if parent == "init_from" and isinstance(block.get(parent), str):
@@ -177,19 +161,22 @@ def with_overrides(
             del result_origins[stale]
         result_origins[key] = typed
 
-    for key, value in _plain(overrides, "override", "", allowance).items():
+    for key, value in plain_overrides(overrides).items():
         assign(str(key), value)
     return result, result_origins
 
 
 def stale_direction(before: Mapping[str, Any], after: Mapping[str, Any], origins: Origins, prefix: str) -> str | None:
-    """An override that names another metric, and leaves the direction of the old one in place."""
+    """An override or a config that names another metric, and leaves the direction of the old one in place."""
     changed = before.get("metric") and after.get("metric") not in (None, before["metric"])
-    if not changed or origin_of(origins, f"{prefix}mode").label == "override":
+    metric, mode = (origin_of(origins, prefix + key).label for key in ("metric", "mode"))
+    if not changed or mode == "override":
         return None
+    place, give = ("", f"{prefix}mode=") if metric == "override" else (f"{metric}: ", "mode: ")
+    source = f" in {mode}" if f"{prefix}mode" in origins else ""
     return (
-        f"{prefix}metric is now {after['metric']}, but {prefix}mode is still {after.get('mode')}, as it was for "
-        f"{before['metric']}. Give {prefix}mode=min or {prefix}mode=max too."
+        f"{place}{prefix}metric is now {after['metric']}, but {prefix}mode is still {after.get('mode')}, as it was for "
+        f"{before['metric']}{source}. Give {give}min or {give}max too."
     )
 
 
@@ -204,9 +191,9 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
             raise InputError(f'The override "{key}" is repeated. Keep one.')
         structured = given.startswith(("[", "{", '"', "'"))
         # Free text stays as typed, though YAML would see a comment in "a #b" and a mapping in "a: b".
-        plain = given in ("null", "~") or (
+        is_plain = given in ("null", "~") or (
             key not in TEXT_KEYS and given.strip("+-.")[:1].isalnum() and " " not in given
         )
-        value = parsing.parse(given, f"override {key}", key)[0] if structured or plain else given
+        value = parsing.parse(given, f"override {key}", key)[0] if structured or is_plain else given
         overrides[key] = given if isinstance(value, dict) and not structured else value
     return overrides

@@ -163,7 +163,11 @@ def _absolute(value: Any, key: str, origins: Origins) -> Any:
             raise InputError(f"{origin.label}: {key} is a Path, which cannot hold a URL. Declare it as str.")
         return Path(os.path.abspath(origin.folder / value.expanduser()))
     if isinstance(value, BaseModel):
-        return value.model_copy(update={name: _absolute(inner, f"{key}.{name}", origins) for name, inner in value})
+        aliases = {name: f"{key}.{field.validation_alias}" for name, field in type(value).model_fields.items()}
+        keys = {name: alias for name, alias in aliases.items() if alias in origins}
+        return value.model_copy(
+            update={name: _absolute(inner, keys.get(name, f"{key}.{name}"), origins) for name, inner in value}
+        )
     if type(value) is dict:
         return {name: _absolute(inner, f"{key}.{name}", origins) for name, inner in value.items()}
     if type(value) in (list, tuple, set):

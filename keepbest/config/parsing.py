@@ -2,8 +2,9 @@
 
 import re
 import warnings
+from collections.abc import Set
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning, YAMLError
@@ -20,6 +21,12 @@ _SHAPES = {ScalarNode: "scalar", SequenceNode: "sequence", MappingNode: "mapping
 _PLAIN = ("str", "timestamp", "value", "null", *_CONVERTED)
 
 
+class Document(NamedTuple):
+    value: Any
+    lines: dict[str, int]  # By dotted key.
+    blank: Set[str] = frozenset()  # The keys that are null because nothing follows them.
+
+
 def read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
@@ -31,19 +38,23 @@ def read(path: Path) -> bytes:
     return data
 
 
-def parse(document: bytes | str, source: str, key: str = "") -> tuple[Any, dict[str, int]]:
+def parse(text: bytes | str, source: str, key: str = "") -> tuple[Any, dict[str, int]]:
     """The document's value, and the line of each dotted key. `key` says where the text belongs."""
+    return document(text, source, key)[:2]
+
+
+def document(text: bytes | str, source: str, key: str = "") -> Document:
     reader = _Reader(source)
     try:
         with warnings.catch_warnings(action="ignore", category=ReusedAnchorWarning):  # YAML allows it.
-            node = reader.yaml.compose(document)
-        return (None if node is None else reader.value(node, key, 0)), reader.lines
+            node = reader.yaml.compose(text)
+        return Document(None if node is None else reader.value(node, key, 0), reader.lines, reader.blank)
     except RecursionError:
         raise InputError(f"{source}: {TOO_DEEP}.") from None
     except ReaderError as error:
-        if isinstance(document, str) or (error.encoding == "unicode" and error.character):
+        if isinstance(text, str) or (error.encoding == "unicode" and error.character):
             raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
-        line = document[: error.position].count(b"\n") + 1
+        line = text[: error.position].count(b"\n") + 1
         raise InputError(
             f"{source}:{line}: this is neither UTF-8, nor UTF-16 with a byte order mark. Save the file as UTF-8."
         ) from None
@@ -67,6 +78,7 @@ class _Reader:
         self.yaml = YAML(typ="safe", pure=True)
         self.yaml.Reader, self.yaml.Scanner = PastedReader, _Scanner
         self.lines: dict[str, int] = {}
+        self.blank: set[str] = set()
         self._source = source
         self._allowance = Allowance("its aliases expand to")
 
@@ -91,6 +103,8 @@ class _Reader:
         if kind == "null":
             if text.lower() not in ("", "~", "null"):
                 raise UnfitError(f"{text!r:.60} has the tag !!null. Remove one of the two")
+            if not text:
+                self.blank.add(key)
             return None
         if kind not in _CONVERTED or key in TEXT_KEYS or (kind != "bool" and re.fullmatch(r"0\d+", text)):
             return text
@@ -103,7 +117,8 @@ class _Reader:
     def _mapping(self, node: MappingNode, key: str, depth: int) -> dict[str, Any]:
         merged: list[dict[str, Any]] = []
         values: dict[str, Any] = {}
-        for name_node, value_node in node.value:
+        # What wins is read last, so that its line is the one that is kept.
+        for name_node, value_node in sorted(node.value, key=lambda pair: not str(pair[0].tag).endswith(":merge")):
             if not isinstance(name_node, ScalarNode):
                 raise self._error(name_node, "a key must be a plain name")
             if str(name_node.tag).removeprefix("tag:yaml.org,2002:") not in (*_PLAIN, "merge"):
@@ -114,7 +129,7 @@ class _Reader:
             except UnfitError as error:
                 raise self._error(name_node, str(error)) from None
             if str(name_node.tag).endswith(":merge"):
-                for other in value_node.value if isinstance(value_node, SequenceNode) else [value_node]:
+                for other in value_node.value[::-1] if isinstance(value_node, SequenceNode) else [value_node]:
                     if not isinstance(other, MappingNode):
                         raise self._error(name_node, "<< merges only mappings")
                     merged.append(self.value(other, key, depth + 1))
@@ -125,8 +140,9 @@ class _Reader:
                     name_node, f'"{dotted}" is repeated; it was set on line {self.lines[dotted]}. Keep one'
                 )
             self.lines[dotted] = name_node.start_mark.line + 1
+            self.blank.discard(dotted)
             values[name] = self.value(value_node, dotted, depth + 1)
-        return {name: value for one in (*reversed(merged), values) for name, value in one.items()}
+        return {name: value for one in (*merged, values) for name, value in one.items()}
 
     def _error(self, node: Node, problem: str) -> InputError:
         return InputError(f"{self._source}:{node.start_mark.line + 1}: {problem}.")

@@ -20,6 +20,7 @@ from keepbest.config.values import (
     NUMBER,
     Amount,
     Block,
+    BlockError,
     Count,
     Direction,
     Margin,
@@ -60,7 +61,11 @@ class Schedule(Block):
     @model_validator(mode="after")
     def _one_schedule(self) -> Self:
         if self.every_steps and self.every_epochs:
-            raise ValueError("give every_steps or every_epochs, not both (an override of null removes one)")
+            raise BlockError(
+                "give every_steps or every_epochs, not both (null removes one, in an override or over a base)",
+                "every_steps",
+                "every_epochs",
+            )
         return self
 
     @property
@@ -75,7 +80,9 @@ class Validation(Schedule):
     @model_validator(mode="after")
     def _named_apart(self) -> Self:
         if "train" in self.splits or len(set(self.splits)) < len(self.splits):
-            raise ValueError('splits must name each split once, and not "train", whose scores are the steps\' own')
+            raise BlockError(
+                'splits must name each split once, and not "train", whose scores are the steps\' own', "splits"
+            )
         return self
 
 
@@ -90,7 +97,7 @@ class Checkpointing(Schedule):
     @model_validator(mode="after")
     def _metric_has_a_direction(self) -> Self:
         if (self.metric is None) != (self.mode is None):
-            raise ValueError("metric and mode go together, as in {metric: val_loss, mode: min}")
+            raise BlockError("metric and mode go together, as in {metric: val_loss, mode: min}", "metric", "mode")
         return self
 
 
@@ -134,9 +141,10 @@ class Cluster(Block):
         variables = {str(name): str(value) for name, value in dict(self.runtime_env.get("env_vars") or {}).items()}
         parts = {**variables, "a part of it": [self.address, self.runtime_env]}
         if secret := next((name for name, value in parts.items() if hide(value, name) != value), None):
-            raise ValueError(
+            raise BlockError(
                 f"{secret} looks like a secret, and anyone who can reach the cluster could read it in the job. "
-                "Set it in the environment of the cluster's nodes"
+                "Set it in the environment of the cluster's nodes",
+                *([f"runtime_env.env_vars.{secret}"] if secret in variables else ["address", "runtime_env"]),
             )
         return self
 
@@ -148,7 +156,9 @@ class WorkerRange(Block):
     @model_validator(mode="after")
     def _in_order(self) -> Self:
         if self.min > self.max:
-            raise ValueError(f"min is {self.min} and max is {self.max}. Give a max of at least {self.min}")
+            raise BlockError(
+                f"min is {self.min} and max is {self.max}. Give a max of at least {self.min}", "min", "max"
+            )
         return self
 
 
@@ -200,11 +210,19 @@ class Resources(Block):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.backend == "nccl" and self.device == "cpu":
-            raise ValueError("backend: nccl needs GPUs; with device: cpu use gloo")
+            raise BlockError("backend: nccl needs GPUs; with device: cpu use gloo", "backend", "device")
         if self.backend == "nccl" and self.gpus_per_worker < 1 and max(self.sizes, default=1) > 1:
-            raise ValueError("NCCL cannot put two workers on one GPU; with fractions of a GPU use backend: gloo")
-        if {"CPU", "GPU"} & {name.upper() for name in self.resources_per_worker}:
-            raise ValueError("resources_per_worker is for custom resources; use cpus_per_worker and gpus_per_worker")
+            raise BlockError(
+                "NCCL cannot put two workers on one GPU; with fractions of a GPU use backend: gloo",
+                "backend",
+                "gpus_per_worker",
+                "workers",
+            )
+        if built_in := [name for name in self.resources_per_worker if name.upper() in ("CPU", "GPU")]:
+            raise BlockError(
+                "resources_per_worker is for custom resources; use cpus_per_worker and gpus_per_worker",
+                *(f"resources_per_worker.{name}" for name in built_in),
+            )
         return self
 
 
@@ -263,7 +281,7 @@ class Promotion(Sliced):
     @model_validator(mode="after")
     def _metric_has_a_direction(self) -> Self:
         if (self.metric is None) != (self.mode is None):
-            raise ValueError("metric and mode go together, as in {metric: test_loss, mode: min}")
+            raise BlockError("metric and mode go together, as in {metric: test_loss, mode: min}", "metric", "mode")
         return self
 
 
@@ -329,26 +347,40 @@ class Config(Resources):
     @model_validator(mode="after")
     def _trainable(self) -> Self:
         if (self.recipe is None) == (self.function is None):
-            raise ValueError("give either recipe, as in recipe: recipe.py:Classifier, or function")
+            raise BlockError(
+                "give either recipe, as in recipe: recipe.py:Classifier, or function (null removes one)",
+                "recipe",
+                "function",
+            )
         if self.function:
             return self._check_function()
         if not self.batch_size:
-            raise ValueError('"batch_size" is missing or 0. Give the batch of all workers together')
+            raise BlockError('"batch_size" is missing or 0. Give the batch of all workers together', "batch_size")
         if (self.epochs is None) == (self.steps is None):
-            raise ValueError("give either epochs or steps (an override of null removes one)")
+            raise BlockError(
+                "give either epochs or steps (null removes one, in an override or over a base)", "epochs", "steps"
+            )
         if isinstance(self.workers, WorkerRange) and not self.sizes:
-            raise ValueError(
+            raise BlockError(
                 f"batch_size {self.batch_size} is the global batch, and splits evenly over no number of workers from "
-                f"{self.workers.min} to {self.workers.max}. Use a multiple of {self.workers.max}, or another range"
+                f"{self.workers.min} to {self.workers.max}. Use a multiple of {self.workers.max}, or another range",
+                "batch_size",
+                "workers",
             )
         if isinstance(self.workers, int) and (extra := self.batch_size % self.workers):
             options = [size for size in (self.batch_size - extra, self.batch_size - extra + self.workers) if size]
-            raise ValueError(
+            raise BlockError(
                 f"batch_size {self.batch_size} is the global batch, and does not split evenly over "
-                f"{self.workers} workers. Use {' or '.join(map(str, options))}, or another number of workers"
+                f"{self.workers} workers. Use {' or '.join(map(str, options))}, or another number of workers",
+                "batch_size",
+                "workers",
             )
         if self.early_stopping and not self.checkpoint.metric:
-            raise ValueError("early_stopping watches checkpoint.metric, so give checkpoint.metric and checkpoint.mode")
+            raise BlockError(
+                "early_stopping watches checkpoint.metric, so give checkpoint.metric and checkpoint.mode",
+                "early_stopping",
+                "checkpoint.metric",
+            )
         return self
 
     def _check_function(self) -> Self:
@@ -357,5 +389,9 @@ class Config(Resources):
         unused = [key for key in steering if getattr(self, key)]
         unused += ["timeouts.step_seconds"] if self.timeouts.step_seconds else []
         if found := [*timing, *unused, *(["strategy"] if self.strategy != "ddp" else [])]:
-            raise ValueError(f"{found[0]} steers a recipe's loop, and a function has its own. Remove it")
+            raise BlockError(
+                f"{found[0]} steers a recipe's loop, and a function has its own. Remove it, or set it to null",
+                found[0],
+                "function",
+            )
         return self

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
-from keepbest.config.values import LOWER, NUMBER, Block, Count, Natural, Text, name_of
+from keepbest.config.values import LOWER, NUMBER, Block, BlockError, Count, Natural, Text, name_of
 from keepbest.errors import did_you_mean
 
 MOST_RUNS = 10_000
@@ -17,14 +17,14 @@ _VARIABLE = ("batch_size", "epochs", "steps", "seed", "early_stopping.patience",
 _RANGE = ("low", "high", "log")
 
 
-def _dimensions(space: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dimensions(space: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """By dotted key, also where an override has nested them."""
     if not isinstance(space, Mapping):
         raise ValueError("should be a mapping such as {params.lr: [0.1, 0.01]}")
     for name, given in space.items():
         key = f"{prefix}{name}"
         if isinstance(given, Mapping) and given and not set(given) & set(_RANGE):
-            yield from _dimensions(given, f"{key}.")
+            yield from dimensions(given, f"{key}.")
         else:
             yield key, given
 
@@ -60,9 +60,15 @@ def _checked(key: str, given: Any) -> Any:
 
 
 def _space(space: Any) -> dict[str, Any]:
-    if not (
-        found := {key: _checked(key, given) for key, given in dict(_dimensions(space)).items() if given is not None}
-    ):
+    found = {}
+    for key, given in dict(dimensions(space)).items():
+        try:
+            if given is not None:
+                found[key] = _checked(key, given)
+        except ValueError as error:
+            parts = [f"{key}.{part}" for part in _RANGE if isinstance(given, Mapping)]
+            raise BlockError(str(error), key, *parts) from None
+    if not found:
         raise ValueError("name at least one key to vary, as in {params.lr: [0.1, 0.01]}")
     if len(found) > MOST_KEYS:
         raise ValueError(f"that varies {len(found):,} keys, and the limit is {MOST_KEYS}. Vary fewer at a time")
@@ -72,7 +78,7 @@ def _space(space: Any) -> dict[str, Any]:
 def _repeat(repeat: Any) -> dict[str, Any]:
     found = _space(repeat) if repeat else {}
     if ranges := [key for key, given in found.items() if not isinstance(given, list)]:
-        raise ValueError(f"{ranges[0]} must list its values, as in {{params.fold: [0, 1, 2]}}")
+        raise BlockError(f"{ranges[0]} must list its values, as in {{params.fold: [0, 1, 2]}}", ranges[0])
     return found
 
 
@@ -123,14 +129,27 @@ class Sweep(Block):
 
     @model_validator(mode="after")
     def _finite(self) -> Self:
-        if self.grid_size == math.inf and (self.search == "grid" or not self.trials):
-            raise ValueError("a range has no grid. Give trials, with search: tpe or random; or list the values")
+        ranges = [key for key, given in self.space.items() if not isinstance(given, list)]
+        if ranges and (self.search == "grid" or not self.trials):
+            raise BlockError(
+                "a range has no grid. Give trials, with search: tpe or random; or list the values",
+                "search",
+                "trials",
+                *(f"space.{key}" for key in ranges),
+            )
         if self.seeds is not None and (
             not self.seeds or len(set(self.seeds)) < len(self.seeds) or "seed" in self.space
         ):
-            raise ValueError("seeds must list different seeds, and seed may then not be in the space")
+            raise BlockError(
+                "seeds must list different seeds, and seed may then not be in the space", "seeds", "space.seed"
+            )
         if twice := [key for key in self.repeat if key in self.space or (key == "seed" and self.seeds)]:
-            raise ValueError(f"repeat names {twice[0]}, which space or seeds varies too. Keep it in one of them")
+            raise BlockError(
+                f"repeat names {twice[0]}, which space or seeds varies too. Keep it in one of them",
+                f"repeat.{twice[0]}",
+                f"space.{twice[0]}",
+                "seeds",
+            )
         if (runs := self.settings * self.repeats) > MOST_RUNS:
             count = f"{runs:,}" if runs < 10**15 else f"about 1e{math.log10(runs):.0f}"
             raise ValueError(f"that would be {count} runs, and the limit is {MOST_RUNS:,}. Give fewer as trials")

@@ -15,6 +15,14 @@ from keepbest.store.names import check_name
 from keepbest.system.secrets import noted
 
 
+class BlockError(ValueError):
+    """A mistake in a block as a whole. It is about `keys`, which may have come from different files."""
+
+    def __init__(self, message: str, *keys: str) -> None:
+        super().__init__(message)
+        self.keys = keys
+
+
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")

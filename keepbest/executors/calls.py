@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keepbest.config.loading import Source
+from keepbest.config.mappings import plain_overrides, where_hydra_started
 from keepbest.config.values import TableFormat
 from keepbest.errors import InputError, StoppedError
 from keepbest.planning import nights, outcomes
@@ -39,20 +40,21 @@ _one_at_a_time = threading.Lock()  # A job has the process's modules, generators
 
 
 def train(config: Source, overrides: Overrides = None) -> dict[str, Any]:
-    """Train here, and return the run as `keepbest train --json` gives it. `config` is a YAML file or a mapping.
+    """Train here, and return the run as `keepbest train --json` gives it.
 
+    `config` is a YAML file or a mapping, such as Hydra's `DictConfig`.
     An error of your own code is the `__cause__` of the `KeepbestError`. Ctrl-C saves the step before it interrupts.
     """
-    with _as_a_call():
-        return train_here(config, overrides)
+    with _as_a_call(), where_hydra_started():
+        return train_here(config, plain_overrides(overrides))
 
 
 def evaluate(
     ref: str | os.PathLike[str], overrides: Overrides = None, storage: str | os.PathLike[str] | None = None
 ) -> dict[str, Any]:
     """Score a checkpoint here, and return the result as `keepbest evaluate --json` gives it."""
-    with _as_a_call():
-        return evaluate_here(os.fspath(ref), os.fspath(storage) if storage else None, overrides)
+    with _as_a_call(), where_hydra_started():
+        return evaluate_here(os.fspath(ref), os.fspath(storage) if storage else None, plain_overrides(overrides))
 
 
 def train_here(config: Source, overrides: Overrides) -> dict[str, Any]:
@@ -240,11 +242,14 @@ def _run_here(job: Job) -> dict[str, Any]:
 def _as_a_call() -> Iterator[None]:
     """Messages go to standard error, unless the caller has set up logging. Memory is given back at the end."""
     handler, level = logging.StreamHandler(sys.stderr), logs.log.level
-    if not logs.log.hasHandlers():
+    if logs.log.hasHandlers():
+        # It shows nothing, but redacts each message on its way to the caller's handlers, such as Hydra's log file.
+        handler.addFilter(lambda record: not logs.redacted(record))
+    else:
         handler.addFilter(logs.Occasionally())
         handler.addFilter(logs.redacted)
-        logs.log.addHandler(handler)
         logs.log.setLevel(level or logging.INFO)
+    logs.log.addHandler(handler)
     try:
         yield
     except StoppedError as error:

@@ -1,11 +1,9 @@
 """Which code runs a checkpoint: its own, unless somebody asks for other code."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 
-from keepbest.config.origins import Origin
+from keepbest.config.origins import Origin, blaming
 from keepbest.errors import InputError, listing
 from keepbest.recipe.relocation import relocated_code
 from keepbest.recipe.source import Bundle, as_they_are_now, find_again, find_code, means_the_same, stored_copy
@@ -50,14 +48,6 @@ def is_own_code(checkpoint: StoredCheckpoint, bundle: Bundle, *, data_too: bool 
 def find_named(spec: str, origin: Origin) -> Bundle:
     with blaming(origin):
         return find_code(spec, Path(origin.folder))
-
-
-@contextlib.contextmanager
-def blaming(origin: Origin) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{origin.label}: {error}") from None
 
 
 def _own_code(checkpoint: StoredCheckpoint, recorded: Code, today: Bundle | None) -> Bundle:

@@ -5,19 +5,20 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from keepbest.config import dates
 from keepbest.config.dates import AsOf
 from keepbest.config.loading import Loaded, Source, load_config, stale_direction, with_overrides
-from keepbest.config.origins import Origin, origin_of, validate
+from keepbest.config.origins import Origin, Origins, blaming, origin_of, validate
 from keepbest.config.schema import Cluster, Config, Evaluating, Promotion, Scoring, Sliced
 from keepbest.config.values import Block, Parameters, TableFormat
 from keepbest.errors import InputError
-from keepbest.planning.code import blaming, code_for, find_named
+from keepbest.planning.code import code_for, find_named
 from keepbest.planning.spec import EvaluateJob, Job, PredictJob, TrainJob
 from keepbest.recipe.relocation import project_folder, refuse_if_in_clone, relocated
 from keepbest.recipe.source import including
@@ -45,6 +46,8 @@ def plan_training(config: Source, overrides: Overrides) -> TrainJob:
     loaded = load_config(config, overrides)
     if as_trial := _settings_as_a_trial(loaded.config):
         loaded = load_config(config, as_trial | dict(overrides or {}))
+        varied = trial_origins(loaded.origins, as_trial.keys() - dict(overrides or {}))
+        loaded = replace(loaded, origins={**loaded.origins, **varied})
     return TrainJob(**config_job_fields(config, loaded))
 
 
@@ -102,6 +105,16 @@ def _settings_as_a_trial(config: Config) -> dict[str, Any]:
         return {}
     length = ("epochs", "steps") if trial.values.keys() & {"epochs", "steps"} else ()
     return {key: run.start.config.get(key) for key in ("seed", "cpus_per_worker", *length)} | trial.values
+
+
+def trial_origins(origins: Origins, keys: Iterable[str]) -> dict[str, Origin]:
+    """A trial's values come from the sweep's entries, each of which may be in another file."""
+    found = {}
+    for key in keys:
+        block = "sweep.repeat" if f"sweep.repeat.{key}" in origins else "sweep.space"
+        origin = origin_of(origins, f"{block}.{key}")
+        found[key] = origin.model_copy(update={"label": f"{origin.label}: {block}", "removes": False})
+    return found
 
 
 def storage_of(storage: str | None, config: str | None) -> str | None:
@@ -198,17 +211,24 @@ class UseOfAlias(Promotion, _Code):
     pass
 
 
-def settings_of(checkpoint: StoredCheckpoint, config: str | None) -> tuple[dict[str, Any], dict[str, Origin]]:
-    """The config that says how a checkpoint is used: the given one, or else its run's, whose date says nothing here."""
+def settings_of(
+    checkpoint: StoredCheckpoint, config: str | None, *blocks: str
+) -> tuple[dict[str, Any], dict[str, Origin]]:
+    """The config that says how a checkpoint is used: the given one, or else its run's, whose date says nothing here.
+
+    Of the `blocks` that will be used, only `recipe` has yet to be looked up, so its origin goes along.
+    """
     if not config:
         origin = Origin(label=f"the config of {checkpoint.run}", folder=str(Path.cwd()))
         start = checkpoint.run.start
         return relocated(start.config, start, origin.folder) | {"as_of": None}, {"": origin}
     if (job := handed_over(TrainJob)) and job.config_file == _absolute(config):
         # A night's later steps go by the config as it was trained with, overrides included.
-        return job.config.as_given(), {"": job.origins[""]}
-    loaded = load_config(config)
-    return loaded.config.as_given(), {"": loaded.origins[""]}
+        settings, origins = job.config, dict(job.origins)
+    else:
+        settings, origins = (loaded := load_config(config)).config, dict(loaded.origins)
+    named = [origins[key] for block in blocks if (key := f"{block}.recipe") in origins]
+    return settings.as_given(), {"": origins[""]} | ({"recipe": named[-1]} if named else {})
 
 
 def checked_request(
@@ -230,7 +250,7 @@ def checked_request(
 def _request(
     model: type[Block], block: str, checkpoint: StoredCheckpoint, config: str | None, overrides: Overrides
 ) -> tuple[Any, dict[str, Origin]]:
-    source, origins = settings_of(checkpoint, config)
+    source, origins = settings_of(checkpoint, config, block)
     values = dict(source.get(block) or {})
     if model is not _Suite and isinstance(values.get("split"), list):  # What takes one split takes the first.
         values["split"] = values["split"][0]

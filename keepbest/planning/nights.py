@@ -8,6 +8,7 @@ from typing import Any
 
 from keepbest.config import dates
 from keepbest.config.loading import load_config
+from keepbest.config.origins import origin_of
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError
 from keepbest.planning.jobs import Overrides, plan_training
@@ -42,7 +43,8 @@ def plan_night(config: str, overrides: Overrides, alias: str) -> TrainJob:
     if not (settings.checkpoint.metric or (settings.promote.metric if settings.promote else rule)):
         raise InputError("retrain needs a metric to judge by. Give checkpoint.metric and checkpoint.mode.")
     if settings.function and settings.skip_unchanged:
-        raise InputError("skip_unchanged compares a recipe's snapshot(), and a function has none. Remove it.")
+        place = origin_of(job.origins, "skip_unchanged").label
+        raise InputError(f"{place}: skip_unchanged compares a recipe's snapshot(), and a function has none. Remove it.")
     return job
 
 

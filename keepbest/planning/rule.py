@@ -41,7 +41,7 @@ def terms_for(
     *,
     config_sets_rule: bool = True,
 ) -> Terms:
-    source, origins = settings_of(checkpoint, config)
+    source, origins = settings_of(checkpoint, config, "evaluate", "promote")
     own, overrides = _block_of(source), dict(overrides or {})
     is_given = bool(config) and config_sets_rule and source.get("promote") is not None
     standing = None if is_given else seen.rule or _rule_of_the_holder(alias, seen)

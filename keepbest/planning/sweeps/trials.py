@@ -5,10 +5,10 @@ from typing import Any
 
 from keepbest.config import dates
 from keepbest.config.loading import Source, load_config, with_overrides
-from keepbest.config.origins import validate
+from keepbest.config.origins import origin_of, validate
 from keepbest.config.schema import Config
 from keepbest.errors import InputError
-from keepbest.planning.jobs import Overrides, config_job_fields
+from keepbest.planning.jobs import Overrides, config_job_fields, trial_origins
 from keepbest.planning.spec import SweepJob, TrainJob
 from keepbest.planning.sweeps.sampling import Values, foresee
 from keepbest.planning.sweeps.study import Study, read_trials, trial_name, trial_of
@@ -27,9 +27,13 @@ def plan_sweep(config: Source, overrides: Overrides) -> SweepJob:
     if settings.checkpoint.metric is None:
         raise InputError("A sweep ranks its trials by checkpoint.metric. Give that, and checkpoint.mode.")
     if settings.function and settings.sweep.prune:
-        raise InputError("sweep.prune pauses a recipe's loop, and a function has its own. Remove it.")
+        place = origin_of(job.origins, "sweep.prune").label
+        raise InputError(f"{place}: sweep.prune pauses a recipe's loop, and a function has its own. Remove it.")
     if isinstance(settings.sweep.space.get("batch_size"), dict) and settings.workers != 1:
-        raise InputError("A batch_size must split evenly over the workers, so list its values in sweep.space.")
+        place = origin_of(job.origins, "sweep.space.batch_size").label
+        raise InputError(
+            f"{place}: a batch_size must split evenly over the workers, so list its values in sweep.space."
+        )
     list(extreme_trials(job))
     return _dated(job, has_dated_name=loaded.has_dated_sweep)
 
@@ -63,8 +67,7 @@ def trial_job(job: SweepJob, number: int, values: Values, resources: Mapping[str
     length = {"epochs": None, "steps": None} if values.keys() & {"epochs", "steps"} else {}
     fixed = {"run": trial_name(design.name, number), "seed": seed, "sweep": None, **length, **(resources or {})}
     given, origins = with_overrides(job.config.as_given() | {"sweep": None}, job.origins, fixed | values)
-    space = job.origins.get("sweep.space") or job.origins[""]
-    origins |= {key: space.model_copy(update={"label": f"{space.label}: sweep.space"}) for key in values}
+    origins |= trial_origins(job.origins, values)
     trial = Trial(sweep=design.name, number=number, values=values, design=design.model_dump(mode="json"))
     shared = {name: value for name, value in job if name in TrainJob.model_fields and name != "kind"}
     return TrainJob(**shared).but(config=validate(Config, given, origins), origins=origins, trial=trial)
