@@ -35,7 +35,7 @@ chaos: .venv/dev-installed
 
 # What gpu-check imports besides torch, with all that these need. Only evaluating needs the second list, which is large.
 GPU_WHEELS := absl-py annotated-types attrs cyclopts docstring-parser filelock fsspec iniconfig markdown-it-py mdurl \
-	numpy packaging pluggy psutil pydantic pydantic-core pygments pytest rich rich-rst ruamel.yaml scipy \
+	numpy nvidia-ml-py packaging pluggy psutil pydantic pydantic-core pygments pytest rich rich-rst ruamel.yaml scipy \
 	typing-extensions typing-inspection xxhash
 SCORING_WHEELS := contourpy cycler fonttools kiwisolver lightning-utilities matplotlib pillow pyarrow pyparsing \
 	python-dateutil six torchmetrics

@@ -1,5 +1,6 @@
 """A GAN for handwritten digits: two networks and two optimizers in one checkpoint, chosen by sample quality."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -83,3 +84,11 @@ class DigitsGAN(keepbest.Recipe):
         real, noise = batch
         self.quality.update(real, self.generator(noise))
         return {}
+
+    @torch.no_grad()
+    def after_validation(self, metrics: Mapping[str, float]) -> None:
+        """The same noise each time, from a generator of its own, and no change to the BatchNorm statistics."""
+        noise = torch.randn(64, NOISE, generator=torch.Generator().manual_seed(0)).to(self.run.device)
+        samples = self.generator.eval()(noise)
+        self.generator.train()
+        self.run.log({"samples": keepbest.Image(samples.view(-1, 1, 8, 8)), "pixels": keepbest.Histogram(samples)})

@@ -12,11 +12,14 @@ if TYPE_CHECKING:
     from keepbest.integrations.own_loop.run_writer import RunWriter, open_run
     from keepbest.recipe.base import Recipe, Run
     from keepbest.store.data_files import files
+    from keepbest.training.media import Histogram, Image
 
 __version__ = "0.1.0"
 __all__ = [
     "Checkpoint",
     "DamagedCheckpointError",
+    "Histogram",
+    "Image",
     "InputError",
     "KeepbestError",
     "Params",
@@ -44,6 +47,7 @@ _MODULES = {
     "recipe.base": ("Recipe", "Run"),
     "store.data_files": ("files",),
     "checkpoint.items": ("State",),
+    "training.media": ("Histogram", "Image"),
     "integrations.own_loop.run_writer": ("RunWriter", "open_run"),
 }
 

@@ -15,6 +15,7 @@ from keepbest.planning.sweeps.standings import summary
 from keepbest.planning.sweeps.study import Study
 from keepbest.planning.sweeps.trials import plan_sweep, read_study
 from keepbest.results import charts
+from keepbest.results.tensorboard.view import update_views
 from keepbest.results.wording import interval
 from keepbest.store.location import Location
 from keepbest.system import logs
@@ -37,9 +38,14 @@ def check_sweep(config: str, overrides: dict[str, Any] | None) -> SweepJob:
 
 @task
 def sweep_on_ray(job: SweepJob, mlflow: Publisher) -> Study:
-    """Run the trials, and hand each to MLflow as it ends."""
+    """Run the trials, and hand each to MLflow and TensorBoard as it ends."""
     log.info("Sweeping %s/%s in %s", job.config.experiment, job.design.name, job.config.storage)
-    live = artifacts.LiveSweep(lambda uri: mlflow.publish_later(Location(uri)))
+
+    def publish(uri: str) -> None:
+        mlflow.publish_later(Location(uri))
+        update_views([Location(uri)])
+
+    live = artifacts.LiveSweep(publish)
     logs.log.addHandler(live)
     try:
         run_job(job, live.update)

@@ -9,6 +9,7 @@ from keepbest.executors.launch.running import run_job
 from keepbest.planning import outcomes
 from keepbest.planning.jobs import handed_over, plan_training
 from keepbest.planning.spec import TrainJob
+from keepbest.results.tensorboard.view import following
 from keepbest.store.runs import StoredRun, read_run
 from keepbest.system import logs
 from keepbest.tracking.mlflow.publisher import Publisher, patience_after
@@ -48,7 +49,9 @@ def train_on_ray(job: TrainJob, mlflow: Publisher) -> StoredRun:
 
     logs.log.addHandler(live)
     try:
-        run = outcomes.trained(job, lambda planned: run_job(planned, publish_news))
+        # A driver on this machine keeps TensorBoard level itself.
+        with following(job.folder) if job.is_submitted else contextlib.nullcontext():
+            run = outcomes.trained(job, lambda planned: run_job(planned, publish_news))
     except BaseException as error:  # What was saved before a failure or a stop is published too.
         announce_failure(job.folder, error)
         with contextlib.suppress(KeepbestError):

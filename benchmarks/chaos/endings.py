@@ -9,7 +9,7 @@ from benchmarks.chaos.verdicts import require
 from benchmarks.chaos.workloads import EXPERIMENT
 from keepbest.checkpoint.layout import as_bytes, flattened
 from keepbest.checkpoint.loading import read_state
-from keepbest.store.curves import current, read_segment, segments_of
+from keepbest.store.curves import read_segment, segments_of
 from keepbest.store.finding import find_runs
 from keepbest.store.location import Location
 from keepbest.store.runs import StoredCheckpoint, StoredRun
@@ -58,7 +58,7 @@ def _points(run: StoredRun) -> Counter[tuple[str, int, float]]:
     """From the segments, since `history` would merge a step that was logged twice."""
     points = Counter[tuple[str, int, float]]()
     for attempt, number in segments_of(run.folder):
-        curves = current(read_segment(run.folder, run.state.id, attempt, number) or {}, attempt, run.state)
+        curves = found.curves if (found := read_segment(run.folder, run.state, attempt, number)) else {}
         for name in (name for name in curves if name.startswith(("train_", "val_"))):
             points.update((name, point.step, point.value) for point in curves[name])
     return points

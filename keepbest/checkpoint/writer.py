@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from keepbest.checkpoint.average import copy_item
@@ -18,6 +18,7 @@ from keepbest.errors import DamagedCheckpointError, KeepbestError, listing
 from keepbest.store.curves import Curves
 from keepbest.store.location import Location
 from keepbest.store.manifest import Item
+from keepbest.store.media import Unsaved
 from keepbest.store.names import step_folder
 from keepbest.store.ranking import Retention
 from keepbest.store.records import Saved
@@ -101,9 +102,9 @@ class CheckpointWriter:
             self.wait()
             self._attempt.retention = dataclasses.replace(self._attempt.retention, step=step)
 
-    def record(self, curves: Curves) -> None:
+    def record(self, curves: Curves, media: Sequence[Unsaved] = ()) -> None:
         if self._attempt is not None:
-            self._attempt.curves.add(curves)
+            self._attempt.curves.add(curves, media)
 
     def save(self, step: int, items: Mapping[str, Any], peers: Peers, /, **facts: Any) -> None:
         """Returns once the items are copied aside. `facts` are further fields of the manifest."""

@@ -14,6 +14,7 @@ from keepbest.cli.options import Json, Storage
 from keepbest.errors import InputError, KeepbestError
 from keepbest.store.finding import experiments
 from keepbest.store.location import open_storage
+from keepbest.store.names import check_name
 from keepbest.system.logs import log_stream
 from keepbest.tracking.servers import addresses
 
@@ -49,15 +50,25 @@ def sync(
     experiment: Annotated[str | None, Parameter(help="Default: every experiment in the store.")] = None,
     /,
     *,
+    tensorboard: Annotated[
+        str | None, Parameter(help="A folder for TensorBoard too. Later jobs and syncs keep it up to date.")
+    ] = None,
     take_over: Annotated[bool, Parameter(help="Give this store the name that another has in MLflow.")] = False,
     storage: Storage = None,
     json: Json = False,
 ) -> None:
-    """Bring MLflow level with the store: runs, curves, checkpoints, evaluations and aliases."""
+    """Bring MLflow, and any folder for TensorBoard, level with the store."""
+    from keepbest.results.tensorboard.view import View
+
     if take_over and not experiment:
         raise InputError("Name the experiment to take over: keepbest sync EXPERIMENT --take-over.")
     root = open_storage(storage)
     names = [experiment] if experiment else experiments(root)
+    view = View.of(root) if tensorboard is None else View.set_up(root, tensorboard)
+    if view and root.first_names():  # A store that is not mounted looks like one whose runs have all been removed.
+        with terminal.messages():
+            for name in names if experiment else sorted({*names, *view.experiments()}):
+                view.sync(root / check_name(name, "an experiment"))
     addresses.keep_libraries_quiet()
     uri = addresses.without_password(addresses.mlflow_uri())
     with terminal.messages(), contextlib.redirect_stdout(log_stream()), contextlib.redirect_stderr(log_stream()):
@@ -74,9 +85,12 @@ def sync(
                 f"Cannot sync with MLflow at {uri}: {explain(error)}. Check MLFLOW_TRACKING_URI."
             ) from error
     if json:
-        terminal.show_json({"mlflow": uri, "experiments": counts, "changes": mlflow.changes})
+        folder = view and str(view.folder)
+        terminal.show_json({"mlflow": uri, "tensorboard": folder, "experiments": counts, "changes": mlflow.changes})
         return
     terminal.show_table(
         [(name, *found.values()) for name, found in counts.items()], ("experiment", "runs", "evaluations", "aliases")
     )
     print(f"{mlflow.changes} changes made in MLflow at {uri}" if mlflow.changes else f"MLflow at {uri} was up to date.")
+    if view:
+        print(f"This view is up to date, and jobs keep it so: tensorboard --logdir {shlex.quote(str(view.folder))}")

@@ -29,34 +29,18 @@ from keepbest.store.records import Difference, Overlap, shown
 from keepbest.system.home import default_storage
 from keepbest.system.logs import format_metrics
 
-# The share of a run's time above which an activity is worth a word, and the remedy.
-_REMEDIES = {
-    "data": (0.25, "waiting for data", "raise loader_workers"),
-    "compute": (2.0, "computing", ""),
-    "validation": (
-        0.35,
-        "validating",
-        "validate less often (validation.every_steps), or on more workers (validation.detached)",
-    ),
-    "saving": (0.15, "saving", "save less often, or to a faster store"),
-}
+_ACTIVITIES = {"data": "waiting for data", "compute": "computing", "validation": "validating", "saving": "saving"}
 
 
 def describe_checkpoint(checkpoint: Mapping[str, Any] | None) -> str:
     return f"step {checkpoint['step']}  {format_metrics(checkpoint['metrics'])}".rstrip() if checkpoint else "none"
 
 
-def time_rows(seconds: Mapping[str, float]) -> list[tuple[str, str]]:
-    total = sum(seconds.values())
-    if not total:
+def time_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if not (total := sum(run["seconds"].values())):
         return []
-    shares = {activity: seconds.get(activity, 0) / total for activity in _REMEDIES}
-    spent = ", ".join(f"{_REMEDIES[activity][1]} {share:.0%}" for activity, share in shares.items())
-    advice = [
-        ("", f'Much went on {label}: {remedy}. See "Scaling" in the manual.')
-        for activity, (limit, label, remedy) in _REMEDIES.items()
-        if shares[activity] > limit and seconds[activity] > 5
-    ]
+    spent = ", ".join(f"{label} {run['seconds'].get(key, 0) / total:.0%}" for key, label in _ACTIVITIES.items())
+    advice = [("", line) for cause in run["advice"] for line in textwrap.wrap(cause, 100, break_on_hyphens=False)]
     return [("time", f"{total:.1f} s: {spent}"), *advice]
 
 
@@ -89,7 +73,7 @@ def run_rows(run: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("best", f"none: no checkpoint has a finite {run['metric']}"))
     if (overlap := run["overlap"]) and overlap["examples"]:
         rows.append(("overlap", overlap_in_words(Overlap(**overlap))))
-    return rows + history_rows(run) + label_rows(run) + time_rows(run["seconds"])
+    return rows + history_rows(run) + label_rows(run) + time_rows(run)
 
 
 def storage_option(run: Mapping[str, Any]) -> list[str]:

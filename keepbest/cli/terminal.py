@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -60,6 +60,7 @@ class _Display(logging.Handler):
         self._warnings: set[str] = set()
         self._bar: _Bar | None = None
         self._task = TaskID(0)
+        self._scored: logs.Progress | None = None
         self.addFilter(logs.redacted)
         if not (with_bar and self._console.is_terminal):
             self.addFilter(logs.Occasionally())
@@ -68,7 +69,7 @@ class _Display(logging.Handler):
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=20),
-            TimeRemainingColumn(),
+            TextColumn("{task.fields[speed]}", markup=False),
             TextColumn(
                 "{task.fields[metrics]}", markup=False, table_column=Column(no_wrap=True, overflow="ellipsis", ratio=1)
             ),
@@ -78,7 +79,7 @@ class _Display(logging.Handler):
             redirect_stdout=False,
             refresh_per_second=5,
         )
-        self._task = self._bar.add_task("starting", total=None, metrics="")
+        self._task = self._bar.add_task("starting", total=None, speed="", metrics="")
         self._bar.start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -88,15 +89,23 @@ class _Display(logging.Handler):
             self._bar.table = update.table
             if self._bar.tasks[0].total != update.total or update.done < self._bar.tasks[0].completed:
                 self._bar.reset(self._task, total=update.total, completed=update.done)  # A resume starts part-way.
-            count = f"{update.unit} {update.done}" + (f"/{update.total}" if update.total else "")
-            self._bar.update(
-                self._task, description=count, completed=update.done, metrics=logs.format_metrics(update.metrics)
-            )
+                self._scored = None
+            self._scored = update if update.scored else self._scored
+            shown = {"speed": update.speed, "metrics": printable(self._metrics(update))}
+            self._bar.update(self._task, description=update.count, completed=update.done, **shown)  # type: ignore[arg-type]
         elif record.levelno < logging.WARNING:
             self._console.print(message)
         elif message not in self._warnings:  # Input is checked before the flow starts, and again in it.
             self._warnings.add(message)
             self._console.print(f"warning: {message}", style="yellow")
+
+    def _metrics(self, update: logs.Progress) -> str:
+        """The last scores stay in view, under their own step."""
+        text, last = logs.format_metrics(update.metrics), self._scored
+        if last is None or last.done == update.done:
+            return text
+        scores = {name: value for name, value in last.metrics.items() if not name.startswith("train_")}
+        return f"{text}  (step {last.done}: {logs.format_metrics(scores)})".lstrip()
 
     def close(self) -> None:
         if self._bar:

@@ -96,7 +96,7 @@ def repair(
     """Read every checkpoint, and bring the journal level with the files. Nothing is deleted."""
     with terminal.messages():
         result = (work := Repair(open_storage(storage), scope, dry_run=dry_run)).run()
-        _tell_mlflow(work.touched)
+        _tell_the_views(work.touched)
     if json:
         terminal.show_json(result)
         return
@@ -124,7 +124,7 @@ def tag(
     if changes or note is not None:
         found = label(found, changes, note)
         with terminal.messages():
-            _tell_mlflow([found.folder])
+            _tell_the_views([found.folder])
     if json:
         terminal.show_json(found.to_json())
         return
@@ -148,7 +148,7 @@ def _remove(make_plan: Callable[[], RemovalPlan], dry_run: bool, yes: bool, json
             plan = make_plan().also_in(plan)  # The question may have stood for hours.
         if not dry_run:
             plan = plan.carry_out()
-            _tell_mlflow(removal.run for removal in plan.removals if removal.run)
+            _tell_the_views(removal.run for removal in plan.removals if removal.run)
     if must and not plan.removals:
         raise InputError(
             " ".join(["Nothing was removed.", *(f"{what} stays: {why}." for what, why in plan.kept.items())])
@@ -176,7 +176,9 @@ def _show(plan: RemovalPlan, verb: str) -> None:
         terminal.show_table(plan.kept.items(), indent="  ")
 
 
-def _tell_mlflow(runs: Iterable[Location]) -> None:
+def _tell_the_views(runs: Iterable[Location]) -> None:
+    from keepbest.results.tensorboard.view import update_views
     from keepbest.tracking.mlflow.publisher import publish_changes
 
-    publish_changes(list(runs))
+    update_views(runs := list(runs))
+    publish_changes(runs)

@@ -68,30 +68,29 @@ def merged(top: Layer) -> Merged:
 
 
 def _layers(top: Layer) -> list[Layer]:
-    """In the order in which they are laid: each file after its bases."""
+    """Each file once, after its bases. A base that two files share must not undo what the first of them set."""
     layers: list[Layer] = []
-    read: dict[Path, Layer] = {}
-    count = 0
+    seen: set[str] = set()
 
     def visit(*chain: Layer) -> None:
-        nonlocal count
         layer = chain[-1]
         given = layer.document.value.get("extends")
         for one in given if isinstance(given, list) else [] if given is None else [given]:
             with blaming(Origin(label=layer.label("extends"), folder=str(layer.folder))):
-                if (count := count + 1) > MAX_BASES:
-                    raise InputError(
-                        f"with this extends, {top.name} has over {MAX_BASES} bases, the limit for a config. A file "
-                        "counts each time that it is reached. Extend fewer files."
-                    )
                 file = _base_file(one, layer)
                 if any(other.file and other.file.samefile(file) for other in chain):
                     circle = " -> ".join([*(other.name for other in chain), str(file)])
                     raise InputError(f"extends leads in a circle: {circle}. Remove one of these links.")
-                data = None if file in read else parsing.read(file)
-            if data is not None:  # A mistake inside the base has a line of its own.
-                read[file] = _parsed(file, data)
-            visit(*chain, read[file])
+                if (real := os.path.realpath(file)) in seen:
+                    continue
+                seen.add(real)
+                if len(seen) > MAX_BASES:
+                    raise InputError(
+                        f"with this extends, {top.name} has over {MAX_BASES} bases, the limit for a config. "
+                        "Extend fewer files."
+                    )
+                data = parsing.read(file)
+            visit(*chain, _parsed(file, data))  # A mistake inside the base has a line of its own.
         layers.append(layer)
 
     visit(top)

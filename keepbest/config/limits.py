@@ -5,7 +5,7 @@ from typing import Any
 
 MAX_BYTES = 256 * 2**10
 MAX_DEPTH = 32
-MAX_BASES = 100  # A file counts each time that an `extends` leads to it.
+MAX_BASES = 100
 # These two count whatever an alias, or an object that is used twice, repeats.
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 4_000_000

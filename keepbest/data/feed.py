@@ -61,6 +61,10 @@ class Feed(abc.ABC):
     def go_on_from(self, step: int, epoch: int, place: Mapping[str, Any]) -> None:
         """Given a checkpoint's. One that has no `place` had the present batch size and length."""
 
+    @abc.abstractmethod
+    def remedy(self) -> str:
+        """What would make the batches come sooner, given the way that they were fetched."""
+
     def place(self) -> dict[str, Any]:
         """Plain values, the same on all workers."""
         return {"ends_epoch": self.ends_epoch}

@@ -98,6 +98,11 @@ class IndexedFeed(CountedFeed):
                     "would miss. So loader_workers has no effect; make that change in train_step to have them back."
                 )
 
+    def remedy(self) -> str:
+        if self._loaders < self._context.loader_workers:
+            return "The loaders were given up, since the recipe changes its data set at every step."
+        return f"Raise loader_workers, which is {self._loaders}, or decode and tokenize ahead of time."
+
     def _move_to(self, epoch: int, start: int, end: int, is_last: bool) -> None:
         peers, examples = self._context.peers, end - start
         low, high = share_of(examples, peers.rank, peers.size)

@@ -41,6 +41,9 @@ class RowFeed(CountedFeed):
         self._trained = array("Q")  # Of this epoch's rows on this worker: each one's hash, and then its id's or 0.
         self._is_recorded = False  # Whether those are all of them. Format 2 names none.
 
+    def remedy(self) -> str:
+        return "They come from Ray Data, which has no use for loader_workers. Give it more CPUs, or less to do."
+
     def batches(self) -> Generator[Any, None, None]:
         while True:
             if is_new := self.ends_epoch:

@@ -40,9 +40,14 @@ class Peers:
         self._beside = self._beside or (Peers.of_world(self._timeout, patient=self._patient) if self.size > 1 else self)
         return self._beside
 
+    def nodes(self) -> list[int]:
+        """The number of each rank's node."""
+        names = self.gather((socket.gethostname(), os.environ.get("NODE_RANK")))
+        return [*map(list(dict.fromkeys(names)).index, names)]
+
     def on_this_node(self) -> "Peers":
         if self._node is None:
-            nodes = self.gather((socket.gethostname(), os.environ.get("NODE_RANK")))
+            nodes = self.nodes()
             self._node = self if len(set(nodes)) == 1 else Peers()
             for node in dict.fromkeys(nodes) if self._node is not self else ():
                 ranks = [rank for rank, other in enumerate(nodes) if other == node]

@@ -28,6 +28,7 @@ from keepbest.state.traces import Traces
 from keepbest.store import resolution
 from keepbest.store.evaluations import Evaluation, Inputs
 from keepbest.store.runs import StoredCheckpoint
+from keepbest.system.logs import Pace
 
 log = logging.getLogger(__name__)
 
@@ -157,13 +158,13 @@ def _still_holding(
 def counting(split: Split) -> Callable[[int], None]:
     """Progress of the whole job, as rank 0 estimates it from its own share."""
     peers = split.context.peers
-    reported = -math.inf
+    reported, pace = -math.inf, Pace()
 
     def count(mine: int) -> None:
         nonlocal reported
         done = min(mine * peers.size, split.total or mine * peers.size)
         if peers.rank == 0 and (done == split.total or time.monotonic() - reported > 0.25):
             reported = time.monotonic()
-            split.context.progress(done=done, total=split.total, unit="example")
+            split.context.progress(done=done, total=split.total, unit="example", rate=pace.rate(done))
 
     return count

@@ -16,6 +16,7 @@ from keepbest.recipe.context import WorkerContext
 from keepbest.results.columns import GROUP, KEY, MISSING, Columns, groups, lots_of, refuse_too_many
 from keepbest.results.intervals import halves, interval_of_terms, mean_interval, terms_from_halves
 from keepbest.store.evaluations import SliceScores
+from keepbest.system.logs import Pace
 
 _TOO_FEW = "there are too few examples or groups"
 
@@ -75,14 +76,14 @@ def _resample(tally: Tally, part: Part, columns: Columns, found: SliceScores, na
     lots, sizes = np.unique(lots_of(columns, tally.lots), return_counts=True)
     if len(lots) < 2:
         return _TOO_FEW
-    kept, mine = halves(len(lots)), {}
+    kept, mine, pace = halves(len(lots)), {}, Pace()
     for number in range(peers.rank, len(kept), peers.size):
         mine[number] = value = tally.of(part, lots[kept[number]].tolist()) if kept[number].any() else Value(score)
         if not math.isfinite(value.number):
             break
         if peers.rank == 0 and time.monotonic() - reported > 0.25:
             reported = time.monotonic()
-            context.progress(done=number + 1, total=len(kept), unit="resample")
+            context.progress(done=number + 1, total=len(kept), unit="resample", rate=pace.rate(number + 1))
     values = [value for _, value in sorted(entry for some in peers.gather(mine) for entry in some.items())]
     if undefined := next((value for value in values if not math.isfinite(value.number)), None):
         return f"it is undefined in a resample{undefined.reason and ', where '}{undefined.reason}"

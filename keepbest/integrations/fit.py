@@ -1,6 +1,7 @@
 """What every callback does for its trainer: the stage, the random state, the place in the data, and whose scores."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,13 @@ class Fit:
             self._training, self.passes.is_steady = sample.marks, sample.is_steady
             marks = np.array([mark for some in sample.marks.values() for mark in some], np.uint64)
             self._record |= {"training": sample.digest, "marks": marks.view(np.int64)}
+
+    def watch(self, step: Callable[[], int], optimizers: Sequence[Any], last: float | None) -> None:
+        """After `begin`. `step` tells the trainer's own, and `last` is the one that it expects to end at."""
+        offset = self.stages.offset
+        self.run._trainers_step = lambda: step() + offset
+        self.run._watch.follow({f"optimizer{f'_{n}' * bool(n)}": one for n, one in enumerate(optimizers)})
+        self.run._watch.total = int(last) + offset if last and 0 < last < math.inf else None
 
     def restore_random_state(self) -> None:
         """Once, as late as the trainer allows, since starting a fit draws random numbers."""

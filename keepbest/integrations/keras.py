@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import logging
+import math
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +21,7 @@ from keepbest.integrations.patches import replaced
 from keepbest.integrations.scores import Validation, single_numbers
 from keepbest.integrations.weights import Tensors, copy_of, differing, standing_in, weights_of
 from keepbest.internals import keras as internals
+from keepbest.store.curves import Point
 
 __all__ = ["KeepbestCallback", "Weights"]
 
@@ -124,6 +127,8 @@ class KeepbestCallback(keras.callbacks.Callback):  # type: ignore[misc]
             fit.open_data()
             data = [] if source is None else [examples_in(source)]
             fit.begin(self._step(), self._resumer.settings, data, self.model.weights[0].value.device)
+            left = (self.params["epochs"] - epoch) * (self.params["steps"] or math.inf) - fit.saved.get("taken", 0)
+            fit.watch(self._step, [], self._step() + left)
             if "passes" in fit.saved and internals.spans_epochs(iterator):
                 log.info("Reading the earlier epochs again, since with steps_per_epoch each goes on from the last.")
                 for earlier in range(self._first_epoch, epoch):
@@ -152,6 +157,8 @@ class KeepbestCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def _after_last_batch(self) -> Any:
         """`fit` calls the model's `eval` then, before any callback can swap its weights."""
         self._of_batch.close()
+        rate = Point(self._step() + self._fit.stages.offset, float(self.model.optimizer.learning_rate), time.time())
+        self._run._writer.record({"lr/optimizer": [rate]})
         averages = {position: value.clone() for position, value in averages_of(self.model).items()}
         self._trained = copy_of(Weights(self.model)), averages
         return self.model.eval()

@@ -129,6 +129,7 @@ class KeepbestCallback(Checkpoint):
         reloads = bool(vars(trainer)["reload_dataloaders_every_n_epochs"])
         settings, saved = settings_of(trainer.optimizers), self._fit.saved
         self._fit.begin(trainer.global_step, settings, data, pl_module.device, data_may_change=reloads)
+        self._fit.watch(lambda: trainer.global_step, trainer.optimizers, _last_step(trainer))
         self._run._writer.note_frozen(pl_module)
         for optimizer, (state, names) in zip(trainer.optimizers, self._optimizers, strict=False):
             mend(optimizer, pl_module, state, names)
@@ -340,6 +341,12 @@ def _respelt(state: dict[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
     """A checkpoint with other keys for the module's weights."""
     names = [name for name in _MODULE_STATES if name in state and keys]
     return state | {name: {keys.get(key, key): value for key, value in state[name].items()} for name in names}
+
+
+def _last_step(trainer: Trainer) -> float | None:
+    """Under manual optimization, only the module knows how many steps a batch takes."""
+    is_known = trainer.lightning_module.automatic_optimization
+    return trainer.estimated_stepping_batches if is_known else trainer.max_steps
 
 
 def _is_fitting(trainer: Trainer) -> bool:

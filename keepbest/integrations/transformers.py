@@ -97,6 +97,7 @@ class KeepbestCallback(TrainerCallback):
         self._fit.open_data()
         data = [] if trainer.train_dataset is None else [trainer.train_dataset]
         self._fit.begin(state.global_step, settings_of([kwargs["optimizer"]]), data, args.device)
+        self._fit.watch(lambda: trainer.state.global_step, [kwargs["optimizer"]], state.max_steps)
         self._run._writer.note_frozen(kwargs["model"])
         if (stored := self._optimizer) is not None:
             names = [name for group in stored["param_groups"] for name in group["params"]]

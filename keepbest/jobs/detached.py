@@ -25,6 +25,7 @@ from keepbest.store.late_scores import ScoreWriter
 from keepbest.store.ranking import Retention
 from keepbest.training.assignment import Ending
 from keepbest.training.detached import patience_of, validate_checkpoints, watched_scores
+from keepbest.training.timing import is_much
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +75,14 @@ def train_detached(held: Claimed, executor: Executor, resources: Resources, trai
             return replace(ending, outcome="stopped", message="")
     finally:
         validation.abort()
-    waited = ending.seconds.get("validation", 0) + time.perf_counter() - began
-    return replace(ending, seconds=ending.seconds | {"validation": waited})
+    waited = time.perf_counter() - began
+    seconds = ending.seconds | {"validation": ending.seconds.get("validation", 0) + waited}
+    late = (
+        f"The last scores came {waited:.0f} s after training had ended. Validate less often (validation.every_steps), "
+        "or on more workers (evaluate.workers)."
+    )
+    is_late = is_much("validation", waited, sum(seconds.values()))
+    return replace(ending, seconds=seconds, advice=(*ending.advice, late) if is_late else ending.advice)
 
 
 def _retention(held: Claimed) -> Retention:

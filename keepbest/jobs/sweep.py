@@ -87,7 +87,7 @@ class _Sweeper:
         self._proposed: dict[int, Values] = {}
         self._failures: list[KeepbestError] = []
         self._ending: BaseException | None = None  # Why no further trial is begun.
-        self._is_over = False
+        self._is_over, self._pace = False, logs.Pace()
 
     def run(self, lanes: list[Executor], code: UsersCode) -> None:
         """The first lane is this thread, which hears the signals."""
@@ -249,9 +249,8 @@ class _Sweeper:
         ]
         done, total = len(pruned) + sum(map(study.has_ended, study.runs)), len(study.settings) * study.design.repeats
         table = [("run", "status", "step", f"best {metric}", "values"), *rows]
-        logs.progress(
-            {"done": done, "total": total, "unit": "trial", "table": table, "ended": ended and ended.folder.uri}
-        )
+        count = {"done": done, "total": total, "unit": "trial", "rate": self._pace.rate(done)}
+        logs.progress(count | {"table": table, "ended": ended and ended.folder.uri})
 
 
 def _stop(lanes: list[Executor]) -> None:

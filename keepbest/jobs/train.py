@@ -19,6 +19,7 @@ from keepbest.planning.spec import TrainJob
 from keepbest.recipe.context import WorkerContext
 from keepbest.recipe.importing import UsersCode
 from keepbest.recipe.inspection import call_function
+from keepbest.results.tensorboard.view import following
 from keepbest.state.rng import seed_all
 from keepbest.store.ownership import Claim, check_reachable
 from keepbest.store.runs import read_run
@@ -42,9 +43,10 @@ def train(job: TrainJob, executor: Executor) -> dict[str, Any]:
             stops.pass_on = functools.partial(_pass_on_stop, held.claim)
             if stops.since is not None:
                 raise StoppedError("Stopped.")
-            ending = _on_workers(held, executor, job.validating)
+            with following(held.claim.folder):
+                ending = _on_workers(held, executor, job.validating)
         with stops.ignored():
-            run = held.claim.finish(ending.outcome, ending.message, ending.seconds)
+            run = held.claim.finish(ending.outcome, ending.message, ending.seconds, ending.advice)
     if _is_stopped(ending):
         raise StoppedError(f"{run} stopped at step {run.state.step}. Train with run={run.name} to resume.")
     return {}

@@ -80,7 +80,7 @@ class Run:
         self._only_in_training("batches()")
 
     def log(self, values: Mapping[str, Any] | None) -> None:
-        """Record numbers for this step as `train_<key>`, averaged over the workers."""
+        """Record this step's numbers as `train_<key>`, averaged over the workers, and any text, image or histogram."""
         self._only_in_training("log()")
 
     @property

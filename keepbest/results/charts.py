@@ -1,4 +1,4 @@
-"""Charts, as SVG images that need no script, font file or network."""
+"""Charts. Those for pages are SVG images that need no script, font file or network."""
 
 import base64
 import io
@@ -6,11 +6,12 @@ import math
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keepbest.errors import shortened
 from keepbest.store.curves import Curves, Point
+from keepbest.store.names import is_unasked
 from keepbest.store.runs import StoredRun
 
 _MOST_POINTS, _MOST_PANELS = 300, 6
@@ -31,23 +32,27 @@ _STYLE: Any = {
 
 
 def learning_curve(run: StoredRun, marked_step: int | None) -> str | None:
-    """Only the curves that there is room for are read."""
-    metric, shown = run.state.metric, {"loss", _key(run.state.metric or "loss")}
+    return draw_curves(run.history(room_for_curves(run.state.metric)), marked_step, run.state.metric)
+
+
+def room_for_curves(metric: str | None) -> Callable[[str], bool]:
+    """Chooses the curves to read, for as many panels as a chart has."""
+    shown = {"loss", _key(metric or "loss")}
 
     def has_room(name: str) -> bool:
-        if len(shown) < _MOST_PANELS:
+        if len(shown) < _MOST_PANELS and not is_unasked(name):
             shown.add(_key(name))
-        return _key(name) in shown
+        return _key(name) in shown and not is_unasked(name)
 
-    return draw_curves(run.history(has_room), marked_step, metric)
+    return has_room
 
 
 def draw_curves(curves: Curves, marked_step: int | None, metric: str | None) -> str | None:
     """One panel per key, with its splits together. None where nothing finite was logged."""
     panels: dict[str, Curves] = defaultdict(dict)
     for name, points in sorted(curves.items()):
-        if finite := [point for point in points if abs(point.value) < 1e100]:
-            panels[_key(name)][name] = _thinned(finite)
+        if shown := drawable(points):
+            panels[_key(name)][name] = shown
     keys = sorted(panels, key=lambda key: (metric not in panels[key], key != "loss", key))[:_MOST_PANELS]
 
     def draw(axes: Any, key: str) -> None:
@@ -112,26 +117,55 @@ def scores_by_step(evaluations: Sequence[Mapping[str, Any]]) -> str | None:
     return _image(list(panels)[:_MOST_PANELS], draw)
 
 
+def runs_together(panels: Mapping[str, Curves], runs: Sequence[str], kind: str) -> bytes:
+    """A file of this kind, with a panel for each metric. Its `Curves` are by run."""
+    from matplotlib import colormaps
+
+    shades = [colormaps["tab20"](number) for start in (0, 1) for number in range(start, 20, 2)]
+    colours, lines = dict(zip(runs, shades, strict=False)), {}
+
+    def draw(axes: Any, metric: str) -> None:
+        for run, points in panels[metric].items():
+            steps, values, _ = zip(*points, strict=True)
+            marker = "o" if len(points) <= 30 else None
+            [lines[run]] = axes.plot(steps, values, color=colours[run], marker=marker, markersize=3, linewidth=1.2)
+        axes.set_title(shortened(metric, 60), loc="left")
+        _count_steps(axes)
+        if metric == list(panels)[-1]:
+            labels, columns = [shortened(run, 45) for run in lines], 1 + (len(panels) > 1)
+            axes.figure.legend(lines.values(), labels, loc="outside lower center", ncols=columns)
+
+    return _figure(list(panels), draw, kind, below=0.2 * math.ceil(len(runs) / min(len(panels), 2)))
+
+
 def _image(keys: Sequence[str], draw: Any) -> str | None:
-    """As a data URI, with a panel for each key. A browser runs no script in such an image."""
-    if not keys:
-        return None
+    """As a data URI. A browser runs no script in such an image."""
+    return f"data:image/svg+xml;base64,{base64.b64encode(_figure(keys, draw, 'svg')).decode()}" if keys else None
+
+
+def _figure(keys: Sequence[str], draw: Any, kind: str, below: float = 0) -> bytes:
+    """With a panel for each key, and so many inches `below` them."""
     import matplotlib
     from matplotlib.figure import Figure
 
     columns, rows, file = min(len(keys), 2), math.ceil(len(keys) / 2), io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # The browser has the glyphs.
-        figure = Figure((4.6 * columns, 2.6 * rows), layout="constrained")
+        figure = Figure((4.6 * columns, 2.6 * rows + below), layout="constrained")
         for position, key in enumerate(keys, 1):
             draw(figure.add_subplot(rows, columns, position), key)
-        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-    legal = re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b"?", file.getvalue())  # XML has no place for these.
-    return f"data:image/svg+xml;base64,{base64.b64encode(legal).decode()}"
+        figure.savefig(file, format=kind, dpi=150, metadata={"Date": None, "Creator": None} if kind == "svg" else None)
+    if kind != "svg":
+        return file.getvalue()
+    return re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b"?", file.getvalue())  # XML has no place for these.
+
+
+def _count_steps(axes: Any) -> None:
+    axes.set_xlabel("step")
+    axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
 
 
 def _label_steps(axes: Any, lines: list[Any], labels: list[str]) -> None:
-    axes.set_xlabel("step")
-    axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
+    _count_steps(axes)
     axes.legend(lines, labels, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0, fontsize=8)
 
 
@@ -139,8 +173,9 @@ def _key(name: str) -> str:
     return name.partition("_")[2] or name
 
 
-def _thinned(points: list[Point]) -> list[Point]:
-    """Means over neighbouring steps, where there are more points than pixels to show them."""
-    size = math.ceil(len(points) / _MOST_POINTS)
+def drawable(points: list[Point]) -> list[Point]:
+    """The finite ones. Where there are more than pixels to show them, means over neighbouring steps."""
+    points = [point for point in points if abs(point.value) < 1e100]
+    size = math.ceil(len(points) / _MOST_POINTS) or 1
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [group[-1]._replace(value=sum(point.value for point in group) / len(group)) for group in groups]

@@ -1,5 +1,6 @@
 """An evaluation as one self-contained HTML page."""
 
+import base64
 import time
 from importlib import resources
 from typing import Any, NamedTuple
@@ -9,16 +10,20 @@ import numpy as np
 
 from keepbest.errors import InputError, KeepbestError, shortened
 from keepbest.results import wording
-from keepbest.results.charts import learning_curve
+from keepbest.results.charts import draw_curves, room_for_curves
 from keepbest.results.columns import ID, Columns
 from keepbest.results.comparison import Comparison, compare, notes_at, per_example, worst_rows
+from keepbest.results.pictures import fitted, picture_of
 from keepbest.results.tables import read_columns
 from keepbest.store.aliases import Alias, Verdict
 from keepbest.store.data_files import files_in
 from keepbest.store.evaluations import StoredEvaluation, find_evaluations
+from keepbest.store.location import Location
+from keepbest.store.media import Media
 from keepbest.store.records import shown
 
 _MOST_CLASSES = 25
+_MOST_LOGGED, _STEPS_SHOWN, _SIDE, _CHARACTERS = 12, 3, 560, 2000
 
 
 class Decided(NamedTuple):
@@ -35,6 +40,7 @@ def render_report(evaluation: StoredEvaluation, decided: Decided | None = None) 
             for (key, role), values in columns.items()
             if role != "note" or (key in ("label", "prediction") and values.dtype.kind in "biu")
         }
+    logged = run.logged(room_for_curves(run.state.metric))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters.update(number=wording.number, interval=wording.interval)
     template = environment.from_string((resources.files(__package__) / "report.html").read_text("utf-8"))
@@ -42,7 +48,8 @@ def render_report(evaluation: StoredEvaluation, decided: Decided | None = None) 
         record=record,
         checkpoint=evaluation.checkpoint,
         when=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(record.time)),
-        curve=learning_curve(run, record.checkpoint.step),
+        curve=draw_curves(logged.curves, record.checkpoint.step, run.state.metric),
+        logged=_logged(run.folder, [one for one in logged.media if one.step <= record.checkpoint.step]),
         examples=wording.examples_scored(scores := evaluation.to_json()),
         scores=wording.score_rows(scores),
         slices=[(*wording.slice_table(key, some), wording.slice_notes(some)) for key, some in scores["slices"].items()],
@@ -54,6 +61,24 @@ def render_report(evaluation: StoredEvaluation, decided: Decided | None = None) 
         worst=_worst(evaluation, columns),
         confusion=_confusion(columns),
     )
+
+
+def _logged(run: Location, media: list[Media]) -> dict[str, Any]:
+    """Of each name the first step, the last and one between. Histograms give way to text and images."""
+    by_name: dict[str, list[Media]] = {}
+    for one in sorted(media, key=lambda one: one.kind == "histogram"):
+        by_name.setdefault(one.name, []).append(one)
+    rows = {}
+    for name, some in list(by_name.items())[:_MOST_LOGGED]:
+        chosen = (some[place] for place in np.unique(np.linspace(0, len(some) - 1, _STEPS_SHOWN).round().astype(int)))
+        rows[name] = [(one, _shown(one, data)) for one in chosen if (data := one.read(run)) is not None]
+    return {"rows": rows, "more": len(by_name) - len(rows)}
+
+
+def _shown(media: Media, data: bytes) -> str:
+    if media.kind == "text":
+        return shortened(data.decode(), _CHARACTERS)
+    return base64.b64encode(fitted(picture_of(media, data), _SIDE, "png")).decode()
 
 
 def _against_champion(evaluation: StoredEvaluation) -> Comparison | str:

@@ -1,11 +1,12 @@
-"""Metric history, in numbered segments per attempt, so that a follower reads each point once."""
+"""What a run has logged, in numbered segments per attempt, so that a follower reads each point once."""
 
 import array
 import base64
 import logging
+import math
 import re
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self
 
@@ -14,6 +15,7 @@ from pydantic import model_validator
 from keepbest.errors import InvalidFileError
 from keepbest.store.documents import Document, Record
 from keepbest.store.location import Location
+from keepbest.store.media import Media
 from keepbest.store.names import attempt_tag
 from keepbest.store.records import RunState
 
@@ -29,6 +31,11 @@ class Point(NamedTuple):
 
 
 Curves = dict[str, list[Point]]
+
+
+class Logged(NamedTuple):
+    curves: Curves
+    media: list[Media]
 
 
 class Block(Record):
@@ -49,6 +56,7 @@ class Block(Record):
 class Segment(Document):
     curves: dict[str, list[tuple[int, float, float]]] = {}  # Only format 1 has these, in place of `blocks`.
     blocks: list[Block] = []
+    media: list[Media] = []
     run: str | None = None  # The run's id. The writer of a deleted run may leave a segment in its successor.
 
 
@@ -56,20 +64,32 @@ def segment_file(run: Location, attempt: int, number: int) -> Location:
     return run / f"curves/{attempt_tag(attempt)}-{number:06d}.json"
 
 
-def write_segment(run: Location, run_id: str, attempt: int, number: int, curves: Curves) -> bool:
+def write_segment(
+    run: Location, run_id: str, attempt: int, number: int, curves: Curves, media: Sequence[Media] = ()
+) -> bool:
     """False if the number is another run's. A segment that is already there, as it is, counts as written."""
     blocks: dict[tuple[int, ...], Block] = {}
     for name, points in curves.items():
         if (steps := tuple(point.step for point in points)) not in blocks:
             blocks[steps] = Block(steps=list(steps), times=[point.time for point in points], values={})
         blocks[steps].values[name] = _packed([point.value for point in points])
-    file, data = segment_file(run, attempt, number), Segment(blocks=[*blocks.values()], run=run_id).to_bytes()
+    file = segment_file(run, attempt, number)
+    data = Segment(blocks=[*blocks.values()], media=list(media), run=run_id).to_bytes()
     return file.create(data) or file.read() == data
 
 
-def read_segment(run: Location, run_id: str, attempt: int, number: int) -> Curves | None:
-    segment = _segment(run, attempt, number)
-    return None if segment is None else _curves_in(segment, run_id, lambda name: True)
+def read_segment(
+    run: Location, state: RunState, attempt: int, number: int, wanted: Callable[[str], bool] = lambda name: True
+) -> Logged | None:
+    """Without what a later attempt has superseded. `wanted` chooses among the curves."""
+    if (segment := _segment(run, attempt, number)) is None:
+        return None
+    if segment.run not in (None, state.id):
+        return Logged({}, [])
+    last, curves = last_step_of(attempt, state), _curves_in(segment, wanted)
+    if last < math.inf:
+        curves = {name: [point for point in points if point.step <= last] for name, points in curves.items()}
+    return Logged(curves, [one for one in segment.media if one.step <= last])
 
 
 def segments_of(run: Location) -> list[tuple[int, int]]:
@@ -78,15 +98,15 @@ def segments_of(run: Location) -> list[tuple[int, int]]:
     return sorted((int(match[1]), int(match[2])) for match in found if match)
 
 
-def read_history(run: Location, state: RunState, wanted: Callable[[str], bool]) -> Curves:
-    """These metrics by step. A step that was replayed after a resume appears once."""
+def read_segments(
+    run: Location, state: RunState, keys: Sequence[tuple[int, int]], wanted: Callable[[str], bool] = lambda name: True
+) -> Logged:
+    """By name and step. A step that was replayed after a resume appears once."""
 
-    def in_order() -> Iterator[Curves]:
-        keys = segments_of(run)
+    def in_order() -> Iterator[Logged]:
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             for some in (keys[start : start + _AT_ONCE] for start in range(0, len(keys), _AT_ONCE)):
-                for (attempt, _), segment in zip(some, pool.map(lambda key: _segment(run, *key), some), strict=True):
-                    yield current(_curves_in(segment, state.id, wanted), attempt, state) if segment else {}
+                yield from filter(None, pool.map(lambda key: read_segment(run, state, key[0], key[1], wanted), some))
 
     return merge(in_order())
 
@@ -107,9 +127,7 @@ def _segment(run: Location, attempt: int, number: int) -> Segment | None:
         return Segment()
 
 
-def _curves_in(segment: Segment, run_id: str, wanted: Callable[[str], bool]) -> Curves:
-    if segment.run not in (None, run_id):
-        return {}
+def _curves_in(segment: Segment, wanted: Callable[[str], bool]) -> Curves:
     return {name: [Point(*point) for point in points] for name, points in segment.curves.items() if wanted(name)} | {
         name: list(map(Point, block.steps, _unpacked(text, len(block.steps)), block.times))
         for block in segment.blocks
@@ -128,23 +146,21 @@ def _unpacked(text: str, count: int) -> tuple[float, ...]:
     return struct.unpack(f"<{count}{'f' if len(data) == 4 * count else 'd'}", data)
 
 
-def current(curves: Curves, attempt: int, state: RunState) -> Curves:
-    """Without the points that a later attempt has superseded."""
+def last_step_of(attempt: int, state: RunState) -> float:
+    """What an attempt logged beyond this step is superseded."""
     if any(other.number == attempt and other.withdrawn for other in state.attempts):
-        return {}
-    resumes = [later.from_step for later in state.attempts if later.number > attempt and later.from_step is not None]
-    if not resumes:
-        return curves
-    last = min(resumes)
-    return {name: [point for point in points if point.step <= last] for name, points in curves.items()}
+        return -1
+    resumes = (later.from_step for later in state.attempts if later.number > attempt)
+    return min((step for step in resumes if step is not None), default=math.inf)
 
 
-def merge(segments: Iterable[Curves]) -> Curves:
+def merge(segments: Iterable[Logged]) -> Logged:
+    """Of two entries with one name and step, the later counts."""
     by_step: dict[str, dict[int, Point]] = {}
-    for name, point in _points(segments):
-        by_step.setdefault(name, {})[point.step] = point
-    return {name: sorted(points.values()) for name, points in sorted(by_step.items())}
-
-
-def _points(segments: Iterable[Curves]) -> Iterator[tuple[str, Point]]:
-    return ((name, point) for segment in segments for name, points in segment.items() for point in points)
+    media: dict[tuple[str, int], Media] = {}
+    for segment in segments:
+        for name, points in segment.curves.items():
+            by_step.setdefault(name, {}).update((point.step, point) for point in points)
+        media |= {(one.name, one.step): one for one in segment.media}
+    curves = {name: sorted(points.values()) for name, points in sorted(by_step.items()) if points}
+    return Logged(curves, [media[key] for key in sorted(media)])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from keepbest.store.location import Location
 
-_RUNS_FOLDERS = re.compile(r"checkpoints(/step-\d{8,})?|shared|starts|heartbeats|curves|code|evaluations")
+_RUNS_FOLDERS = re.compile(r"checkpoints(/step-\d{8,})?|shared|starts|heartbeats|curves|media|code|evaluations")
 
 
 def real(place: Location) -> Location:

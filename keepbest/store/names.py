@@ -14,9 +14,10 @@ _CHECKPOINT_FILES = (
     re.compile(rf"checkpoints/step-\d{{8,}}/{_TAGGED}\.(?:index\.json|json|{_TENSORS})"),
     re.compile(rf"shared/{_TAGGED}\.s\d+\.{_TENSORS}"),
 )
+MEDIA_FILE = r"media/a(\d{4,})-s(\d{8,})-[0-9a-f]{16}\.(?:txt|png|json)"
 _OTHER_FILES = re.compile(
     r"journal/\d{10}\.json|starts/[0-9a-f]{16}\.json|heartbeats/[0-9a-f]{16}\.(json|stop)|curves/a\d+-\d+\.json"
-    r"|scores/[0-9a-f]{32}\.json"
+    rf"|scores/[0-9a-f]{{32}}\.json|{MEDIA_FILE}"
     r"|code/[0-9a-f]{16}/.+|evaluations/[0-9a-f]{32}/[\w-]+/((evaluation|inputs)\.json|examples\.parquet|report\.html)"
 )
 
@@ -34,6 +35,11 @@ def check_metric_name(name: object) -> str:
     if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > 200:
         raise InputError(f"{name!r:.120} cannot name a metric. Use one line of text, up to 200 characters.")
     return name
+
+
+def is_unasked(curve: str) -> bool:
+    """Whether keepbest logs it by itself. What a user logs begins with `train_`, and a score with its split."""
+    return curve.startswith(("system/", "lr/"))
 
 
 def step_folder(step: int) -> str:

@@ -6,7 +6,7 @@ import logging
 import socket
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from keepbest.errors import AccessDeniedError, InputError, KeepbestError, StoreError
@@ -160,11 +160,18 @@ class Claim:
     def request_stop(self) -> None:
         liveness.stop_file(self.folder, self.token).replace(b"stop")
 
-    def finish(self, outcome: Outcome, message: str = "", seconds: Mapping[str, float] | None = None) -> StoredRun:
+    def finish(
+        self,
+        outcome: Outcome,
+        message: str = "",
+        seconds: Mapping[str, float] | None = None,
+        advice: Sequence[str] = (),
+    ) -> StoredRun:
         changes = {
             "status": outcome,
             "message": storable(secrets.redact(message)[-4000:]),
             "seconds": dict(seconds or {}),
+            "advice": tuple(advice),
         }
         try:
             self.state = self._journal.append(

@@ -173,6 +173,7 @@ class RunState(Record):
     tags: dict[str, str] = {}
     note: str = ""
     seconds: dict[str, float] = {}  # Where the last attempt's time went.
+    advice: tuple[str, ...] = ()  # What held that attempt up, if anything did, and the remedy.
 
     @property
     def attempt(self) -> int:

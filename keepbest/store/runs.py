@@ -18,7 +18,7 @@ from keepbest.errors import (
     listing,
 )
 from keepbest.store import liveness
-from keepbest.store.curves import Curves, read_history
+from keepbest.store.curves import Curves, Logged, read_segments, segments_of
 from keepbest.store.documents import checksum
 from keepbest.store.journal import RunJournal
 from keepbest.store.links import is_link, real
@@ -137,7 +137,10 @@ class StoredRun:
         return {saved.step: saved for saved in self.state.checkpoints}
 
     def history(self, wanted: Callable[[str], bool] = lambda name: True) -> Curves:
-        return read_history(self.folder, self.state, wanted)
+        return self.logged(wanted).curves
+
+    def logged(self, wanted: Callable[[str], bool] = lambda name: True) -> Logged:
+        return read_segments(self.folder, self.state, segments_of(self.folder), wanted)
 
     def to_json(self) -> dict[str, Any]:
         best, latest = self.best, self.latest
@@ -159,6 +162,7 @@ class StoredRun:
             "tags": self.state.tags,
             "note": self.state.note,
             "seconds": self.state.seconds,
+            "advice": list(self.state.advice),
             "overlap": self.state.overlap and self.state.overlap.model_dump(mode="json"),
             "attempts": [found.model_dump(include={"number", "from_step", "workers"}) for found in self.state.attempts],
             "fork": self.state.fork and self.state.fork.model_dump(mode="json"),

@@ -100,6 +100,11 @@ def wait(device: torch.device) -> None:
         torch.accelerator.current_stream(device).synchronize()
 
 
+def is_idle(device: torch.device) -> bool:
+    """Whether all that this thread has queued is done. Asking does not wait."""
+    return not is_gpu(device) or torch.accelerator.current_stream(device).query()
+
+
 def empty_cache() -> None:
     if _backend().is_initialized():
         _backend().empty_cache()

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 _ROOM_BYTES = 32 * 2**20
 _DEFAULT = "~/.keepbest"
-_FOLDERS = {"evaluations", "logs", "mlflow", "prefect", "store", "unsynced", "up"}  # All that keepbest puts in a home.
+# All that keepbest puts in a home.
+_FOLDERS = {"evaluations", "logs", "mlflow", "prefect", "store", "tensorboard", "unsynced", "up"}
 _NOTES = "unsynced"
 
 

@@ -7,9 +7,11 @@ import contextlib
 import functools
 import io
 import logging
+import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,6 +20,8 @@ from keepbest.system.home import folder_with_room, home
 from keepbest.system.secrets import redact
 
 log = logging.getLogger("keepbest")
+
+_PACE_SECONDS = 300
 
 
 class Warnings:
@@ -43,10 +47,45 @@ class Progress:
     scored: bool = False  # It carries fresh validation scores.
     table: Sequence[Sequence[str]] = ()  # A sweep's, with its header.
     ended: str | None = None  # The URI of a trial that has just ended or paused.
+    rate: float | None = None  # In units a second.
+
+    @property
+    def count(self) -> str:
+        return f"{self.unit} {self.done}" + (f"/{self.total}" if self.total else "")
+
+    @property
+    def speed(self) -> str:
+        """The rate and the time left, as far as they are known."""
+        if not self.rate:
+            return ""
+        rate = f"{_figure(self.rate)} {self.unit}s/s" if self.rate >= 1 else f"{_figure(1 / self.rate)} s/{self.unit}"
+        if not self.total or self.done >= self.total:
+            return rate
+        minutes, seconds = divmod(math.ceil((self.total - self.done) / self.rate), 60)
+        return f"{rate}  {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
 
     def __str__(self) -> str:
-        count = f"{self.unit} {self.done}" + (f"/{self.total}" if self.total else "")
-        return f"{count}  {format_metrics(self.metrics)}".rstrip()
+        return "  ".join(filter(None, (self.count, self.speed, format_metrics(self.metrics))))
+
+
+class Pace:
+    """The rate over the last few minutes, pauses included. It begins at the first count, after any compiling."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._marks: deque[tuple[float, int]] = deque()
+
+    def rate(self, done: int) -> float | None:
+        now, marks = self._clock(), self._marks
+        if not marks or done > marks[-1][1]:
+            marks.append((now, done))
+        while len(marks) > 2 and now - marks[1][0] > _PACE_SECONDS:
+            marks.popleft()
+        return (done - marks[0][1]) / (now - marks[0][0]) if done > marks[0][1] and now > marks[0][0] else None
+
+
+def _figure(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
 def format_metrics(metrics: Mapping[str, float | None]) -> str:

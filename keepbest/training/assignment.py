@@ -25,4 +25,5 @@ class Ending:
     outcome: Literal["finished", "stopped"]
     message: str = ""
     seconds: dict[str, Any] = field(default_factory=dict)
+    advice: tuple[str, ...] = ()
     is_paused: bool = False  # Stopped as the assignment asked.

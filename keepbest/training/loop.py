@@ -40,15 +40,21 @@ from keepbest.state.traces import Traces
 from keepbest.store.curves import Curves, Point
 from keepbest.store.differences import accepting
 from keepbest.store.manifest import Canary, Manifest
-from keepbest.system.logs import Warnings
+from keepbest.store.media import Unsaved
+from keepbest.store.names import is_unasked
+from keepbest.system import devices
+from keepbest.system.logs import Pace, Warnings
+from keepbest.training import timing
 from keepbest.training.assignment import Assignment, Ending
 from keepbest.training.hangs import StepClock
+from keepbest.training.learning_rates import LearningRates
 from keepbest.training.metrics import MetricBuffer, all_finite
 from keepbest.training.modes import Modes
 from keepbest.training.opened_files import OpenedCopies
 from keepbest.training.pacing import Pacer
 from keepbest.training.recipe_state import RecipeState
 from keepbest.training.validation import OtherWeightsError, Patience, Validator, open_splits
+from keepbest.training.vitals import Totals, Vitals
 
 log = logging.getLogger(__name__)
 
@@ -95,12 +101,13 @@ class TrainingRun(Run):
         self._writer: CheckpointWriter | None = None
         self._sources = contextlib.ExitStack()
         self._scores: dict[str, Any] = {}  # This step's, as fields of its manifest.
-        self._latest: dict[str, float] = {}
+        self._latest: dict[str, Point] = {}
         self._stopped = self._paused = self._is_preempted = self._unsaved = self._check_waits = False
         self._validator, self._has_canary = Validator(job.config, self.rank), False
         self._bad_losses, self._warnings = 0, Warnings(speaks=self.rank == 0)
         self._counted: dict[int, int] = {}  # The steps in so many epochs. Another count might come out otherwise.
-        self._seconds = dict.fromkeys(("data", "compute", "validation", "saving"), 0.0)
+        self._timings, self._examples_taken = timing.Timings(), 0.0
+        self._rates, self._pace = LearningRates(), Pace()
 
     @functools.cached_property
     def feed(self) -> Feed:
@@ -200,7 +207,9 @@ class TrainingRun(Run):
         """Run the recipe's `fit` from the restored step, and return once all is committed."""
         minutes, step = self._config.checkpoint.every_minutes, self.step
         stops = (writer.stop_requested, self._context.pause)
-        self._writer, self._pacer = writer, Pacer(self._context.peers, stops, minutes and minutes * 60)
+        self._writer, peers = writer, self._context.peers
+        self._pacer = Pacer(peers, stops, minutes and minutes * 60, on_gpu=devices.is_gpu(self.device))
+        self._vitals = Vitals(peers, self._totals)
         self._first_step = step + 1
         self._weighing = Weighing(self._prepared if self.feed.is_uneven and self.world_size > 1 else ())
         if (
@@ -211,7 +220,8 @@ class TrainingRun(Run):
             log.info("Saving at the end of each pass. For a long or endless stream, set checkpoint.every_steps.")
         started = time.perf_counter()
         rng.seed_all(rng.derive_seed(self.seed, self.rank, "fit"), self.device)
-        with self._sources, self._step_clock.running():
+        with self._sources, self._step_clock.running(), self._vitals.running(), self._rates.watching():
+            self._vitals.collect()  # Its speed counts from here.
             try:
                 self.recipe.fit(self)
             except Exception as error:
@@ -226,14 +236,19 @@ class TrainingRun(Run):
             self.save()
         if self._unsaved:
             self._save()
-        with self._timing("saving"):
+        self._flush()
+        writer.record(self._vitals.collect())
+        with self._timings.of("store"):
             writer.wait()
-        self._seconds["compute"] = time.perf_counter() - started - sum(self._seconds.values())
+        self._timings.total, self._timings.cpu = time.perf_counter() - started, self._vitals.mean_cpu
+        self._timings.remedy = self.feed.remedy()
+        workers = peers.gather(self._timings)
+        spent = timing.division(workers), timing.advice(workers, self._config)
         if self._out_of_patience and not self._is_at_end:
-            return Ending("finished", self._patience.in_words(self._config), self._seconds)
+            return Ending("finished", self._patience.in_words(self._config), *spent)
         if self._paused and not self._is_at_end:
-            return Ending("stopped", f"Its sweep paused it at step {self.step}.", self._seconds, is_paused=True)
-        return Ending("stopped" if self._stopped and not self._is_at_end else "finished", "", self._seconds)
+            return Ending("stopped", f"Its sweep paused it at step {self.step}.", *spent, is_paused=True)
+        return Ending("stopped" if self._stopped and not self._is_at_end else "finished", "", *spent)
 
     def batches(self) -> Iterator[Any]:
         if self._writer is None:
@@ -256,18 +271,27 @@ class TrainingRun(Run):
             while not (self._is_at_end or self._stopped or self._out_of_patience):
                 self.traces.before_step()
                 clock.begin(self.step + 1, is_cold=self.feed.ends_epoch or self.feed.epoch <= cold_epoch)
-                began = time.perf_counter()
-                self._batch = batch = to_device(next(source), self.device)
-                self._seconds["data"] += time.perf_counter() - began
+                self._batch = batch = self._fetch(source)
                 clock.fetched()
                 self._move_to(self.step + 1)
                 self._unsaved, self._weighing.weight = True, self.feed.weight
                 self._examples = self.feed.examples
+                self._rates.read()
                 yield batch
                 self._examples = ()
                 self._end_step(self._writer)
         finally:
             clock.rest()
+
+    def _fetch(self, source: Iterator[Any]) -> Any:
+        """A wait for data costs nothing while the device still has work."""
+        began, begins_epoch = time.perf_counter(), self.feed.ends_epoch
+        batch, is_idle = next(source), devices.is_idle(self.device)
+        batch = to_device(batch, self.device)
+        kind: timing.Activity = "start" if self.step < self._first_step else "epoch" if begins_epoch else "batch"
+        self._timings.waited(kind, time.perf_counter() - began if is_idle else 0)
+        self._examples_taken += self.feed.size if self.feed.weight else 0
+        return batch
 
     def accumulate(self, batch: Any, parts: int) -> Iterator[tuple[Any, float]]:
         size, fewest = self.feed.size, self.feed.fewest
@@ -291,7 +315,8 @@ class TrainingRun(Run):
 
     def _validate(self, *, counts_for_patience: bool) -> dict[str, float]:
         try:
-            with self._timing("validation"):
+            self._timings.counts["validation"] += counts_for_patience  # Scoring again is part of the same validation.
+            with self._timings.of("validation"):
                 self.feed.validated = True
                 self._scores = self._validator.scores(self.validation_splits, self.traces)
         except OtherWeightsError:
@@ -319,7 +344,10 @@ class TrainingRun(Run):
         self._end_timed_part()
         self._score_again_if_changed()
         items = self.state.items()
-        with self._timing("saving"):
+        self._timings.counts["saving"] += 1
+        with self._timings.of("store"):
+            self._writer.wait()
+        with self._timings.of("saving"):
             peers = self._context.peers
             refuse_drift(items, peers)
             self.traces.settle()
@@ -342,13 +370,15 @@ class TrainingRun(Run):
             )
         self._unsaved = False
         self._pacer.saved()
+        if "metrics" not in self._scores:
+            self._report()
 
     def _score_again_if_changed(self) -> None:
         """A checkpoint's scores must be those of its weights. The default loop changes none after a validation."""
         can_change = any(overrides(type(self.recipe), name) for name in ("fit", "after_validation"))
         if not (can_change and "metrics" in self._scores):
             return
-        with self._timing("saving"):
+        with self._timings.of("saving"):
             is_changed = any(self._context.peers.gather(self.traces.has_other_weights_than_were_scored()))
         if is_changed:
             self._warnings.once(
@@ -395,6 +425,7 @@ class TrainingRun(Run):
         return LoopState(**state, place=self.feed.place(), counted=self._counted, cut_short=self._cut_short)
 
     def _enter_loop(self, caller: FrameType) -> None:
+        self._rates.follow(vars(self.recipe))
         with rng.preserved(self.device):
             self.traces.settle()
             self.state.enter(self.feed.dataset, caller)
@@ -442,14 +473,17 @@ class TrainingRun(Run):
 
     def _end_step(self, writer: CheckpointWriter) -> None:
         writer.raise_if_failed()
+        self._log_rates()
         must_save = bool(self._scores)  # A validated step is always saved, whatever `fit` does.
         if decision := self._pacer.decide(self.step):
             self._stopped = decision.stop
             must_save |= decision.stop or decision.save
             if decision.flush:
                 self._flush()
+                self._report()
                 must_save |= self._newly_preempted()
-            self._report()
+            if decision.measure:
+                writer.record(self._vitals.collect())
         if self._scores and self.step >= (self._job.pause_at or math.inf) and not self._stopped:
             self._stopped = self._paused = True
         if self.step == self._first_step + 2:  # Early, rather than only at the first save.
@@ -460,6 +494,9 @@ class TrainingRun(Run):
             self.check_metric(may_wait=False)
         if must_save and self._unsaved:
             self._save()
+
+    def _totals(self) -> Totals:
+        return Totals(self.step, time.perf_counter(), self._examples_taken, self._timings.data)
 
     def _newly_preempted(self) -> bool:
         was, self._is_preempted = self._is_preempted, self._context.preempted()
@@ -475,12 +512,20 @@ class TrainingRun(Run):
         self._step_clock.raise_if_given_up()
 
     def _flush(self) -> None:
-        self._record(self._pending.collect(self._context.peers))
+        self._log_rates()
+        self._record(*self._pending.collect(self._context.peers))
+        self._rates.follow(vars(self.recipe))
 
-    def _record(self, curves: Curves) -> None:
+    def _log_rates(self) -> None:
+        """Also before a save, which comes within its step."""
+        if self.rank == 0 and self._rates.has_news:
+            self._pending.add_rates(self.step, self._rates.take())
+
+    def _record(self, curves: Curves, media: Sequence[Unsaved] = ()) -> None:
         if self._writer is not None:
-            self._writer.record(curves)
-        self._latest |= {name: points[-1].value for name, points in curves.items()}
+            self._writer.record(curves, media)
+        curves = {name: points for name, points in curves.items() if not is_unasked(name)}
+        self._latest |= {name: points[-1] for name, points in curves.items()}
         for point in curves.get("train_loss", ()):
             self._bad_losses = 0 if math.isfinite(point.value) else self._bad_losses + 1
         # One bad number proves nothing: a gradient scaler skips such steps, and a ratio may be 0/0.
@@ -496,13 +541,10 @@ class TrainingRun(Run):
         return any(bool(local_part(parameter)[0].isnan().any()) for parameter in parameters)
 
     def _report(self, *, scored: bool = False) -> None:
+        """Only after a flush, so that the step's own values are at hand."""
         if self.rank == 0:
+            metrics = {name: point.value for name, point in self._latest.items() if point.step == self.step}
+            rate = self._pace.rate(self.step)
             self._context.progress(
-                done=self.step, total=self.known_total, unit="step", metrics=dict(self._latest), scored=scored
+                done=self.step, total=self.known_total, unit="step", metrics=metrics, scored=scored, rate=rate
             )
-
-    @contextlib.contextmanager
-    def _timing(self, activity: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self._seconds[activity] += time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""Logged numbers, on their way from the device to the store."""
+"""What is logged, on its way from the device to the store."""
 
 import math
 import time
@@ -12,7 +12,10 @@ from keepbest.distributed.peers import Peers
 from keepbest.distributed.shards import is_sharded
 from keepbest.errors import InputError
 from keepbest.store.curves import Curves, Point
+from keepbest.store.media import Unsaved
 from keepbest.store.names import check_metric_name
+from keepbest.system.logs import Warnings
+from keepbest.training.media import is_media, on_host
 
 
 class MetricBuffer:
@@ -21,6 +24,9 @@ class MetricBuffer:
     def __init__(self) -> None:
         self._values: dict[str, list[tuple[int, Any, float]]] = {}
         self._weights: dict[int, float] = {}  # By step, where this worker's part of the batch was not the mean.
+        self._media: dict[tuple[str, int], tuple[Any, float]] = {}
+        self._rates: dict[str, list[tuple[int, Any, float]]] = defaultdict(list)
+        self._warnings = Warnings()
 
     def add(self, step: int, values: Mapping[str, Any] | None, weight: float = 1) -> None:
         if weight != 1:
@@ -33,20 +39,45 @@ class MetricBuffer:
         for key, value in values.items():
             if key not in self._values:
                 self._values[check_metric_name(key)] = []
-            self._values[key].append((step, _scalar(key, value), now))
+            if is_media(key, value):
+                self._media[key, step] = (value, now)
+            else:
+                self._values[key].append((step, _scalar(key, value), now))
 
-    def collect(self, peers: Peers) -> Curves:
-        """The means over the workers, since the last call. A collective."""
+    def add_rates(self, step: int, rates: Mapping[str, Any]) -> None:
+        """Rank 0's, which are no mean."""
+        now = time.time()
+        for name, rate in rates.items():
+            self._rates[name].append((step, rate, now))
+
+    def collect(self, peers: Peers) -> tuple[Curves, list[Unsaved]]:
+        """The means over the workers, since the last call, and on rank 0 all that is no number. A collective."""
         mine = {f"train_{key}": _as_floats(entries) for key, entries in self._values.items() if entries}
         for entries in self._values.values():
             entries.clear()
         by_step: dict[str, dict[int, list[tuple[Point, float]]]] = defaultdict(lambda: defaultdict(list))
-        for curves, weights in peers.gather((mine, self._weights)):
+        parts = peers.gather((mine, self._weights, set(self._media)))
+        for curves, weights, _ in parts:
             for name, points in curves.items():
                 for point in points:
                     by_step[name][point.step].append((point, weights.get(point.step, 1)))
         self._weights = dict(list(self._weights.items())[-1:])  # More may be logged for the present step.
-        return {name: [_mean(same) for _, same in sorted(steps.items())] for name, steps in by_step.items()}
+        means = {name: [_mean(same) for _, same in sorted(steps.items())] for name, steps in by_step.items()}
+        rates = {name: _as_floats(entries) for name, entries in self._rates.items()}
+        self._rates.clear()
+        return means | rates, self._collect_media([keys for _, _, keys in parts], peers)
+
+    def _collect_media(self, logged: list[set[tuple[str, int]]], peers: Peers) -> list[Unsaved]:
+        """Each is the lowest rank's that logged it, so nothing travels where rank 0 did."""
+        lower, pending, self._media = set().union(*logged[: peers.rank]), self._media, {}
+        mine = [
+            Unsaved(name, step, when, on_host(name, value, self._warnings))
+            for (name, step), (value, when) in pending.items()
+            if (name, step) not in lower
+        ]
+        if all(keys <= logged[0] for keys in logged):
+            return mine
+        return mine + [one for some in peers.gather(mine if peers.rank else []) for one in some]
 
 
 def _mean(weighed: list[tuple[Point, float]]) -> Point:
@@ -60,12 +91,15 @@ def _scalar(key: str, value: Any) -> Any:
         whole = value.full_tensor() if is_sharded(value) else value  # type: ignore[attr-defined]
         return whole.detach().reshape(()).clone()  # The original may be a parameter, or be changed in place.
     try:
-        if not isinstance(value, str | torch.Tensor):
+        if not isinstance(value, bytes | torch.Tensor):
             return float(value)
     except (TypeError, ValueError):
         pass
     found = f"shape {list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
-    raise InputError(f'"{key}" cannot be logged: it must be one number, such as a mean, and is of {found}.')
+    raise InputError(
+        f'"{key}" cannot be logged: it must be one number, such as a mean, and is of {found}. '
+        "Text, a keepbest.Image and a keepbest.Histogram can be logged too."
+    )
 
 
 def _as_floats(entries: list[tuple[int, Any, float]]) -> list[Point]:

@@ -30,6 +30,7 @@ from keepbest.system import devices, logs
 from keepbest.training.assignment import Assignment, Ending
 from keepbest.training.attempt import train_attempt
 from keepbest.training.loop import TrainingRun
+from keepbest.training.timing import division
 
 STEPS = 6
 SCORED_EXAMPLES = 512
@@ -68,7 +69,6 @@ class _Rehearsal(TrainingRun):
         self._notes = notes
         self._has_gradient: dict[int, bool] = {}
         self._clock: list[float] = []  # The time spent on steps alone, at the end of each.
-        self._validations = 0
 
     @property
     def validation_due(self) -> bool:
@@ -98,7 +98,6 @@ class _Rehearsal(TrainingRun):
         return ending
 
     def _validate(self, *, counts_for_patience: bool) -> dict[str, float]:
-        self._validations += counts_for_patience  # Scoring a step again belongs to the cost of its validation.
         scores = super()._validate(counts_for_patience=counts_for_patience)
         self._notes.scores = scores if self.step == self._notes.middle else self._notes.scores
         return scores
@@ -113,7 +112,8 @@ class _Rehearsal(TrainingRun):
         super()._end_step(writer)
         if self._unsaved:  # Whatever its own `fit` does.
             self._save()
-        self._clock.append(time.perf_counter() - self._seconds["validation"] - self._seconds["saving"])
+        spent = division([self._timings])
+        self._clock.append(time.perf_counter() - spent["validation"] - spent["saving"])
         if self.step >= self._notes.last:
             self._stopped = True
             self._notes.loose = self.state.loose_paths()
@@ -126,11 +126,12 @@ class _Rehearsal(TrainingRun):
 
     def _estimate(self) -> None:
         notes, total, minutes = self._notes, self._notes.total_steps or 0, self._config.checkpoint.every_minutes
-        step = statistics.median([b - a for a, b in itertools.pairwise(self._clock)] or [self._seconds["compute"]])
+        spent = division([self._timings])
+        step = statistics.median([b - a for a, b in itertools.pairwise(self._clock)] or [spent["compute"]])
         seconds, validations = step * total, 0
-        if self._config.validates and self._validations:
+        if self._config.validates and (done := self._timings.counts["validation"]):
             validations, size = self._times_due(self._validation_schedule, total), self.validation_splits[0].total or 0
-            seconds += validations * self._seconds["validation"] / self._validations * max(size / SCORED_EXAMPLES, 1)
+            seconds += validations * spent["validation"] / done * max(size / SCORED_EXAMPLES, 1)
         timed = int(seconds / 60 / minutes) if minutes else 0
         notes.saves = max(validations, self._times_due(self._checkpoint_schedule, total), timed)
         notes.seconds = seconds

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -65,12 +66,12 @@ def test_later_bases_win_then_the_file_and_then_the_overrides():
     assert config.checkpoint.metric == "val_loss" and "extends" not in config.as_given()
 
 
-def test_a_later_base_wins_with_all_that_it_extends():
+def test_a_base_that_two_files_share_undoes_neither():
     write("base.yaml", BASE)
     write("long.yaml", "extends: base.yaml\nepochs: 9\nseed: 3")
     write("wide.yaml", "extends: base.yaml\nworkers: 2")
     config = load_config({"extends": ["long.yaml", "wide.yaml"]}).config
-    assert (config.epochs, config.seed, config.workers) == (1, 3, 2)
+    assert (config.epochs, config.seed, config.workers) == (9, 3, 2)
 
 
 @pytest.mark.parametrize("path", ["project/base.yaml", Path("project/base.yaml"), "~/base.yaml", "${BASES}/base.yaml"])
@@ -214,11 +215,12 @@ def test_bases_are_limited_in_number_and_in_what_they_hold_together():
     write("twice0.yaml", f"params: {{a: {[0] * 2000}}}")
 
     assert load_config("100.yaml").config.epochs == 1
-    for name in ("101.yaml", "twice60.yaml"):
-        with pytest.raises(InputError, match=rf"\.yaml:1: with this extends, {name} has over 100 bases"):
-            load_config(name)
+    assert load_config({"extends": ["0.yaml", "twice60.yaml"]}).config.params["a"] == [0] * 2000
+    with pytest.raises(InputError, match=r"\.yaml:1: with this extends, 101.yaml has over 100 bases"):
+        load_config("101.yaml")
+    copies = [str(shutil.copy("twice0.yaml", f"copy{number}.yaml")) for number in range(60)]
     with pytest.raises(InputError, match="with its bases, the config has over 100000 values"):
-        load_config({"extends": ["twice0.yaml"] * 60})
+        load_config({"extends": copies})
 
 
 def test_extends_is_no_override():

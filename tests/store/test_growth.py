@@ -10,6 +10,7 @@ from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
 from keepbest.store.manifest import Manifest
 from keepbest.store.pins import pinned
+from keepbest.store.records import RunState
 from keepbest.store.runs import read_run
 from tests.support.stores import Writer, bytes_in, steps
 
@@ -71,4 +72,5 @@ def test_curves_keep_every_bit_in_little_room(tmp_path):
     curves = {f"train_{n}": [Point(step, step / 8, 1.5) for step in range(100)] for n in range(100)}
     curves["odd"] = [Point(2**50 + step, value, 2.5) for step, value in enumerate(values)]
     write_segment(run, "id", 1, 0, curves)
-    assert read_segment(run, "id", 1, 0) == curves and len(segment_file(run, 1, 0).read()) < 6 * 100 * 100
+    state = RunState.model_construct(id="id")
+    assert read_segment(run, state, 1, 0).curves == curves and len(segment_file(run, 1, 0).read()) < 6 * 100 * 100

@@ -287,6 +287,9 @@ def _register_kernels():
 
 
 class _Stream(torch.Stream):
+    def query(self):
+        return True
+
     def synchronize(self):
         wait("synchronize")
 

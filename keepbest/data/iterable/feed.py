@@ -57,6 +57,14 @@ class IterableFeed(Feed):
         self._per_epoch: int | None = None
         self._warnings = Warnings(speaks=context.peers.rank == 0)
 
+    def remedy(self) -> str:
+        loaders = self._context.loader_workers
+        if loaders > 1 and self._division.readers == 1:
+            return "Only one loader reads the stream. Have the stream divide itself by get_worker_info()."
+        if self._division.workers < self._context.peers.size:
+            return "Every worker reads the whole stream, and keeps its own part. Have the stream divide itself by rank."
+        return f"Raise loader_workers, which is {loaders}, or decode and tokenize ahead of time."
+
     def steps_in(self, epochs: int) -> int:
         self._per_epoch = self._per_epoch or self._count() // self._batch_size
         if not self._per_epoch:

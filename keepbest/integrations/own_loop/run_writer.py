@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, overload
 
 import torch
 
@@ -28,13 +28,16 @@ from keepbest.data.fingerprint import example_hash
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError, KeepbestError, StoppedError, did_you_mean, listing
 from keepbest.integrations.own_loop import ranks as own_ranks
+from keepbest.integrations.own_loop.watching import Watch
 from keepbest.recipe.side_files import side_files
+from keepbest.results.tensorboard.view import following
 from keepbest.state.authors import OwnCode
 from keepbest.state.loose import LOOSE_ITEM, LooseState, lost_in
 from keepbest.state.snapshot import Scope
 from keepbest.store.curves import Point
 from keepbest.store.differences import differences, in_lines, refuse_differences
 from keepbest.store.location import Location, open_storage
+from keepbest.store.media import Unsaved
 from keepbest.store.names import check_metric_name
 from keepbest.store.ownership import Claim, check_writable, wait_until_free
 from keepbest.store.records import Mode, Outcome, Start
@@ -42,6 +45,7 @@ from keepbest.store.runs import StoredCheckpoint, StoredRun, run_folder
 from keepbest.system.logs import Warnings
 from keepbest.system.provenance import git_state, package_versions, user_name
 from keepbest.system.secrets import hide
+from keepbest.training.media import is_media, on_host
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +107,9 @@ class RunWriter:
         self._side_files: dict[str, tuple[Any, dict[str, Any]]] = {}
         self._restored: Mapping[str, Any] = {}
         self._loose: LooseState | None = None
-        self._reported = 0.0
+        self._watch = Watch(writer, self._patches, flow.progress if flow else None)
+        self._watch.total = flow.config.steps if flow else None
+        self._trainers_step: Callable[[], int] | None = None  # A callback's, once its trainer has begun.
         self._resuming = False
 
     def restore(self, **items: Any) -> int:
@@ -120,6 +126,7 @@ class RunWriter:
             anchor(item)
         found = self._resume(load, peers)
         self._writer.note_frozen(*wanted.values())
+        self._watch.follow(wanted)
         self._restored = wanted
         self._loose = LooseState(wanted, lambda: wanted, Scope(OwnCode(), code=False), prefix="")
         nowhere = self._loose.restore(loose, device).nowhere
@@ -134,9 +141,26 @@ class RunWriter:
         found = self._resume(StoredCheckpoint.check, Peers())
         return Checkpoint(found) if found else None
 
-    def log(self, step: int, values: Mapping[str, Any]) -> None:
-        """Add to the training curves. Names get the prefix `train_`."""
-        self._record(step, {f"train_{name.removeprefix('train_')}": value for name, value in _numbers(values).items()})
+    @overload
+    def log(self, step: int, values: Mapping[str, Any]) -> None: ...
+
+    @overload
+    def log(self, values: Mapping[str, Any], /) -> None: ...
+
+    def log(self, step: Any, values: Any = None) -> None:
+        """Record numbers as `train_<key>`, and any text, image or histogram. A callback's trainer knows the step."""
+        if values is None and isinstance(step, Mapping):
+            if self._trainers_step is None:
+                raise InputError("Give the step, as in run.log(step, values). Only a trainer under way knows it.")
+            step, values = self._trainers_step(), step
+        if not isinstance(values, Mapping):
+            raise InputError(f'run.log takes a dict, such as {{"loss": loss}}, not a {type(values).__name__}.')
+        media = {check_metric_name(name): value for name, value in values.items() if is_media(name, value)}
+        numbers = _numbers({name: value for name, value in values.items() if name not in media})
+        if media and self._writer.is_first:
+            step, now = _whole(step), time.time()
+            self._writer.record({}, [Unsaved(k, step, now, on_host(k, v, self._warnings)) for k, v in media.items()])
+        self._record(step, {f"train_{name.removeprefix('train_')}": value for name, value in numbers.items()})
 
     def save(
         self, step: int, metrics: Mapping[str, Any] | None = None, *, epoch: int | None = None, **items: Any
@@ -174,6 +198,7 @@ class RunWriter:
         if scored and not scores and holds(scored, stateful, peers):
             log.warning("Step %d is already saved with its scores, and nothing has changed since.", step)
             return
+        self._watch.follow(items)
         self._record(step, scores, scored=bool(scores))
         others = {key: value for some in files.values() for key, value in some.items()} | self._loose_item(items, peers)
         facts = {"metrics": scores, "data": (self._fingerprint or data) if scores else None, "seed": self._seed}
@@ -234,14 +259,9 @@ class RunWriter:
         return latest if latest and latest.saved.step == step and latest.saved.metrics else None
 
     def _record(self, step: int, values: Mapping[str, float], *, scored: bool = False) -> None:
-        if not (self._writer.is_first and values):
-            return
-        self._writer.record({name: [Point(_whole(step), value, time.time())] for name, value in values.items()})
-        if self._flow and (scored or time.monotonic() - self._reported > 0.25):
-            self._reported = time.monotonic()
-            self._flow.progress(
-                done=int(step), total=self._flow.config.steps, unit="step", metrics=values, scored=scored
-            )
+        if self._writer.is_first:
+            self._writer.record({name: [Point(_whole(step), value, time.time())] for name, value in values.items()})
+            self._watch.reached(_whole(step), values, scored=scored)
 
 
 @contextlib.contextmanager
@@ -290,8 +310,10 @@ def open_run(
         is_first = own_ranks.writes(folder)
         claim = _claim(folder, settings, params) if is_first else None
         token, recorded = (claim.token, claim.state.params) if claim else ("", None)
-    writer = None
+    writer, view = None, contextlib.ExitStack()
     try:
+        if claim is not None:  # Otherwise the job does this.
+            view.enter_context(following(folder))
         checkpoints = CheckpointWriter(folder, token, settings, is_first=is_first, workers=own_ranks.count())
         writer = RunWriter(checkpoints, recorded, job, accepted, fingerprint)
         with writer._patches:
@@ -309,6 +331,8 @@ def open_run(
                 with contextlib.suppress(KeepbestError):  # The user's own error matters more.
                     claim.give_up(outcome, repr(error), extending=writer is None or writer._resuming)
         raise
+    finally:
+        view.close()
     if not is_first and writer._asked is not None:
         own_ranks.confirm_saved(folder, writer._asked, opened)
 

@@ -16,7 +16,7 @@ from keepbest.store.recovery import as_found, is_mended, refuse_half_copied
 from keepbest.store.runs import StoredCheckpoint, StoredRun, repair_advice, run_folder
 from keepbest.store.upkeep.idle import is_live, present_time
 
-_RECORDS = ("starts", "code", "curves", "scores", "evaluations")
+_RECORDS = ("starts", "code", "curves", "media", "scores", "evaluations")
 
 
 def copy_run(run: StoredRun, storage: Location) -> StoredRun:

@@ -9,7 +9,7 @@ from keepbest.store.finding import experiments, find_runs, is_pattern, no_such_e
 from keepbest.store.location import Location
 from keepbest.store.names import check_name, is_of_a_run
 
-KINDS = ("checkpoints", "shared", "evaluations", "curves", "journal", "code", "other")
+KINDS = ("checkpoints", "shared", "evaluations", "curves", "media", "journal", "code", "other")
 
 
 def usage(storage: Location, scope: str | None) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 from keepbest.errors import AccessDeniedError, InputError, KeepbestError, StoreError
 from keepbest.store.backends.base import Listed
+from keepbest.store.curves import last_step_of
 from keepbest.store.deletion import last_entry_if_removed, remove_empty_folders
 from keepbest.store.finding import each, no_such_experiment, survey
 from keepbest.store.leaderboards import Preference, current, leaderboards
 from keepbest.store.links import in_words, link_on_the_way, link_to_run
 from keepbest.store.location import Location
+from keepbest.store.media import attempt_and_step
 from keepbest.store.names import check_name, is_manifest, is_of_a_run, is_temporary
 from keepbest.store.pool import Pool, not_needed
 from keepbest.store.pruning import Pruner
@@ -209,6 +211,7 @@ def _leftovers_of(run: StoredRun, files: list[Listed], shared: set[str], now: fl
     if state.status == "running":  # Its last attempt may have written to the pool, and never committed.
         unused |= shared - set(state.borrowed) - not_needed(shared, [state])
     unlisted |= {file.path for file in files if _is_abandoned(file, now) and _is_loose(file.path, paths, run)}
+    unlisted |= _superseded_media(run, paths - unlisted)
     if not (unlisted or unused):
         return None
 
@@ -223,6 +226,14 @@ def _leftovers_of(run: StoredRun, files: list[Listed], shared: set[str], now: fl
         Pool.of_run(run.folder).release(unused)
 
     return Removal(f"leftovers in {run}", "leftovers", freed(file for file in files if file.path in unlisted), clear)
+
+
+def _superseded_media(run: StoredRun, paths: set[str]) -> set[str]:
+    """They stay while a damaged or stray checkpoint does, since listing that again would make them count again."""
+    if set(filter(is_manifest, paths)) - {saved.manifest for saved in run.state.checkpoints}:
+        return set()
+    logged = ((path, found) for path in paths if (found := attempt_and_step(path)))
+    return {path for path, (attempt, step) in logged if step > last_step_of(attempt, run.state)}
 
 
 def _is_loose(path: str, paths: set[str], run: StoredRun) -> bool:

@@ -53,7 +53,7 @@ class Mlflow:
                 "Point MLFLOW_TRACKING_URI at an open-source server, or unset it to use the embedded one."
             )
         self.changes = 0
-        self.takes_over, self._tell = takes_over, tell
+        self.takes_over, self.tell = takes_over, tell
         self._names: dict[Location, str] = {}
         self._experiments: dict[Location, str] = {}
         if self.uri == addresses.embedded_mlflow_uri():
@@ -81,7 +81,7 @@ class Mlflow:
                 self.changes += 1
             self._names[home] = home.name if owner == store else f"{home.name}-{checksum([store.encode()])[:6]}"
             if owner != store:
-                self._tell(
+                self.tell(
                     f'In MLflow, "{home.name}" belongs to the store {owner}, so that of {store} is called '
                     f'"{self._names[home]}". If the store has moved: keepbest sync {home.name} --take-over'
                 )

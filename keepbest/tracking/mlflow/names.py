@@ -19,6 +19,13 @@ def key(name: str) -> str:
     return _altered(name, r"[^\w\- :]")
 
 
+def artifact(name: str) -> str:
+    """Short enough to be part of a file's name. MLflow's pages show its "~" as "/"."""
+    if re.fullmatch(r"\w[\w.\-/ ]{0,99}", name, re.ASCII) and ".." not in name:
+        return name.replace("/", "~")
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', name)[:100]}-{checksum([name.encode()])[:6]}"
+
+
 def model_name(name: str) -> str:
     return name if not re.search(r"[/:.%\"']", name) else _altered(name, r"[/:.%\"']")
 

@@ -16,7 +16,8 @@ from keepbest.store.data_files import files_in
 from keepbest.store.differences import in_brief
 from keepbest.store.journal import Entry, RunJournal
 from keepbest.store.location import Location
-from keepbest.store.names import split_of, validation_splits
+from keepbest.store.media import Media
+from keepbest.store.names import is_unasked, split_of, validation_splits
 from keepbest.store.records import Link, RunState, Saved, Start, as_json, shown, stored_path
 from keepbest.store.runs import StoredCheckpoint, StoredRun
 from keepbest.system.secrets import hide, holds_secret
@@ -24,6 +25,7 @@ from keepbest.tracking import markdown
 from keepbest.tracking.mlflow import models as mlflow_models
 from keepbest.tracking.mlflow import names as mlflow_names
 from keepbest.tracking.mlflow.client import URI_TAG, Mlflow, dataset_digest, milliseconds
+from keepbest.tracking.mlflow.media import MediaMirror
 from keepbest.tracking.mlflow.sweeps import parent_of
 
 ID_TAG, REMOVED_TAG, LINEAGE_TAG = "keepbest.run", "keepbest.removed", "keepbest.lineage"
@@ -33,6 +35,8 @@ STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "s
 
 class RunMirror:
     """Reads each journal entry and curve segment once. After an error, make a new one."""
+
+    _artifacts: MediaMirror  # Once it is attached.
 
     def __init__(self, mlflow: Mlflow, folder: Location) -> None:
         self._mlflow, self._folder, self._journal = mlflow, folder, RunJournal(folder)
@@ -47,6 +51,7 @@ class RunMirror:
         self._late: set[str] = set()  # Those whose scores came after them, and so perhaps after their models.
         self._reached: dict[str, int] = {}  # The last step that MLflow has of each curve.
         self._scored: dict[str, dict[int, int]] = {}  # The timestamp of each step that it has of each score.
+        self._media: dict[tuple[str, int, int], Media] = {}  # All that was read, by name, step and attempt.
 
     @property
     def url(self) -> str | None:
@@ -77,7 +82,7 @@ class RunMirror:
                 self._attach(run)
             if self.mlflow_run.info.lifecycle_stage != "active":
                 return
-            self._log_curves(run, listing=final)
+            self._log_curves(run, listing=final, is_changed=changed)
             if changed:
                 self._describe(run)
                 self._publish_checkpoints(run)
@@ -91,10 +96,11 @@ class RunMirror:
             return
         self.mlflow_run = self._mlflow.run_for(run.home, identity, run.name, run.state.created)
         self._reached, self._scored = {}, {}
+        self._artifacts = MediaMirror(self._mlflow, self.mlflow_run, self._folder)
         for name in self.mlflow_run.data.metrics:
             points = self._mlflow.client.get_metric_history(self.mlflow_run.info.run_id, name)
             self._reached[name] = max((point.step for point in points), default=-1)
-            if not name.startswith("train_"):
+            if not _is_curve(name):
                 self._scored[name] = {point.step: point.timestamp for point in points}
         self.models = mlflow_models.find_models(self._mlflow, self.mlflow_run)
         self._identity = identity
@@ -176,25 +182,38 @@ class RunMirror:
             )
             self._mlflow.changes += 1
 
-    def _log_curves(self, run: StoredRun, *, listing: bool) -> None:
+    def _log_curves(self, run: StoredRun, *, listing: bool, is_changed: bool) -> None:
         """Scores are left to their checkpoints, so that each is logged once, with its model."""
         there = curves.segments_of(self._folder) if listing else []  # The first ones may have expired.
+        known = dict(self._media)
         for attempt in (attempt.number for attempt in run.state.attempts if self._next_segment[attempt.number] >= 0):
-            read = functools.partial(curves.read_segment, self._folder, run.state.id, attempt)
+            read = functools.partial(curves.read_segment, self._folder, run.state, attempt)
             last = max((number for of, number in there if of == attempt), default=-1)
             while (segment := read(self._next_segment[attempt])) is not None or self._next_segment[attempt] < last:
-                self._log_segment(curves.merge([curves.current(segment or {}, attempt, run.state)]))
+                logged = curves.merge([segment] if segment else [])
+                self._log_segment(logged.curves)
+                self._media |= {(one.name, one.step, attempt): one for one in logged.media}
                 self._next_segment[attempt] += 1
             if attempt != run.state.attempt:
                 self._next_segment[attempt] = -1  # It is over.
+        if self._media != known or (is_changed and (self._media or run.state.attempt > 1)):
+            self._log_media(run.state)
+
+    def _log_media(self, state: RunState) -> None:
+        """Unlike a point of a curve, an artifact can be taken back when a resume supersedes it."""
+        last = {attempt.number: curves.last_step_of(attempt.number, state) for attempt in state.attempts}
+        current = {(name, step): one for (name, step, attempt), one in self._media.items() if step <= last[attempt]}
+        self._artifacts.keep_only(current.values())
+        self._artifacts.add(current.values())
 
     def _log_segment(self, segment: curves.Curves) -> None:
         """Only what goes beyond MLflow's curve, so that a replayed step appears once."""
         fresh: list[Metric] = []
-        for name in (name for name, points in segment.items() if points and name.startswith("train_")):
+        for name in filter(_is_curve, segment):
             key, reached = mlflow_names.key(name), self._reached.get(mlflow_names.key(name), -1)
-            fresh += [_metric(key, point, milliseconds(point.time)) for point in segment[name] if point.step > reached]
-            self._reached[key] = max(reached, segment[name][-1].step)
+            points = _corners(segment[name]) if name.startswith("lr/") else segment[name]
+            fresh += [_metric(key, point, milliseconds(point.time)) for point in points if point.step > reached]
+            self._reached[key] = max(reached, points[-1].step)
         self._mlflow.log_metrics(self.mlflow_run.info.run_id, fresh)
 
     def _publish_checkpoints(self, run: StoredRun) -> None:
@@ -245,6 +264,16 @@ class RunMirror:
             timestamp = self._scored.setdefault(key, {}).setdefault(saved.step, milliseconds(saved.time))
             metrics.append(_metric(key, curves.Point(saved.step, value, saved.time), timestamp, **owner))
         self._mlflow.log_metrics(self.mlflow_run.info.run_id, metrics)
+
+
+def _is_curve(name: str) -> bool:
+    return name.startswith("train_") or is_unasked(name)
+
+
+def _corners(points: list[curves.Point]) -> list[curves.Point]:
+    """The line through these is the same. MLflow is slow to take points, and most learning rates stand still."""
+    inner = zip(points, points[1:], points[2:], strict=False)
+    return [points[0], *(b for a, b, c in inner if not a.value == b.value == c.value), *points[1:][-1:]]
 
 
 def _metric(key: str, point: curves.Point, timestamp: int, **owner: str) -> Metric:

@@ -1,0 +1,1 @@
+"""TensorBoard, as a view of the store."""
