@@ -22,6 +22,7 @@ BENCHMARKS = {
     "fetch": ("fetching.fetch", []),
     "steps": ("loop.steps_per_second", ["folder"]),
     "steps-saving": ("saving_loop.steps_per_second", ["folder"]),
+    "watching": ("watching.steps_per_second", ["folder"]),
     "detached": ("detached.inline", ["folder"]),
     "detached-ray": ("detached.on_ray", ["folder"]),
     "state": ("state.save_costs", ["folder"]),

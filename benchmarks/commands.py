@@ -24,7 +24,7 @@ RELEASE = "39bf7499da0be7625b3a53963743e268b0535fdd"
 
 def whole_commands(folder: Path) -> None:
     """Both on the first release's config, with nothing running. A round that is not counted makes the databases."""
-    released = {"PYTHONPATH": _first_release(folder), "KEEPBEST_HOME": folder / "released-home"}
+    released = {"PYTHONPATH": checked_out(RELEASE, folder / "released"), "KEEPBEST_HOME": folder / "released-home"}
     commands = {
         "train": (("train", folder / "released/configs/digits.yaml"), 0.7),
         "evaluate": (("evaluate", "digits@latest", "--force"), 0.7),
@@ -87,7 +87,7 @@ def second_job(folder: Path) -> None:
 
 def inline(folder: Path) -> None:
     """The released command has its databases already."""
-    released = _first_release(folder)
+    released = checked_out(RELEASE, folder / "released")
     assert command("init", folder / "mine").status == 0
     recipe = (folder / "mine/recipe.py").read_text()
     (folder / "mine/misshapen.py").write_text(recipe.replace("nn.Linear(64,", "nn.Linear(63,"))
@@ -113,12 +113,12 @@ def _timer(folder: Path, *arguments: object, status: int = 0, **environment: obj
     return lambda: timed(run)
 
 
-def _first_release(folder: Path) -> Path:
-    (released := folder / "released").mkdir()
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=REPOSITORY, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "x"], cwd=released, input=archive, check=True)
-    compileall.compile_dir(released, quiet=2)
-    return released
+def checked_out(commit: str, folder: Path) -> Path:
+    folder.mkdir()
+    archive = subprocess.run(["git", "archive", commit], cwd=REPOSITORY, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "x"], cwd=folder, input=archive, check=True)
+    compileall.compile_dir(folder, quiet=2)
+    return folder
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ from keepbest.config.schema import Config, Evaluating
 from keepbest.results.wording import overlap_in_words
 from keepbest.store.records import Overlap
 from keepbest.store.references import parse_reference
+from keepbest.system.logs import Progress
 from keepbest.tracking.servers.addresses import serving_lines
 from tests.support import frameworks
 from tests.support.commands import BIN, REPOSITORY, blocks, cli, command
@@ -44,6 +45,8 @@ SERVERS = {"demo", "up", "doctor", "sync"}
 # How a command or a block of Python begins, and the test that does the same with real servers, if there is one.
 NOT_RUN = {
     "keepbest up": "flows/test_service.py",
+    "keepbest sync": "tracking/test_tensorboard.py",
+    "tensorboard": None,
     "keepbest doctor": "flows/test_service.py",
     "keepbest train own.yaml": "test_docs.py",
     "keepbest train configs/roberta.yaml": "flows/test_cluster.py",
@@ -174,6 +177,8 @@ def check_command(program, words):
             assert shlex.join([program, *words]) in serving_lines("digits", "champion")
         case ("eval", ["$(keepbest env)"]):
             check_command("keepbest", ["env"])
+        case ("tensorboard", ["--logdir", _]):
+            assert (BIN / program).exists()
         case ("export", _):
             source = "".join(file.read_text() for file in REPOSITORY.glob("keepbest/**/*.py"))
             assert all(word.partition("=")[0] in source for word in words), words
@@ -254,6 +259,14 @@ def test_the_page_on_concepts(tour):
 def test_the_page_on_running_here(page):
     page.follow()
     assert page.names["scores"]["checkpoint"]["run"] == "rate-0.01"
+
+
+@on_page("watching")
+def test_the_page_on_seeing_inside_a_run(page):
+    shown = Progress(200, 300, "step", {"train_loss": 2.134, "val_loss": 2.197}, rate=12.3)
+    assert page.take("step 200") == f"{shown}\n"
+    page.follow()
+    assert len(list(Path(keepbest.runs("digits/watched")[0].uri).glob("media/*"))) == 12 and Path("system.png").exists()
 
 
 @on_page("loading")
@@ -437,10 +450,12 @@ def test_the_page_of_examples_on_tiny_data(page):
     for part in (transformers.GPT2LMHeadModel(sizes), tokenizer):
         part.save_pretrained(folder / "base")
     Path("diamonds.csv").write_text("carat,price\n" + "".join(f"{size},{3 * size}\n" for size in range(100)))
+    Path("book.txt").write_text("All work and no play. " * 50)
     frugal = ["device=cpu", "workers=1", "checkpoint.keep_best=1"]
     page.replaced = {"epochs=2 checkpoint": "checkpoint"}
     page.shorter = {
         "configs/fashion_mnist.yaml": [*frugal, "epochs=1", "batch_size=4", "sweep.trials=2"],
+        "configs/characters.yaml": [*frugal, "steps=2", "params.length=8"],
         "configs/gan.yaml": [*frugal, "steps=4"],
         "configs/retrieval.yaml": [*frugal, "epochs=null", "steps=2"],
         "configs/spelling.yaml": [*frugal, "steps=2"],

@@ -52,8 +52,28 @@ def test_the_gan_keeps_both_networks_and_is_chosen_by_sample_quality(project):
 
     assert set(best.items) == {"generator", "critic", "generator_optimizer", "critic_optimizer"}
     assert best.metrics["val_frechet"] == min(scores) < scores[0]
+    assert [one.step for one in run.logged().media if one.name == "samples"] == [*range(50, 301, 50)]
     record = project.evaluate("gan@best", split="val", workers=3).record
     assert record.metrics == pytest.approx(best.metrics, rel=1e-4) and record.intervals == {"val_frechet": None}
+
+
+@pytest.mark.slow
+def test_the_language_model_warms_up_learns_its_text_and_resumes_to_the_same_samples(project, tmp_path):
+    (tmp_path / "book.txt").write_text("".join(f"The {number} cats. " for number in range(1000)))
+    project.config = CONFIGS / "characters.yaml"
+    small = {
+        "params": {"data": tmp_path / "book.txt", "length": 16, "width": 32, "layers": 1, "warm_up": 10, "lr": 0.02}
+    }
+    given = small | {"steps": 60, "device": "cpu", "checkpoint__every_steps": 30, "workers": 2}
+    runs = [
+        project.train(run="whole", **given),
+        project.train(run="fork", fork_from="characters/whole@step=30", **given),
+    ]
+
+    [whole, fork] = ([one.read(run.folder) for one in run.logged().media if one.name == "sample"] for run in runs)
+    assert whole[1:] == fork and whole[1].count(b" cats. The ") > 5
+    rates = [point.value for point in runs[0].history()["lr/optimizer"]]
+    assert rates[0] == pytest.approx(0.002) and rates.index(max(rates)) == 9
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from keepbest.checkpoint.pieces import Stage, my_pieces
 from keepbest.checkpoint.stateful import set_state
 from keepbest.data import batches
 from keepbest.executors import gpus
+from keepbest.system import devices
 from tests.support.commands import command
 
 pytestmark = pytest.mark.gpu
@@ -53,10 +54,17 @@ def test_batches_move_and_numbers_are_logged_without_waiting_for_the_device():
     torch.cuda.set_sync_debug_mode("error")
     try:
         moved = batches.to_device({"x": torch.ones(4), "name": ["a"]}, torch.device("cuda", 0))
-        MetricBuffer().add(1, {"loss": loss})
+        shown = {"grid": keepbest.Image(loss.expand(4, 3, 8, 8)), "spread": keepbest.Histogram(moved["x"])}
+        MetricBuffer().add(1, {"loss": loss, **shown})
+        devices.is_idle(loss.device)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert moved["x"].is_cuda and moved["name"] == ["a"]
+
+
+def test_the_gpus_are_read(project):
+    history = project.train(device="gpu", epochs=1).history()
+    assert any(name.startswith("system/gpu_") and points[-1].value > 0 for name, points in history.items())
 
 
 def test_a_save_copies_into_pinned_memory():

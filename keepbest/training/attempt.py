@@ -94,7 +94,8 @@ def train_attempt(
         else:
             writer.resume(restore_all, peers)
         writer.note_weights(items, peers)
-        ending = run.fit(writer)
+        with run.rates.watching():  # To the last save, or that would find torch's hooks changed.
+            ending = run.fit(writer)
     except BaseException:
         writer.close(failed=True)
         raise

@@ -22,8 +22,9 @@ class LearningRates:
     def follow(self, items: Mapping[str, Any]) -> None:
         """The optimizers among these, under their names."""
         found = {name: item for name, item in items.items() if isinstance(item, Optimizer)}
-        if found and found != self._optimizers:
-            self._optimizers, self._latest = found, {}
+        if found and found.keys() != self._optimizers.keys():
+            self._latest, self.has_news = {}, False
+        self._optimizers = found or self._optimizers
 
     def take(self) -> Mapping[str, Any]:
         self.has_news = False

@@ -107,7 +107,7 @@ class TrainingRun(Run):
         self._bad_losses, self._warnings = 0, Warnings(speaks=self.rank == 0)
         self._counted: dict[int, int] = {}  # The steps in so many epochs. Another count might come out otherwise.
         self._timings, self._examples_taken = timing.Timings(), 0.0
-        self._rates, self._pace = LearningRates(), Pace()
+        self.rates, self._pace = LearningRates(), Pace()
 
     @functools.cached_property
     def feed(self) -> Feed:
@@ -220,7 +220,7 @@ class TrainingRun(Run):
             log.info("Saving at the end of each pass. For a long or endless stream, set checkpoint.every_steps.")
         started = time.perf_counter()
         rng.seed_all(rng.derive_seed(self.seed, self.rank, "fit"), self.device)
-        with self._sources, self._step_clock.running(), self._vitals.running(), self._rates.watching():
+        with self._sources, self._step_clock.running(), self._vitals.running():
             self._vitals.collect()  # Its speed counts from here.
             try:
                 self.recipe.fit(self)
@@ -276,7 +276,7 @@ class TrainingRun(Run):
                 self._move_to(self.step + 1)
                 self._unsaved, self._weighing.weight = True, self.feed.weight
                 self._examples = self.feed.examples
-                self._rates.read()
+                self.rates.read()
                 yield batch
                 self._examples = ()
                 self._end_step(self._writer)
@@ -425,7 +425,7 @@ class TrainingRun(Run):
         return LoopState(**state, place=self.feed.place(), counted=self._counted, cut_short=self._cut_short)
 
     def _enter_loop(self, caller: FrameType) -> None:
-        self._rates.follow(vars(self.recipe))
+        self.rates.follow(vars(self.recipe))
         with rng.preserved(self.device):
             self.traces.settle()
             self.state.enter(self.feed.dataset, caller)
@@ -514,12 +514,12 @@ class TrainingRun(Run):
     def _flush(self) -> None:
         self._log_rates()
         self._record(*self._pending.collect(self._context.peers))
-        self._rates.follow(vars(self.recipe))
+        self.rates.follow(vars(self.recipe))
 
     def _log_rates(self) -> None:
         """Also before a save, which comes within its step."""
-        if self.rank == 0 and self._rates.has_news:
-            self._pending.add_rates(self.step, self._rates.take())
+        if self.rank == 0 and self.rates.has_news:
+            self._pending.add_rates(self.step, self.rates.take())
 
     def _record(self, curves: Curves, media: Sequence[Unsaved] = ()) -> None:
         if self._writer is not None:

@@ -85,9 +85,9 @@ def test_a_step_waits_for_the_device_no_more_than_a_bare_loop_does(project, prob
         loss.backward()
         self.optimizer.step()
         self.kept.mean, self.loose = batch["x"].mean(0), logits.detach().mean(0)
-        return {"loss": loss}
+        return {"loss": loss, "grid": keepbest.Image(logits.sigmoid()), "spread": keepbest.Histogram(logits)}
 """)
-    project.train(recipe=recipe, epochs=3, checkpoint__every_epochs=3)
+    assert len(project.train(recipe=recipe, epochs=3, checkpoint__every_epochs=3).logged().media) == 60
 
     model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 3)).to(device)
     optimizer, before = torch.optim.AdamW(model.parameters()), len(meter.waits)
@@ -98,6 +98,12 @@ def test_a_step_waits_for_the_device_no_more_than_a_bare_loop_does(project, prob
         optimizer.step()
     # The first three steps check the recipe's state. The rest include the ends of two epochs.
     assert len(probes) == 30 and meter.waits[probes[3] : probes[29]] == meter.waits[before:] == []
+
+
+def test_a_wait_for_data_counts_only_where_the_device_ran_out_of_work(project, monkeypatch):
+    assert project.train(epochs=1).state.seconds["data"] > 0
+    monkeypatch.setattr(type(torch.accelerator.current_stream()), "query", lambda self: False)
+    assert project.train().state.seconds["data"] == 0
 
 
 HEAVY = """

@@ -14,7 +14,14 @@ ADAPTERS = "keepbest/internals/"
 DOCUMENTED = {"_asdict", "_fields", "_replace", "_exit", "_getframe"}  # Python's own, and public despite their look.
 # These are ours, hidden from users and not from our other modules.
 SHARED = {"_asked", "_caches", "_first_state", "_left_by_scoring", "_stored", "_trains", "_writer"}
-SHARED |= {"_patches", "_refuse_unless", "_save", "_scoring"}  # An open run's, for the callbacks.
+SHARED |= {
+    "_patches",
+    "_refuse_unless",
+    "_save",
+    "_scoring",
+    "_trainers_step",
+    "_watch",
+}  # An open run's, for the callbacks.
 TEXT_METHODS = {"startswith", "endswith", "removeprefix", "removesuffix"}  # They take parts of names.
 
 

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from torch import nn
@@ -27,7 +28,7 @@ from keepbest.store.records import Code, Link, Start
 from keepbest.store.runs import read_run
 from tests.store.test_writers import intercepting
 from tests.support.commands import cli, eventually
-from tests.support.stores import Writer, record, steps, tensor_file, unreferenced_files, write_run
+from tests.support.stores import Writer, is_repeatable, record, steps, tensor_file, unreferenced_files, write_run
 
 YES = Verdict(promoted=True, reason="Better.")
 FOREIGN = [
@@ -214,7 +215,7 @@ def test_the_writer_of_a_deleted_run_leaves_no_file_or_point_in_its_successor(st
         files = folder.walk()
         old.save(2, {"old": 1}, model=model)
     run = read_run(folder)
-    assert (folder.walk(), list(run.history()), run.latest.verify()) == (files, ["new"], [])
+    assert (folder.walk(), list(run.history(is_repeatable)), run.latest.verify()) == (files, ["new"], [])
 
 
 def test_stray_files_anywhere_in_a_store_change_nothing(storage):
@@ -288,7 +289,7 @@ def test_a_stop_is_seen_where_an_absent_name_is_remembered_until_its_folder_is_r
 
     monkeypatch.setattr(LocalBackend, "read", remembering)
     monkeypatch.setattr(LocalBackend, "names", lambda backend, uri: (names(backend, uri), absent.clear())[0])
-    (watcher := Watcher(Location(str(tmp_path)), "token", None)).start()
+    (watcher := Watcher(Location(str(tmp_path)), "token", mock.Mock())).start()
     eventually(lambda: absent)
     stop_file(Location(str(tmp_path)), "token").replace(b"stop")
     assert watcher.stop_requested.wait(2)

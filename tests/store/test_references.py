@@ -196,6 +196,7 @@ import sys, keepbest
 from keepbest.cli.main import run
 keepbest.resolve("toy").items, keepbest.runs("toy")[0].history
 assert [run([verb, "toy"]) for verb in ("ls", "show", "resolve", "verify")] == [0] * 4
-sys.exit(str({"torch", "ray", "prefect", "mlflow", "numpy"} & set(sys.modules) or "light"))
+heavy = {"torch", "ray", "prefect", "mlflow", "numpy", "matplotlib", "plotext", "PIL", "tensorboard"}
+sys.exit(str(heavy & set(sys.modules) or "light"))
 """
     assert command("-c", script, program="python").err.strip() == "light"

@@ -70,6 +70,11 @@ def steps(run):
     return [saved.step for saved in run.state.checkpoints]
 
 
+def is_repeatable(curve):
+    """Whether two equal runs have it alike."""
+    return not curve.startswith("system/")
+
+
 def tensor_file(checkpoint, item="model"):
     return checkpoint.run.folder / next(path for path in checkpoint.item(item).files if path.endswith(".safetensors"))
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sqlite3
+from pathlib import Path
 
 import psutil
 
@@ -50,4 +51,28 @@ def living(processes):
     for process in processes:
         with contextlib.suppress(psutil.Error):
             found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+    return found
+
+
+def mlflow_media(client, run):
+    """The steps of each name, as MLflow's pages would find them, and the content of each text."""
+    folder, found = Path(run.info.artifact_uri.removeprefix("file://")), {}
+    for file in sorted(folder.glob("text/*/*.txt")):
+        found.setdefault(file.parent.name, []).append((int(file.name[5:13]), file.read_text()))
+    for file in folder.glob("images/*.png"):
+        assert file.with_name(f"{file.stem}+compressed.webp").exists() and run.data.tags["mlflow.loggedImages"]
+        name, _, step, *_ = file.name.split("+")
+        found[name] = sorted([*found.get(name, []), (int(step), None)])
+    return found
+
+
+def tensorboard_events(folder):
+    """Every value in the folder's files by its tag, as TensorBoard's own reader gives them, with nothing purged."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    found = {}
+    for file in sorted(Path(folder).glob("events.*")):
+        for event in LegacyEventFileLoader(str(file)).Load():
+            for value in event.summary.value:
+                found.setdefault(value.tag, []).append((event.step, value))
     return found

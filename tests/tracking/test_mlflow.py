@@ -21,7 +21,7 @@ from keepbest.tracking.mlflow.sync import notice_dead_runs
 from keepbest.tracking.prefect.artifacts import artifact_key
 from keepbest.tracking.servers import addresses
 from tests.support.commands import cli, command
-from tests.support.stores import Writer, own_run, pause, promote, record
+from tests.support.stores import Writer, is_repeatable, own_run, pause, promote, record
 from tests.support.views import mlflow_client, mlflow_runs
 
 
@@ -115,7 +115,10 @@ def test_any_name_that_keepbest_accepts_gets_through(project, client):
     assert cli("sync", "--storage", project.storage).status == 0
 
     training, evaluation = mlflow_runs(client, "Ünï.code+1")
-    assert training.info.run_name == "v1.0=été" and len(training.data.metrics) == 2 * len(names) + 5
+    assert (
+        training.info.run_name == "v1.0=été"
+        and len([*filter(is_repeatable, training.data.metrics)]) == 2 * len(names) + 6
+    )
     assert sum(name.startswith("extra") for name in evaluation.data.params) == len(extra)
     keys = {
         artifact_key("best", *parts)

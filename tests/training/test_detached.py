@@ -18,6 +18,7 @@ from keepbest.tracking.mlflow.runs import RunMirror
 from keepbest.training.validation import patience_after
 from tests.support.commands import cli, eventually, finish, start
 from tests.support.projects import CONFIG, same_weights
+from tests.support.stores import is_repeatable
 from tests.support.views import family, living, mlflow_client, mlflow_runs
 
 DETACHED = {"validation__detached": True, "evaluate__device": "cpu"}
@@ -45,7 +46,7 @@ def scores_of(run):
 
 
 def curves_of(run):
-    return {name: [point[:2] for point in points] for name, points in run.history().items()}
+    return {name: [point[:2] for point in points] for name, points in run.history(is_repeatable).items()}
 
 
 def assert_alike(project, run, plain):

@@ -20,7 +20,7 @@ from keepbest.errors import (
 from keepbest.executors.inline import rank
 from keepbest.training import attempt
 from tests.support.projects import same_weights
-from tests.support.stores import Writer, cut_in_half, flip_a_bit, steps, tensor_file, unreferenced_files
+from tests.support.stores import Writer, cut_in_half, flip_a_bit, is_repeatable, steps, tensor_file, unreferenced_files
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def fault(monkeypatch, tmp_path):
 
 
 def history(run):
-    return {name: [point[:2] for point in points] for name, points in run.history().items()}
+    return {name: [point[:2] for point in points] for name, points in run.history(is_repeatable).items()}
 
 
 @pytest.mark.parametrize(("workers", "loaders"), [(1, 0), (1, 2), (2, 1), pytest.param(3, 1, marks=pytest.mark.slow)])
