@@ -13,6 +13,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -262,9 +263,12 @@ def test_the_page_on_running_here(page):
 
 
 @on_page("watching")
-def test_the_page_on_seeing_inside_a_run(page):
+def test_the_page_on_seeing_inside_a_run(page, monkeypatch):
     shown = Progress(200, 300, "step", {"train_loss": 2.134, "val_loss": 2.197}, rate=12.3)
     assert page.take("step 200") == f"{shown}\n"
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setitem(sys.modules, "recipe", None)  # So that it is forgotten after the test.
+    del sys.modules["recipe"]
     page.follow()
     assert len(list(Path(keepbest.runs("digits/watched")[0].uri).glob("media/*"))) == 12 and Path("system.png").exists()
 

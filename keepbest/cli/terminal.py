@@ -40,6 +40,7 @@ def printable(text: str) -> str:
 
 class _Bar(Progress):
     table: Sequence[Sequence[str]] = ()
+    metrics = ""
 
     def get_renderables(self) -> Iterable[Any]:
         if len(self.table) > 1:
@@ -51,6 +52,8 @@ class _Bar(Progress):
                 shown.add_row(*row)
             yield shown
         yield from super().get_renderables()
+        if self.metrics:
+            yield Text(f"  {self.metrics}", no_wrap=True, overflow="ellipsis")
 
 
 class _Display(logging.Handler):
@@ -70,16 +73,12 @@ class _Display(logging.Handler):
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=20),
             TextColumn("{task.fields[speed]}", markup=False),
-            TextColumn(
-                "{task.fields[metrics]}", markup=False, table_column=Column(no_wrap=True, overflow="ellipsis", ratio=1)
-            ),
             console=self._console,
             transient=True,
-            expand=True,
             redirect_stdout=False,
             refresh_per_second=5,
         )
-        self._task = self._bar.add_task("starting", total=None, speed="", metrics="")
+        self._task = self._bar.add_task("starting", total=None, speed="")
         self._bar.start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -91,8 +90,8 @@ class _Display(logging.Handler):
                 self._bar.reset(self._task, total=update.total, completed=update.done)  # A resume starts part-way.
                 self._scored = None
             self._scored = update if update.scored else self._scored
-            shown = {"speed": update.speed, "metrics": printable(self._metrics(update))}
-            self._bar.update(self._task, description=update.count, completed=update.done, **shown)  # type: ignore[arg-type]
+            self._bar.metrics = printable(self._metrics(update))
+            self._bar.update(self._task, description=update.count, completed=update.done, speed=update.speed)
         elif record.levelno < logging.WARNING:
             self._console.print(message)
         elif message not in self._warnings:  # Input is checked before the flow starts, and again in it.
@@ -107,10 +106,10 @@ class _Display(logging.Handler):
         scores = {name: value for name, value in last.metrics.items() if not name.startswith("train_")}
         return f"{text}  (step {last.done}: {logs.format_metrics(scores)})".lstrip()
 
-    def close(self) -> None:
+    def end(self) -> None:
+        """Not `close`, which every handler gets whenever a library configures logging, as Prefect's import does."""
         if self._bar:
             self._bar.stop()
-        super().close()
 
 
 @contextlib.contextmanager
@@ -123,7 +122,7 @@ def messages(*, with_bar: bool = False) -> Iterator[None]:
         yield
     finally:
         logs.log.removeHandler(display)
-        display.close()
+        display.end()
 
 
 def stop_on_signals() -> None:

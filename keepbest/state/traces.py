@@ -78,7 +78,7 @@ class Traces:
                 undo()
             else:
                 self._later[key, name] = undo
-        self._scored_weights = _model_hashes(before) if self.was_undone else None
+        self._scored_weights = self._model_hashes(before) if self.was_undone else None
         self._mark, self._left = (None, after.release()) if changes else (after.release(), None)
 
     @contextlib.contextmanager
@@ -107,7 +107,7 @@ class Traces:
 
     def has_other_weights_than_were_scored(self) -> bool:
         """Never where `eval_step` swaps them in itself, since it will do so again with the saved ones."""
-        return self._scored_weights is not None and self._scored_weights != _model_hashes(self._take())
+        return self._scored_weights is not None and self._scored_weights != self._model_hashes(self._take())
 
     def settle(self) -> None:
         """Puts back what was waiting for `after_validation`, unless the recipe has changed or moved it since."""
@@ -127,6 +127,15 @@ class Traces:
         """The changes that scoring has made and that were left, and those that anything else has made."""
         since = now.changes_since(self._mark) if self._mark and self._scored else ()
         return set(self._scored), self._trained | set(since)
+
+    def _model_hashes(self, snapshot: Snapshot) -> list[str | None]:
+        """Of weights and buffers, in the order of their paths, so that an exchange of two modules shows.
+
+        Only rank 0's buffers are scored and saved. Any call of a module under DDP may overwrite the others'.
+        """
+        arrays = (node for node in snapshot.nodes.values() if node.role == "array" and not node.in_metric)
+        is_first = self._recipe.run.rank == 0
+        return [node.digest for node in arrays if (node.in_module and is_first) or isinstance(node.value, nn.Parameter)]
 
     def _to_undo(self, changes: list[Change], before: Snapshot, after: Snapshot, weights: set[int]) -> list[Change]:
         """All but the generators are left to a recipe that has swapped its weights, or made something in a module."""
@@ -207,12 +216,6 @@ def _weights(snapshot: Snapshot) -> set[int]:
     nodes = snapshot.nodes.values()
     renormed = {id(value_of(node.attributes.get("weight"))) for node in nodes if node.attributes.get("max_norm")}
     return {node.id for node in nodes if node.role == "array" and isinstance(node.value, nn.Parameter)} - renormed
-
-
-def _model_hashes(snapshot: Snapshot) -> list[str | None]:
-    """Of weights and buffers, in the order of their paths, so that an exchange of two modules shows."""
-    arrays = (node for node in snapshot.nodes.values() if node.role == "array" and not node.in_metric)
-    return [node.digest for node in arrays if node.in_module or isinstance(node.value, nn.Parameter)]
 
 
 def _is_made(node: Node, name: str, before: Snapshot) -> bool:

@@ -177,3 +177,13 @@ def test_du_copy_gc_and_rm_know_them(project, tmp_path, monkeypatch):
     assert cli("copy", "toy/first", tmp_path / "other", *given).status == 0
     assert contents(read_run(Location(str(tmp_path / "other/toy/runs/first"))), "note") == notes
     assert cli("rm", "toy/first", "--yes", *given).status == 0 and not Path(run.folder.uri).exists()
+
+
+def test_sampling_from_a_model_with_buffers_under_ddp_is_no_change_to_it(project, said):
+    recipe = project.add("""
+    def after_validation(self, metrics):
+        with torch.no_grad():
+            self.run.log({"outputs": keepbest.Histogram(self.model.eval()(torch.eye(8)))})
+        self.model.train()
+""")
+    assert len(project.train(recipe=recipe, workers=2).logged().media) == 2 and "scored again" not in said()
