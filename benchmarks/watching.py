@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -15,6 +14,8 @@ from benchmarks.measuring import Rounds
 
 BEFORE = "697121c51f725d51b7494100bdf97b1ce60e7a6d"
 ROUNDS, TURNS, TURN_SECONDS = 9, 100, 0.2
+# Otherwise glibc gives each step's memory back or keeps it by the luck of the heap, and a side's speed with it.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 RECIPE = """
 import os, torch, keepbest
@@ -61,7 +62,7 @@ class Job:
     def __init__(self, process: psutil.Popen, counter: Path) -> None:
         self._counter, self.steps, self.seconds = counter, 0, 0.0
         while self._step() < 50:
-            assert process.poll() is None, "The job has failed."
+            assert process.poll() is None, counter.with_name("log").read_text()
             time.sleep(0.1)
         self.processes = [process, *process.children(recursive=True)]
         self._each("suspend")
@@ -86,8 +87,9 @@ class Job:
 def started(folder: Path, side: str, run: str, path: list[Path]) -> Iterator[Job]:
     (counter := folder / f"{side}-{run}").touch()
     given = {"COUNTER": counter, "KEEPBEST_HOME": folder / side, "PYTHONPATH": os.pathsep.join(map(str, path))}
-    environment = os.environ | {name: str(value) for name, value in given.items()}
-    process = psutil.Popen([sys.executable, "-c", JOB, side, run], env=environment, stdout=subprocess.DEVNULL)
+    environment = os.environ | STEADY_HEAP | {name: str(value) for name, value in given.items()}
+    with (folder / "log").open("a") as log:
+        process = psutil.Popen([sys.executable, "-c", JOB, side, run], env=environment, stdout=log, stderr=log)
     try:
         yield Job(process, counter)
     finally:

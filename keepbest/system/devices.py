@@ -101,8 +101,8 @@ def wait(device: torch.device) -> None:
 
 
 def is_idle(device: torch.device) -> bool:
-    """Whether all that this thread has queued is done. Asking does not wait."""
-    return not is_gpu(device) or torch.accelerator.current_stream(device).query()
+    """Whether all that this thread has queued on a GPU is done. Asking does not wait."""
+    return torch.accelerator.current_stream(device).query()
 
 
 def empty_cache() -> None:

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+_NUMBERS = (float, int, np.number)
 
 
 class LearningRates:
@@ -45,6 +48,8 @@ class LearningRates:
     def _note(self, name: str, groups: list[dict[str, Any]]) -> None:
         self.has_news = True
         for number, group in enumerate(groups):
-            if (rate := group.get("lr")) is not None:
-                curve = f"lr/{name}/{number}" if len(groups) > 1 else f"lr/{name}"
-                self._latest[curve] = rate.detach().reshape(()).clone() if isinstance(rate, torch.Tensor) else rate
+            curve, rate = f"lr/{name}/{number}" if len(groups) > 1 else f"lr/{name}", group.get("lr")
+            if isinstance(rate, _NUMBERS):
+                self._latest[curve] = rate
+            elif isinstance(rate, torch.Tensor) and rate.numel() == 1:
+                self._latest[curve] = rate.detach().reshape(()).clone()

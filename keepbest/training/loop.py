@@ -107,7 +107,7 @@ class TrainingRun(Run):
         self._bad_losses, self._warnings = 0, Warnings(speaks=self.rank == 0)
         self._counted: dict[int, int] = {}  # The steps in so many epochs. Another count might come out otherwise.
         self._timings, self._examples_taken = timing.Timings(), 0.0
-        self.rates, self._pace = LearningRates(), Pace()
+        self.rates, self._pace, self._on_gpu = LearningRates(), Pace(), devices.is_gpu(self.device)
 
     @functools.cached_property
     def feed(self) -> Feed:
@@ -208,7 +208,7 @@ class TrainingRun(Run):
         minutes, step = self._config.checkpoint.every_minutes, self.step
         stops = (writer.stop_requested, self._context.pause)
         self._writer, peers = writer, self._context.peers
-        self._pacer = Pacer(peers, stops, minutes and minutes * 60, on_gpu=devices.is_gpu(self.device))
+        self._pacer = Pacer(peers, stops, minutes and minutes * 60, on_gpu=self._on_gpu)
         self._vitals = Vitals(peers, self._totals)
         self._first_step = step + 1
         self._weighing = Weighing(self._prepared if self.feed.is_uneven and self.world_size > 1 else ())
@@ -286,7 +286,7 @@ class TrainingRun(Run):
     def _fetch(self, source: Iterator[Any]) -> Any:
         """A wait for data costs nothing while the device still has work."""
         began, begins_epoch = time.perf_counter(), self.feed.ends_epoch
-        batch, is_idle = next(source), devices.is_idle(self.device)
+        batch, is_idle = next(source), not self._on_gpu or devices.is_idle(self.device)
         batch = to_device(batch, self.device)
         kind: timing.Activity = "start" if self.step < self._first_step else "epoch" if begins_epoch else "batch"
         self._timings.waited(kind, time.perf_counter() - began if is_idle else 0)
@@ -425,7 +425,7 @@ class TrainingRun(Run):
         return LoopState(**state, place=self.feed.place(), counted=self._counted, cut_short=self._cut_short)
 
     def _enter_loop(self, caller: FrameType) -> None:
-        self.rates.follow(vars(self.recipe))
+        self._follow_rates()
         with rng.preserved(self.device):
             self.traces.settle()
             self.state.enter(self.feed.dataset, caller)
@@ -514,11 +514,16 @@ class TrainingRun(Run):
     def _flush(self) -> None:
         self._log_rates()
         self._record(*self._pending.collect(self._context.peers))
-        self.rates.follow(vars(self.recipe))
+        self._follow_rates()
+
+    def _follow_rates(self) -> None:
+        """Again and again, since a recipe may replace an optimizer."""
+        if self.rank == 0:
+            self.rates.follow(vars(self.recipe))
 
     def _log_rates(self) -> None:
         """Also before a save, which comes within its step."""
-        if self.rank == 0 and self.rates.has_news:
+        if self.rates.has_news:
             self._pending.add_rates(self.step, self.rates.take())
 
     def _record(self, curves: Curves, media: Sequence[Unsaved] = ()) -> None:

@@ -39,7 +39,7 @@ class MetricBuffer:
         for key, value in values.items():
             if key not in self._values:
                 self._values[check_metric_name(key)] = []
-            if is_media(key, value):
+            if not isinstance(value, torch.Tensor) and is_media(key, value):
                 self._media[key, step] = (value, now)
             else:
                 self._values[key].append((step, _scalar(key, value), now))
@@ -89,7 +89,8 @@ def _mean(weighed: list[tuple[Point, float]]) -> Point:
 def _scalar(key: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         whole = value.full_tensor() if is_sharded(value) else value  # type: ignore[attr-defined]
-        return whole.detach().reshape(()).clone()  # The original may be a parameter, or be changed in place.
+        copy = whole.detach().clone()  # The original may be a parameter, or be changed in place.
+        return copy.reshape(()) if copy.ndim else copy
     try:
         if not isinstance(value, bytes | torch.Tensor):
             return float(value)
