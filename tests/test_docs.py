@@ -270,7 +270,10 @@ def test_the_page_on_seeing_inside_a_run(page, monkeypatch):
     monkeypatch.setitem(sys.modules, "recipe", None)  # So that it is forgotten after the test.
     del sys.modules["recipe"]
     page.follow()
-    assert len(list(Path(keepbest.runs("digits/watched")[0].uri).glob("media/*"))) == 12 and Path("system.png").exists()
+    files = Path(keepbest.runs("digits/watched")[0].uri).glob("media/*")
+    logged = sorted((int(file.name.split("-")[1].removeprefix("s")), file.suffix) for file in files)
+    assert logged == [(validated, kind) for validated in (46, 92) for kind in (".json", ".png", ".txt")]
+    assert Path("system.png").exists()
 
 
 @on_page("loading")
