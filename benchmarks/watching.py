@@ -10,10 +10,11 @@ from pathlib import Path
 import psutil
 
 from benchmarks.commands import checked_out
-from benchmarks.measuring import Rounds
+from benchmarks.measuring import report
 
 BEFORE = "697121c51f725d51b7494100bdf97b1ce60e7a6d"
-ROUNDS, TURNS, TURN_SECONDS = 9, 100, 0.2
+ROUNDS, TURNS, TURN_SECONDS = 15, 100, 0.2
+WARM_STEPS = 1200  # By then the first pictures have reached MLflow, so what is imported for them is not timed.
 # Otherwise glibc gives each step's memory back or keeps it by the luck of the heap, and a side's speed with it.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
@@ -61,7 +62,7 @@ class Job:
 
     def __init__(self, process: psutil.Popen, counter: Path) -> None:
         self._counter, self.steps, self.seconds = counter, 0, 0.0
-        while self._step() < 50:
+        while self._step() < WARM_STEPS:
             assert process.poll() is None, counter.with_name("log").read_text()
             time.sleep(0.1)
         self.processes = [process, *process.children(recursive=True)]
@@ -80,7 +81,8 @@ class Job:
 
     def _each(self, action: str) -> None:
         for process in self.processes:
-            getattr(process, action)()
+            with contextlib.suppress(psutil.NoSuchProcess):  # MLflow starts some that end at once.
+                getattr(process, action)()
 
 
 @contextlib.contextmanager
@@ -92,6 +94,7 @@ def started(folder: Path, side: str, run: str, path: list[Path]) -> Iterator[Job
         process = psutil.Popen([sys.executable, "-c", JOB, side, run], env=environment, stdout=log, stderr=log)
     try:
         yield Job(process, counter)
+        assert process.poll() is None, (folder / "log").read_text()
     finally:
         for one in [*process.children(recursive=True), process] if process.poll() is None else ():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -103,15 +106,18 @@ def steps_per_second(folder: Path) -> None:
     """Short turns cancel the machine's drift. What either job does by the clock comes twice as often for each step."""
     (folder / "cnn.py").write_text(RECIPE)
     paths = {"now": [Path(__file__).parents[1]], "before": [checked_out(BEFORE, folder / "earlier")]}
-    found = Rounds(now=[], before=[])
+    rounds = []
     for number in range(ROUNDS):
         with contextlib.ExitStack() as stack:
             sides = sorted(paths, reverse=number % 2 == 1)
             jobs = {side: stack.enter_context(started(folder, side, f"r{number}", paths[side])) for side in sides}
             for job in [*jobs.values()] * TURNS:
                 job.take_turn()
-        for side, job in jobs.items():
-            found[side].append(job.steps / job.seconds)
-        print(f"    {found['now'][-1]:.1f} beside {found['before'][-1]:.1f}", flush=True)
+        now, before = (jobs[side].steps / jobs[side].seconds for side in paths)
+        rounds.append((now / before, now, before))
+        print(f"    {now:.1f} beside {before:.1f}", flush=True)
     assert list(folder.glob("board/cnn/*/events.*")) and list(folder.glob("now/store/cnn/runs/*/media/*.png"))
-    found.report("with all that is logged and shown", "now", "before", 0.99, "steps/s", at_least=True)
+    # Rounds differ by far more than the sides do, so each side's own median could come from any spell of the machine.
+    _, now, before = sorted(rounds)[ROUNDS // 2]
+    report("with all that is logged and shown", now, before, "before", 0.99, "steps/s", at_least=True)
+    print(f"    by round: {min(rounds)[0]:.3f} to {max(rounds)[0]:.3f}", flush=True)

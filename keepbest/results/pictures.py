@@ -7,6 +7,8 @@ from PIL import Image, ImageDraw, ImageFont
 from keepbest.store.media import Bins, Media
 
 _WIDTH, _HEIGHT, _MARGIN, _LINE = 480, 320, 16, 28
+# Previews are made beside training. WebP's default takes five times as long, and blurs them.
+_QUICKEST = {"webp": {"lossless": True, "method": 0, "quality": 0}}
 
 
 def picture_of(media: Media, data: bytes) -> Image.Image:
@@ -18,7 +20,7 @@ def fitted(picture: Image.Image, side: int, kind: str) -> bytes:
     if (times := side // max(picture.size)) > 1:
         picture = picture.resize((picture.width * times, picture.height * times), Image.Resampling.NEAREST)
     (picture := picture.copy()).thumbnail((side, side))
-    picture.save(file := io.BytesIO(), kind)
+    picture.save(file := io.BytesIO(), kind, **_QUICKEST.get(kind, {}))
     return file.getvalue()
 
 

@@ -25,7 +25,7 @@ from keepbest.system.home import home, home_folder
 log = logging.getLogger(__name__)
 
 _STORE, _CURSOR, _EVENTS = ".keepbest-store", ".keepbest.json", "events.out.tfevents.{}.keepbest"
-_POLL_SECONDS, _ENDING_SECONDS = 3, 30
+_POLL_SECONDS, _ENDING_SECONDS = 10, 30
 
 
 class _Cursor(Record):
