@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -145,7 +146,7 @@ class Fetcher:
 
     def __getitem__(self, request: BatchRequest) -> Fetched:
         if self._in_memory and not self._hashed:  # It can draw no random number, and gives a batch in one go.
-            indices = torch.tensor(request.indices, device="cpu")
+            indices = torch.from_numpy(np.array(request.indices, np.int64))  # Quicker than `torch.tensor` of a list.
             batch = [tensor.index_select(0, indices.to(tensor.device)) for tensor in self._dataset.tensors]
             return Fetched(request.indices, batch, None, False)
         running = self._running.get_states()

@@ -62,4 +62,4 @@ def shuffled(length: int, seed: int, epoch: int) -> np.ndarray:
     )
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return np.argsort(mixed ^ (mixed >> np.uint64(31)), kind="stable")
+    return np.argsort(mixed ^ (mixed >> np.uint64(31)))  # The hash is one to one, so every way to sort agrees.

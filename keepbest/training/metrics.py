@@ -55,15 +55,15 @@ class MetricBuffer:
         mine = {f"train_{key}": _as_floats(entries) for key, entries in self._values.items() if entries}
         for entries in self._values.values():
             entries.clear()
-        by_step: dict[str, dict[int, list[tuple[Point, float]]]] = defaultdict(lambda: defaultdict(list))
+        by_step: dict[str, dict[int, list[tuple[float, float, float]]]] = defaultdict(lambda: defaultdict(list))
         parts = peers.gather((mine, self._weights, set(self._media)))
         for curves, weights, _ in parts:
             for name, points in curves.items():
-                for point in points:
-                    by_step[name][point.step].append((point, weights.get(point.step, 1)))
+                for step, value, when in points:
+                    by_step[name][step].append((value, weights.get(step, 1), when))
         self._weights = dict(list(self._weights.items())[-1:])  # More may be logged for the present step.
-        means = {name: [_mean(same) for _, same in sorted(steps.items())] for name, steps in by_step.items()}
-        rates = {name: _as_floats(entries) for name, entries in self._rates.items()}
+        means = {name: [_mean(*same) for same in sorted(steps.items())] for name, steps in by_step.items()}
+        rates = {name: [Point(*one) for one in _as_floats(entries)] for name, entries in self._rates.items()}
         self._rates.clear()
         return means | rates, self._collect_media([keys for _, _, keys in parts], peers)
 
@@ -80,15 +80,20 @@ class MetricBuffer:
         return mine + [one for some in peers.gather(mine if peers.rank else []) for one in some]
 
 
-def _mean(weighed: list[tuple[Point, float]]) -> Point:
-    counted = [(point, weight) for point, weight in weighed if weight] or [(weighed[0][0], 1)]
-    value = sum(point.value * weight for point, weight in counted) / sum(weight for _, weight in counted)
-    return Point(weighed[0][0].step, value, weighed[0][0].time)
+def _mean(step: int, weighed: list[tuple[float, float, float]]) -> Point:
+    total = count = 0.0
+    for value, weight, _ in weighed:
+        if weight:  # A value that weighs nothing may be NaN.
+            total, count = total + value * weight, count + weight
+    first, _, when = weighed[0]
+    return Point(step, total / count if count else first, when)
 
 
 def _scalar(key: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         whole = value.full_tensor() if is_sharded(value) else value  # type: ignore[attr-defined]
+        if whole.is_cpu:  # There is no device to wait for.
+            return whole.item()
         copy = whole.detach().clone()  # The original may be a parameter, or be changed in place.
         return copy.reshape(()) if copy.ndim else copy
     try:
@@ -103,11 +108,12 @@ def _scalar(key: str, value: Any) -> Any:
     )
 
 
-def _as_floats(entries: list[tuple[int, Any, float]]) -> list[Point]:
+def _as_floats(entries: list[tuple[int, Any, float]]) -> list[tuple[int, float, float]]:
+    """Plain tuples, which travel between workers several times as fast as points."""
     values = [value for _, value, _ in entries]
     if all(isinstance(value, torch.Tensor) and value.device == values[0].device for value in values):
         values = torch.stack(values).tolist()
-    return [Point(step, float(value), when) for (step, _, when), value in zip(entries, values, strict=True)]
+    return [(step, float(value), when) for (step, _, when), value in zip(entries, values, strict=True)]
 
 
 def all_finite(curves: Curves) -> bool:

@@ -1,5 +1,6 @@
 import collections
 import math
+import zlib
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,7 @@ def test_an_epoch_takes_each_example_at_most_once_and_epochs_differ(project):
 
 def test_the_shuffle_never_changes():
     assert shuffled(10, seed=1, epoch=1).tolist() == [6, 9, 4, 5, 2, 0, 7, 8, 3, 1]
+    assert zlib.crc32(shuffled(10**6, seed=1, epoch=1).astype("<i8").tobytes()) == 2016275489
 
 
 def test_sample_order_and_collate_are_used(project):
