@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -18,6 +18,18 @@ def example_hash(example: Any) -> int:
     digest = xxhash.xxh3_64()
     _feed(digest, example)
     return digest.intdigest()
+
+
+def row_hashes(columns: Sequence[torch.Tensor]) -> list[int]:
+    """`example_hash` of each row of these tensors, in a fraction of the time."""
+    cells = []
+    for array in map(_array_of, columns):
+        if array.ndim == 1:
+            cells.append([f"{value!r},".encode() for value in array.tolist()])
+        else:
+            head = _head_of(array[0])
+            cells.append([head + row.tobytes() for row in array])
+    return [xxhash.xxh3_64_intdigest(b"[%b]" % b"".join(row)) for row in zip(*cells, strict=True)]
 
 
 def rough_hash(example: Any, depth: int = 6) -> int:
@@ -50,13 +62,21 @@ def fingerprint_of(hashes: np.ndarray) -> str:
     return f"{len(hashes)}-{int(hashes.sum(dtype=np.uint64)):016x}"
 
 
+def _array_of(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).to_dense().numpy(force=True)
+
+
+def _head_of(array: np.ndarray) -> bytes:
+    return f"array{array.dtype.str}{array.shape}".encode()
+
+
 def _feed(digest: Any, value: Any) -> None:
     if isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype == torch.bfloat16 else value).to_dense().numpy(force=True)
+        value = _array_of(value)
     if isinstance(value, np.ndarray | np.generic) and (value.ndim == 0 or value.dtype.kind in "OUT"):
         value = value.tolist()
     if isinstance(value, np.ndarray):
-        digest.update(f"array{value.dtype.str}{value.shape}".encode())
+        digest.update(_head_of(value))
         digest.update(value.tobytes())
     elif value is None or isinstance(value, str | bytes | numbers.Number | enum.Enum | PurePath):
         digest.update(f"{value!r},".encode())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import StackDataset, Subset
 
 from keepbest.checkpoint.digest import digest
@@ -14,9 +15,9 @@ from keepbest.data.collate import is_default
 from keepbest.data.dependencies import Dependencies
 from keepbest.data.feed import CountedFeed, declared_sample
 from keepbest.data.fetching import BatchRequest, Fetcher, Ways, fetch_all, generators_of
-from keepbest.data.fingerprint import example_hash, fingerprint_of, rough_hash
-from keepbest.data.sampler import Order, order_of
-from keepbest.data.samples import Examples, Marks, marks_of, refuse_other_than_the_others
+from keepbest.data.fingerprint import fingerprint_of, rough_hash, row_hashes
+from keepbest.data.sampler import Order, order_of, own_order_of
+from keepbest.data.samples import Examples, Marks, refuse_other_than_the_others
 from keepbest.data.splits import share_of
 from keepbest.errors import InputError, listing
 from keepbest.recipe.base import Recipe
@@ -42,9 +43,10 @@ class IndexedFeed(CountedFeed):
         self._own_order = overrides(type(recipe), "sample_order")
         self._warnings = Warnings(speaks=context.peers.rank == 0)
         self._running = _Running(recipe, dataset, seed)
-        first = order_of(recipe, len(dataset), seed, 1)
-        self._length, self.is_uneven = len(first.indices), first.ends is not None
-        self._counts = {1: len(first.ends)} if first.ends is not None else {}  # Of the recipe's batches, by epoch.
+        first = own_order_of(recipe, len(dataset), seed, 1)
+        self._length, ends = (len(first.indices), first.ends) if first else (len(dataset), None)
+        self.is_uneven = ends is not None
+        self._counts = {} if ends is None else {1: len(ends)}  # Of the recipe's batches, by epoch.
         self._present: tuple[int, Order] | None = None
         self._ways = Ways()
         self._marks: Marks = {}
@@ -161,11 +163,6 @@ class IndexedFeed(CountedFeed):
 
     def _sample(self, like: DataSample | None) -> DataSample:
         """A new run notes the marks too, so that data which is slow to fetch is fetched once."""
-
-        def facts(example: Any) -> tuple[int, tuple[int, ...]]:
-            self.types.note(example)
-            return example_hash(example), () if like else marks_of(example)
-
         with self._examples() as examples:
             if declared := declared_sample(self._recipe, len(self.dataset)):
                 first, *others = examples.sampled(_TYPED)
@@ -173,10 +170,10 @@ class IndexedFeed(CountedFeed):
                 examples.each(self.types.note, others if self.types.fields() else [])
                 return declared
             positions = examples.sampled(like.sampled if like else None)
-            found = examples.each(facts, positions)
-        pairs = list(zip(positions, found, strict=True))
-        self._marks = {position: marks for position, (_, marks) in pairs if marks}
-        hashes = np.array([example_hash((position, content)) for position, (content, _) in pairs], np.uint64)
+            found = examples.hashes(positions, self.types, marked=not like)
+        self._marks = {} if like else dict(zip(positions, found, strict=True))
+        pairs = row_hashes([torch.tensor(positions), torch.tensor([one[0] for one in found], dtype=torch.uint64)])
+        hashes = np.array(pairs, np.uint64)
         return DataSample(length=len(self.dataset), sampled=len(hashes), digest=fingerprint_of(hashes))
 
     @contextlib.contextmanager
@@ -237,7 +234,7 @@ class _Running:
             states = self.generators.get_states()
             self.generators.seed(seed)
             self._note()
-            order_of(recipe, len(dataset), seed, 1)
+            own_order_of(recipe, len(dataset), seed, 1)
             self.paths |= self._touched()
             self.generators.set_states(states)
             self.generators = generators_of(recipe, dataset, "train")  # `sample_order` may have replaced one.

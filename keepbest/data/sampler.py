@@ -1,6 +1,6 @@
 """The order of one epoch: a shuffle, or what `sample_order` gives. Exact resumes rest on it, so it never changes."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from keepbest.recipe.base import Recipe
 from keepbest.state import rng
 
 SHUFFLE_VERSION = 1
+_ROUNDS = ((0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31))  # A factor, then a shift.
+_BLOCK = 32_768
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,17 @@ class Order:
 
 
 def order_of(recipe: Recipe, length: int, run_seed: int, epoch: int) -> Order:
+    return own_order_of(recipe, length, run_seed, epoch) or Order(shuffled(length, run_seed, epoch))
+
+
+def own_order_of(recipe: Recipe, length: int, run_seed: int, epoch: int) -> Order | None:
+    """What `sample_order` gives, unless it leaves the epoch to be shuffled."""
     seed = rng.derive_seed(run_seed, "order", epoch)
     with rng.preserved():
         rng.seed_all(seed)
         given: Any = recipe.sample_order(epoch, torch.Generator().manual_seed(seed))
         if given is None:
-            return Order(shuffled(length, run_seed, epoch))
+            return None
         if not isinstance(given, torch.Tensor | np.ndarray):  # A generator may fill one list again and again.
             given = [list(entry) if isinstance(entry, list) else entry for entry in given]
     advice = f"sample_order must return whole numbers from 0 to {length - 1}, or a list of them for each batch."
@@ -55,11 +62,29 @@ def _is_batch(entry: Any) -> bool:
     return isinstance(entry, Sized) and getattr(entry, "ndim", 1) > 0
 
 
-def shuffled(length: int, seed: int, epoch: int) -> np.ndarray:
-    """Indices sorted by their SplitMix64 hash. Unlike a library's shuffle, this never changes with a release."""
-    mixed = (np.arange(1, length + 1, dtype=np.uint64) + np.uint64(rng.derive_seed(seed, epoch) << 32)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return np.argsort(mixed ^ (mixed >> np.uint64(31)))  # The hash is one to one, so every way to sort agrees.
+def shuffled(length: int, seed: int, epoch: int, count: int | None = None) -> np.ndarray:
+    """Indices sorted by their SplitMix64 hash, or the first `count`. Unlike a library's shuffle, this never changes.
+
+    The hash is one to one. So the hashes themselves are sorted and then undone, which is much quicker than `argsort`.
+    """
+    first = (rng.derive_seed(seed, epoch) << 32) + 1
+    hashes = np.arange(first, first + length, dtype=np.uint64)
+    for block in _blocks(hashes):
+        for factor, shift in _ROUNDS:
+            block *= np.uint64(factor)
+            block ^= block >> np.uint64(shift)
+    if count is not None and count < length:
+        hashes.partition(count)
+        hashes = hashes[:count].copy()
+    hashes.sort()
+    for block in _blocks(hashes):
+        for factor, shift in reversed(_ROUNDS):
+            block ^= (block >> np.uint64(shift)) ^ (block >> np.uint64(2 * shift))
+            block *= np.uint64(pow(factor, -1, 2**64))
+        block -= np.uint64(first)
+    return hashes.view(np.int64)
+
+
+def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Views that fit in the processor's cache."""
+    return (array[at : at + _BLOCK] for at in range(0, len(array), _BLOCK))

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +10,8 @@ from torch.utils.data import TensorDataset
 
 from keepbest.data.batches import leaves
 from keepbest.data.fetching import BatchRequest, Fetcher, fetch_all
-from keepbest.data.fingerprint import example_hash, rough_hash
+from keepbest.data.fields import RowTypes
+from keepbest.data.fingerprint import example_hash, rough_hash, row_hashes
 from keepbest.data.sampler import shuffled
 from keepbest.distributed.peers import Peers
 from keepbest.errors import InputError
@@ -34,18 +35,40 @@ class Examples:
 
     def each(self, function: Callable[[Any], T], positions: Sequence[int]) -> list[T]:
         fetcher = Fetcher(self.dataset, lambda some: [*map(function, some)], self._split, generators=self._generators)
-        requests = (BatchRequest(positions[at : at + 32], "") for at in range(0, len(positions), 32))
+        requests = (BatchRequest(some, "") for some in _batches(positions))
         fetched = fetch_all(fetcher, requests, self._processes, torch.device("cpu"))
         return [result for some in fetched for result in some.batch]
 
     def sampled(self, count: int | None = None) -> list[int]:
         """Positions that are spread over the data, and the same in every process."""
         most = _SAMPLED_IN_MEMORY if type(self.dataset) in (list, tuple, TensorDataset) else SAMPLED
-        positions: list[int] = shuffled(len(self.dataset), 0, 0)[: count or most].tolist()
+        positions: list[int] = shuffled(len(self.dataset), 0, 0, count or most).tolist()
         return positions
 
     def marks(self) -> Marks:
-        return dict(zip(positions := self.sampled(), self.each(marks_of, positions), strict=True))
+        positions = self.sampled()
+        found = self._of_tensors(positions, marked=True) or self.each(marks_of, positions)
+        return dict(zip(positions, found, strict=True))
+
+    def hashes(self, positions: Sequence[int], types: RowTypes, *, marked: bool) -> list[tuple[int, ...]]:
+        """Each example's hash, which is its first mark, and if `marked` its others. `types` notes what dicts hold."""
+
+        def hashes_of(example: Any) -> tuple[int, ...]:
+            types.note(example)
+            return example_hash(example), *(_marks_of_arrays(example) if marked else ())
+
+        return self._of_tensors(positions, marked=marked) or self.each(hashes_of, positions)
+
+    def _of_tensors(self, positions: Sequence[int], *, marked: bool) -> list[tuple[int, ...]] | None:
+        """What `hashes` gives, for a TensorDataset of ordinary tensors, which can be hashed a batch at a time."""
+        if type(self.dataset) is not TensorDataset or not all(map(_is_ordinary, self.dataset.tensors)):
+            return None
+        found = list[tuple[int, ...]]()
+        for indices in map(torch.tensor, _batches(positions)):
+            columns = [tensor[indices] for tensor in self.dataset.tensors]
+            arrays = [column for column in columns if marked and column.numel() > len(indices)]
+            found += zip(*map(row_hashes, filter(None, (columns, arrays))), strict=True)
+        return found
 
     @functools.cached_property
     def glance(self) -> tuple[list[Fields], set[Any]]:
@@ -63,8 +86,7 @@ def steady_hash(unsteady: Collection[Any], example: Any) -> int:
 
 def marks_of(example: Any) -> tuple[int, ...]:
     """The whole, and then its arrays alone, since an index or a name beside them would make two copies differ."""
-    arrays = [one for one in leaves(example).values() if hasattr(one, "shape") and torch.Size(one.shape).numel() > 1]
-    return (rough_hash(example), *([rough_hash(arrays)] if arrays else []))
+    return rough_hash(example), *_marks_of_arrays(example)
 
 
 def overlap(training: Marks, other: Marks) -> Overlap | None:
@@ -91,6 +113,19 @@ def refuse_other_than_the_others(examples: Examples, split: str, fingerprint: st
             "data set on each, whatever its rank, and keepbest divides it. Sort any order that comes from a set or "
             "from listing a folder. If the examples differ only in what does not matter, define fingerprint(split)."
         )
+
+
+def _marks_of_arrays(example: Any) -> list[int]:
+    arrays = [one for one in leaves(example).values() if hasattr(one, "shape") and torch.Size(one.shape).numel() > 1]
+    return [rough_hash(arrays)] if arrays else []
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _batches(positions: Sequence[int]) -> Iterator[Sequence[int]]:
+    return (positions[at : at + 32] for at in range(0, len(positions), 32))
 
 
 def _fields_of(example: Any) -> Fields:
