@@ -2,7 +2,7 @@
 
 Each page is followed from top to bottom, with `--inline` added to its jobs, and with short runs. A block is run unless
 `NOT_RUN` names it, and then it is checked against the product. So a new block or page needs nothing here if it works,
-and fails if it does not.
+and fails if it does not. A `text` block is what the shell block before it prints, but for numbers and line breaks.
 """
 
 import ast
@@ -12,6 +12,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tomllib
@@ -33,7 +34,8 @@ from keepbest.store.references import parse_reference
 from keepbest.system.logs import Progress
 from keepbest.tracking.servers.addresses import serving_lines
 from tests.support import frameworks
-from tests.support.commands import BIN, REPOSITORY, blocks, cli, command
+from tests.support.commands import BIN, REPOSITORY, blocks, cli, command, finish
+from tests.support.commands import start as start_command
 from tests.support.language import write_corpus
 from tests.support.views import artifact_rows, mlflow_client, mlflow_runs
 
@@ -83,6 +85,22 @@ def commands_in(block):
     return [part for line in lines if line for part in re.split(r" (?:&&|\|) ", line)]
 
 
+def without_numbers(text):
+    """Times, scores and the names that are made of a time differ from one machine to the next."""
+    return re.sub(r"\d{8}-\d{6}-\w{6}|[-+]?\d[\d,.]*", "0", " ".join(text.split()))
+
+
+def interrupted(words):
+    """Ctrl-C, once the command has shown some steps."""
+    process, shown = start_command(*words), ""
+    while shown.count("\nstep ") < 2 and (line := process.stderr.readline()):
+        shown += line
+    process.send_signal(signal.SIGINT)
+    outcome = finish(process)
+    outcome.err = shown + outcome.err
+    return outcome
+
+
 class Reader:
     """Someone who types a page's examples, in the current folder."""
 
@@ -91,7 +109,9 @@ class Reader:
         self.names = {}  # What the page's Python has defined.
         self.shorter = {}  # Overrides to add, by the config that a command names.
         self.replaced = {}  # What the test has in place of the reader's own bucket.
+        self.shortens_project = True  # Whether a new project gets fewer epochs and one worker.
         self.out = ""  # Of the last command.
+        self.shown = ""  # All that keepbest printed in the last shell block.
 
     def take(self, start):
         """A block that the test will run itself."""
@@ -100,7 +120,7 @@ class Reader:
         return found[1]
 
     def follow(self):
-        ways = {"sh": self._sh, "console": self._sh, "python": self._python, "yaml": self._yaml}
+        ways = {"sh": self._sh, "console": self._sh, "python": self._python, "yaml": self._yaml, "text": self._text}
         found, self.left = self.left, []
         for language, block in found:
             assert language in ways, f"Nothing checks this block. Give it a language, or take it in a test:\n{block}"
@@ -121,7 +141,12 @@ class Reader:
         values = parsing.parse(block, "the block")[0]
         load_config(values) if values.keys() & {"experiment", "extends"} else load_config("config.yaml", values)
 
+    def _text(self, block):
+        for line in block.splitlines():
+            assert without_numbers(line) in without_numbers(self.shown), f"{line}\nis not in:\n{self.shown}"
+
     def _sh(self, block):
+        self.shown = ""
         for line in commands_in(block):
             program, *words = shlex.split(line)
             if line.startswith(tuple(NOT_RUN)):
@@ -130,14 +155,19 @@ class Reader:
                 assert words[0] not in SERVERS, f"This starts a server, so name it in NOT_RUN: {line}"
                 words += [extra for word in words for extra in self.shorter.get(word, ())]
                 words += ["--inline"] if words[0] in JOBS and not {"--inline", "--help"} & set(words) else []
-                outcome = cli(*words)
-                status = re.search(rf"{re.escape(line)} +# Status (\d)", block)
-                assert outcome.status == (int(status[1]) if status else 0), f"{line}\n{outcome.out}{outcome.err}"
+                if re.search(rf"{re.escape(line)} +# Press Ctrl-C", block):
+                    outcome, status = interrupted(words), 1
+                else:
+                    said = re.search(rf"{re.escape(line)} +# Status (\d)", block)
+                    outcome, status = cli(*words), int(said[1]) if said else 0
+                assert outcome.status == status, f"{line}\n{outcome.out}{outcome.err}"
                 self.out = outcome.out
+                self.shown += outcome.err + outcome.out
             elif program == "cd":
                 os.chdir(*words)
-                config = Path("config.yaml").read_text().replace("epochs: 20", "epochs: 4")
-                Path("config.yaml").write_text(config.replace("workers: 2", "workers: 1\ncpus_per_worker: 1"))
+                if self.shortens_project:
+                    config = Path("config.yaml").read_text().replace("epochs: 20", "epochs: 4")
+                    Path("config.yaml").write_text(config.replace("workers: 2", "workers: 1\ncpus_per_worker: 1"))
             elif program == "jq":
                 found = json.loads(self.out)
                 for key in words[-1].split(".")[1:]:
@@ -172,7 +202,8 @@ def check_command(program, words):
             check_command("keepbest", words[words.index("keepbest") + 1 :])
         case ("prefect", ["deployment", "run", name, *options]):
             given = dict(option.split("=", 1) for option in options if "=" in option)
-            load_config(given["config"], json.loads(given["overrides"]))
+            if given:
+                load_config(given.get("config", "config.yaml"), json.loads(given.get("overrides", "{}")))
             assert name in deployments()
         case ("mlflow", _):
             assert shlex.join([program, *words]) in serving_lines("digits", "champion")
@@ -209,7 +240,7 @@ def deployments():
 
 @pytest.fixture(scope="module")
 def tour(tmp_path_factory):
-    """The folder and the store that the page on concepts leaves, and in which the others go on."""
+    """The folder and the store that the glossary's commands leave, and in which the other pages go on."""
     folder = tmp_path_factory.mktemp("docs")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -234,19 +265,57 @@ def on_page(name):
     return pytest.mark.parametrize("page", [pytest.param(name, marks=pytest.mark.slow)], indirect=True)
 
 
+def readme_without_a_checkout():
+    with_checkout, *others = blocks("README.md", "sh")
+    assert commands_in(with_checkout) == ["make demo", "make test"]
+    return commands_in("".join(others))
+
+
 @on_page("README")
 def test_the_readme_needs_nothing_but_the_installed_package(page, tmp_path, monkeypatch):
     monkeypatch.setenv("KEEPBEST_HOME", str(tmp_path / "new"))
-    assert {line.split()[0] for line in commands_in("".join(blocks("README.md", "sh")))} == {"keepbest", "cd"}
+    assert {line.split()[0] for line in readme_without_a_checkout()} == {"keepbest", "cd"}
     page.follow()
     assert "quick" in page.out and "full" in page.out and page.names["weights"]["3.weight"].shape == (10, 128)
-    assert "`make test`" in PAGES["README"].read_text()
+    assert len(keepbest.runs("digits")) == 3
 
 
 @pytest.mark.slow
 def test_the_full_pipeline_of_the_readme(tmp_path):
-    lines = [line for line in commands_in("".join(blocks("README.md", "sh"))) if "--inline" not in line]
-    assert "test_accuracy" in shell("\n".join(lines), tmp_path)
+    shown = shell("\n".join(line for line in readme_without_a_checkout() if "--inline" not in line), tmp_path)
+    assert "test_accuracy" in shown and "is now digits@champion" in shown
+
+
+@on_page("tutorial")
+def test_the_tutorial_ends_with_the_champion_that_it_promises(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEEPBEST_HOME", str(tmp_path / "new"))
+    page.shortens_project = False
+    page.follow()
+
+    (quoted,) = (parsing.parse(block, "the block")[0] for block in blocks("docs/tutorial.md", "yaml"))
+    assert quoted.items() <= parsing.parse(Path("config.yaml").read_text(), "config.yaml")[0].items()
+    listed = parsing.parse(Path("prefect.yaml").read_text(), "prefect.yaml")[0]["deployments"]
+    active = [
+        (one["entrypoint"].rpartition(":")[2], f"{int(schedule['cron'].split()[1]):02}")
+        for one in listed
+        for schedule in one.get("schedules", ())
+        if schedule.get("active", True)
+    ]
+    assert re.findall(r"`(\w+)/my-project` \| (\d\d):00 UTC", PAGES["tutorial"].read_text()) == active
+
+    small, wide, night = keepbest.runs("digits")
+    assert (small.status, small.step) == ("finished", 4600) and 460 < small.best.step < small.step
+    assert keepbest.resolve("digits@champion") == keepbest.resolve("digits@best") == wide.best
+    assert night.as_of and night.best.metrics == wide.best.metrics
+    decisions = cli("ls", "digits@champion", "--json").json
+    assert [(one["candidate"], one["action"]) for one in decisions] == [
+        (f"{run.name}@step={run.best.step}", action)
+        for run, action in ((small, "promote"), (wide, "promote"), (night, "reject"))
+    ]
+
+    unstopped = keepbest.train("config.yaml", {"run": "unstopped", "params.hidden": 8, "epochs": 200})
+    weights = keepbest.resolve(unstopped["latest"]["uri"]).state_dict()
+    torch.testing.assert_close(small.latest.state_dict(), weights, rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -254,6 +323,7 @@ def test_the_page_on_concepts(tour):
     store = tour / "home/store"
     assert keepbest.resolve("digits/first@step=92", store) == keepbest.resolve("digits/first@latest", store)
     assert keepbest.resolve("digits@champion", store).run == "first"
+    assert [(run.name, run.step) for run in keepbest.runs("digits", store)] == [("first", 92), ("second", 23)]
 
 
 @on_page("running")
@@ -307,19 +377,34 @@ def test_the_page_on_sweeps(page):
 
 
 @on_page("evaluation")
-def test_the_page_on_evaluation(page, monkeypatch):
+def test_the_page_on_evaluation(page):
+    page.follow()
+    assert "test_accuracy" in page.out
+
+
+@on_page("promotion")
+def test_the_page_on_promotion(page):
+    Path("config.yaml").write_text(Path("config.yaml").read_text().partition("promote:")[0] + page.take("promote:"))
+    page.follow()
+    assert [one["candidate"] for one in cli("ls", "digits@champion", "--json").json] == [
+        "first@step=92",
+        "second@step=23",
+    ]
+
+
+@on_page("serving")
+def test_the_page_on_serving(page, monkeypatch):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     pq.write_table(pa.table({"pixels": np.zeros((5, 64)).tolist()}), "rows")
-    Path("config.yaml").write_text(Path("config.yaml").read_text().partition("promote:")[0] + page.take("promote:"))
     page.replaced = {"s3://bucket/": ""}
     page.follow()
     assert [pq.read_table(folder).num_rows for folder in ("predictions", "today")] == [359, 5]
 
     monkeypatch.setenv("KEEPBEST_HOME", "/home/someone/.keepbest")
     served = "\n".join(serving_lines("digits", "champion")).replace("/home/someone", "$HOME")
-    assert f"{served}\n" in blocks("docs/evaluation.md", "sh")
+    assert f"{served}\n" in blocks("docs/serving.md", "sh")
 
 
 @on_page("nights")
