@@ -18,7 +18,7 @@ from tests.support.views import mlflow_client, mlflow_runs
 
 PAGE = "docs/operating.md"
 WORKER = ["worker", "start", "--pool", "keepbest", "--type", "process", "--install-policy", "never", "--run-once"]
-# What the page warns against. It has a block of its own, since that value is then in Prefect's database.
+# The page warns against this. It uses a block of its own, since that value ends up in Prefect's database.
 CARELESS = """
   - name: careless
     entrypoint: keepbest.flows.training:train
@@ -70,9 +70,7 @@ def test_a_worker_clones_and_trains_with_secret_blocks_whose_values_are_kept_now
         .replace("https://mlflow.example.com", mlflow.url)
         .replace("USERNAME: keepbest", f"USERNAME: {user}")
     )
-    client = addresses.client_variables(prefect.credentials, prefect.url) | {
-        "PREFECT_HOME": tmp_path / "worker/prefect"
-    }
+    client = addresses.client_variables(prefect.credentials, prefect.url) | {"PREFECT_HOME": tmp_path / "worker"}
     worker = client | dict.fromkeys(keys) | {"KEEPBEST_HOME": tmp_path / "worker/home"}
     worker |= {"GIT_CONFIG_GLOBAL": tmp_path / "gitconfig", "GIT_ALLOW_PROTOCOL": "file"}
     output = []
