@@ -227,7 +227,7 @@ class _Running:
         self._recipe, self._dataset = recipe, dataset
         self.generators = generators_of(recipe, dataset, "train")
         items = set(map(id, find_items(recipe).values()))
-        in_data = Snapshot({"dataset": dataset}, self._scope()).nodes
+        in_data = Snapshot({"dataset": dataset}, self._scope()).nodes if self.generators else {}
         self.paths = {path for path, one in self.generators.items() if id(one) in items or id(one) not in in_data}
         if self.generators and overrides(type(recipe), "sample_order"):
             # From other states, a seed that happens to be the generator's first one shows too.
@@ -249,9 +249,9 @@ class _Running:
         return True
 
     def _note(self) -> None:
-        snapshot = Snapshot({"dataset": self._dataset}, self._scope())
-        nodes = {path: snapshot.nodes[id(one)] for path, one in self.generators.items() if path.startswith("dataset")}
-        self._resting = {path: (node, digest(node.value)) for path, node in nodes.items()}
+        held = {path: one for path, one in self.generators.items() if path.startswith("dataset")}
+        nodes = Snapshot({"dataset": self._dataset}, self._scope()).nodes if held else {}
+        self._resting = {path: (nodes[id(one)], digest(one)) for path, one in held.items()}
 
     def _touched(self) -> set[str]:
         def is_replaced(node: Node) -> bool:
