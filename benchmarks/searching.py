@@ -1,9 +1,13 @@
-"""A sweep beside one `train` and beside Ray Tune; and the memory that an average takes."""
+"""A sweep beside one `train` and beside Ray Tune; planning a large one; and the memory that an average takes."""
 
+import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from benchmarks.measuring import extra_memory, report, take_turns, timed
+from keepbest.executors import calls
 from keepbest.executors.ray.cluster import loopback_environment
 from tests.support.commands import REPOSITORY, command, finish, start
 from tests.support.projects import Project
@@ -33,6 +37,41 @@ def sweep(folder: Path, *, beside_tune: bool = False) -> None:
 
 def tune(folder: Path) -> None:
     sweep(folder, beside_tune=True)
+
+
+def dry_run(folder: Path) -> None:
+    """The call behind `sweep --dry-run`. Starting Python and importing torch would hide how it grows."""
+    project = Project(folder / "project", folder / "store")
+
+    def rates(count: int) -> list[float]:
+        return [(number + 1) / 10_000 for number in range(count)]
+
+    designs: dict[str, Callable[[int], dict[str, Any]]] = {
+        "a grid of two keys": lambda count: {"space": {"params.lr": rates(count // 20), "seed": [*range(20)]}},
+        "a grid of one key": lambda count: {"space": {"params.lr": rates(count)}},
+        "random, from a range": lambda count: {
+            "space": {"params.lr": {"low": 1e-4, "high": 1.0, "log": True}},
+            "search": "random",
+            "trials": count,
+        },
+        "random, half of a grid": lambda count: {
+            "space": {"params.lr": rates(count // 10), "seed": [*range(20)]},
+            "search": "random",
+            "trials": count,
+        },
+        "random, half of one list": lambda count: {
+            "space": {"params.lr": rates(2 * count)},
+            "search": "random",
+            "trials": count,
+        },
+    }
+
+    def listed(design: dict[str, Any]) -> float:
+        return timed(lambda: calls.list_trials(project.config, {"storage": project.storage, "sweep": design}))
+
+    for what, design in designs.items():
+        found = take_turns({f"{count:,} settings": functools.partial(listed, design(count)) for count in (2000, 200)})
+        found.report(f"{what}, 2,000 settings", "2,000 settings", "200 settings", 12)
 
 
 def average(folder: Path) -> None:

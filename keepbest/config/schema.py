@@ -1,5 +1,6 @@
 """Every key of a config. docs/configs.md describes them."""
 
+import functools
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
@@ -164,8 +165,14 @@ class WorkerRange(Block):
 
 def _count_or_range(value: Any, _: Any) -> int | WorkerRange:
     """As a union, each mistake would be reported twice."""
-    kind = WorkerRange if isinstance(value, Mapping | WorkerRange) else Count
-    return TypeAdapter[int | WorkerRange](kind).validate_python(value)
+    if isinstance(value, Mapping | WorkerRange):
+        return WorkerRange.model_validate(value)
+    return _count_adapter().validate_python(value)
+
+
+@functools.cache
+def _count_adapter() -> TypeAdapter[int]:
+    return TypeAdapter(Count)
 
 
 class Resources(Block):

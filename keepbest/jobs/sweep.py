@@ -6,6 +6,7 @@ import logging
 import re
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,10 +16,11 @@ from keepbest.jobs.executor import Executor
 from keepbest.jobs.resume_checks import accepted_changes, has_nothing_to_do
 from keepbest.jobs.train import train
 from keepbest.planning.spec import SweepJob, TrainJob
-from keepbest.planning.sweeps.sampling import Values, propose
+from keepbest.planning.sweeps.sampling import propose
 from keepbest.planning.sweeps.standings import values_line
 from keepbest.planning.sweeps.study import Piece, Study, best_score, trial_of
-from keepbest.planning.sweeps.trials import extreme_trials, known_settings, read_study, trial_job
+from keepbest.planning.sweeps.table import LiveTable
+from keepbest.planning.sweeps.trials import TrialJobs, extreme_trials, foreseen_settings, known_settings, read_study
 from keepbest.recipe.importing import UsersCode
 from keepbest.results.wording import number as worded
 from keepbest.store.journal import RunJournal
@@ -32,17 +34,16 @@ from keepbest.system import logs
 log = logging.getLogger(__name__)
 
 _FIRST_FEW = 3
-_SHOWN = 12
 
 
 def checked_study(job: SweepJob, code: UsersCode) -> Study:
     """Refuses what the recipe would, before anything starts. Says which of the trials that have ended go again."""
     for trial in extreme_trials(job):
         checked_recipe(trial, code)
-    study, again = read_study(job), set()
+    study, jobs, again = read_study(job), TrialJobs(job), set()
     has_all_failed, has_compared = all(map(study.has_failed, study.runs)), False
     for number, run in sorted(study.runs.items()):
-        trial = trial_job(job, number, trial_of(run).values)
+        trial = jobs.of(number, trial_of(run).values)
         if run.last_saved and not has_compared:  # Or the new trials would be ranked with those of other code.
             has_compared = True
             try:
@@ -84,10 +85,12 @@ class _Sweeper:
         self._job, self._study, self._resources = job, study, resources
         self._changed = threading.Condition()
         self._running: dict[int, TrainJob] = {}
-        self._proposed: dict[int, Values] = {}
+        self._jobs, self._proposed = TrialJobs(job, resources), foreseen_settings(job, study)
+        self._table = LiveTable(study, str(job.config.checkpoint.metric))
         self._failures: list[KeepbestError] = []
         self._ending: BaseException | None = None  # Why no further trial is begun.
         self._is_over, self._pace = False, logs.Pace()
+        self._plan()
 
     def run(self, lanes: list[Executor], code: UsersCode) -> None:
         """The first lane is this thread, which hears the signals."""
@@ -134,7 +137,7 @@ class _Sweeper:
             if time.monotonic() > shown + 1:
                 with contextlib.suppress(KeepbestError):
                     news = {number: run for number, job in dict(self._running).items() if (run := read_run(job.folder))}
-                    self._show(dict(self._study.runs) | news)
+                    self._show(news)
                 shown = time.monotonic()
             time.sleep(0.1)
 
@@ -153,15 +156,20 @@ class _Sweeper:
     def _take(self) -> TrainJob | None:
         with self._changed:
             while self._ending is None and not self._is_over:
-                pieces = [one for one in self._study.next_pieces()[0] if one.number not in self._running]
-                if piece := min(pieces, key=self._has_failed_before, default=None):
-                    trial = self._job_for(piece)
+                if self._waiting:
+                    trial = self._job_for(piece := self._waiting.popleft())
                     self._running[piece.number] = trial
                     return trial
                 if not self._running:
                     break
                 self._changed.wait()
         return None
+
+    def _plan(self) -> None:
+        """This goes through every trial, so it is done for a whole round at a time."""
+        pieces, self._pruned = self._study.next_pieces()
+        free = (piece for piece in pieces if piece.number not in self._running)
+        self._waiting = deque(sorted(free, key=self._has_failed_before))
 
     def _has_failed_before(self, piece: Piece) -> bool:
         """Those come last, so that a few bad settings at the start do not stop the sweep every time."""
@@ -173,7 +181,7 @@ class _Sweeper:
         if (values := study.values(setting) or self._proposed.get(setting)) is None:
             known = {one: (values, None) for one, values in self._proposed.items()} | known_settings(study)
             values = self._proposed[setting] = propose(design, self._job.config.seed or 0, setting, known)
-        job = trial_job(self._job, piece.number, values, self._resources)
+        job = self._jobs.of(piece.number, values)
         assert job.trial is not None
         return job.but(pause_at=piece.pause_at, trial=job.trial.but(rungs=trial_of(run).rungs if run else ()))
 
@@ -204,19 +212,26 @@ class _Sweeper:
                 given_up=before.given_up | ({number} if failure else set()),
             )
             del self._running[number]
+            self._table.note(study, number)
+            if is_short or not self._waiting:
+                self._plan()
             self._failures += [failure] if failure else []
-            is_alike = len({re.sub(r"[\d.e+-]*\d", "0", _gist(one)) for one in self._failures}) == 1
-            none_worked = all(
-                one in study.given_up or other.state.status == "failed" for one, other in study.runs.items()
-            )
-            settings = len({one // study.design.repeats for one in study.given_up})
-            is_tuning = isinstance(failure, DivergedError)  # The next values may well do better.
-            if settings >= _FIRST_FEW * (3 if is_tuning else 1) and is_alike and none_worked:
+            if self._have_all_failed_alike(is_tuning=isinstance(failure, DivergedError)):
                 self._ending = self._ending or self._summary_of_failures(
                     f"The first {len(self._failures)} trials all failed in the same way, so the sweep has stopped."
                 )
             self._changed.notify_all()
-        self._show(study.runs, ended=run)
+        self._show({}, ended=run)
+
+    def _have_all_failed_alike(self, *, is_tuning: bool) -> bool:
+        """After a trial that diverged, more are tried, since the next values may well do better."""
+        study = self._study
+        return (
+            all(number in study.given_up or run.state.status == "failed" for number, run in study.runs.items())
+            and len({number // study.design.repeats for number in study.given_up})
+            >= _FIRST_FEW * (3 if is_tuning else 1)
+            and len({re.sub(r"[\d.e+-]*\d", "0", _gist(one)) for one in self._failures}) == 1
+        )
 
     def _summary_of_failures(self, what: str) -> KeepbestError:
         last = self._failures[-1]
@@ -226,31 +241,11 @@ class _Sweeper:
         error.__cause__ = last.__cause__
         return error
 
-    def _show(self, runs: Mapping[int, StoredRun], ended: StoredRun | None = None) -> None:
-        """Those that are running, and the best of the others."""
-        study, running, metric = self._study, set(self._running), str(self._job.config.checkpoint.metric)
-        pruned, sign = study.next_pieces()[1], 1 if study.mode == "min" else -1
-        order = sorted(
-            runs, key=lambda n: (n not in running, not runs[n].best, sign * best_score(runs[n]) if runs[n].best else 0)
-        )
-        rows = [
-            (
-                runs[n].name,
-                "running"
-                if n in running
-                else "pruned"
-                if n in pruned
-                else runs[n].state.status.replace("stopped", "paused"),
-                str(runs[n].state.step),
-                worded(best_score(runs[n])) if runs[n].best else "",
-                values_line(trial_of(runs[n]).values),
-            )
-            for n in order[:_SHOWN]
-        ]
-        done, total = len(pruned) + sum(map(study.has_ended, study.runs)), len(study.settings) * study.design.repeats
-        table = [("run", "status", "step", f"best {metric}", "values"), *rows]
-        count = {"done": done, "total": total, "unit": "trial", "rate": self._pace.rate(done)}
-        logs.progress(count | {"table": table, "ended": ended and ended.folder.uri})
+    def _show(self, news: Mapping[int, StoredRun], ended: StoredRun | None = None) -> None:
+        with self._changed:
+            progress = self._table.progress(self._study, self._pruned, set(self._running), news)
+        rate = self._pace.rate(progress["done"])
+        logs.progress(progress | {"rate": rate, "ended": ended and ended.folder.uri})
 
 
 def _stop(lanes: list[Executor]) -> None:

@@ -11,7 +11,7 @@ from keepbest.config.loading import load_config, parse_overrides
 from keepbest.config.params import settle_params
 from keepbest.errors import InputError
 from keepbest.planning.jobs import find_checkpoint, plan_evaluation, plan_training
-from keepbest.planning.sweeps.trials import plan_sweep, trial_job
+from keepbest.planning.sweeps.trials import TrialJobs, plan_sweep
 from tests.support.commands import cli
 
 BASE = """\
@@ -233,7 +233,7 @@ def test_a_sweeps_entries_merge_however_they_are_spelled_and_keep_their_folders(
     lr = {"low": 1, "high": 2, "log": False}
     assert loaded.config.sweep.space == {"params.data": ["a"], "params.lr": lr, "params.own": ["b"]}
 
-    trial = trial_job(plan_sweep("tries/child.yaml", {}), 0, {"params.data": "a", "params.own": "b"})
+    trial = TrialJobs(plan_sweep("tries/child.yaml", {})).of(0, {"params.data": "a", "params.own": "b"})
     assert [Path(trial.origins[f"params.{name}"].folder).name for name in ("data", "own")] == ["project", "tries"]
     assert trial.origins["params.data"].label == "project/base.yaml:13: sweep.space"
     assert load("sweep: {space: {params: null, seed: [1, 2]}}", base).config.sweep.space == {"seed": [1, 2]}

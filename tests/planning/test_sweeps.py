@@ -1,13 +1,17 @@
 """What a sweep will try, and what is refused before any trial starts."""
 
 import math
+from collections import Counter
 
+import optuna
 import pytest
 
 import keepbest
 from keepbest.config.sweep import Sweep
 from keepbest.errors import InputError
 from keepbest.planning.sweeps.sampling import propose
+from keepbest.planning.sweeps.study import Study
+from keepbest.store.documents import checksum
 from keepbest.store.location import Location
 from tests.support.commands import cli
 from tests.support.stores import write_run
@@ -29,6 +33,25 @@ def test_tpe_learns_and_no_setting_comes_twice():
     for setting in range(9):
         known[setting] = propose(design, 0, setting, known), setting
     assert len({repr(values) for values, _ in known.values()}) == 9
+
+
+def test_a_random_setting_is_what_an_optuna_study_draws():
+    space = {"params.c": {"low": 1, "high": 900, "log": True}, "params.b": [*"wxyz"], "params.a": ["alone"]}
+    for setting in range(5):
+        seed = int(checksum([f"3/{setting}".encode()])[:8], 16)
+        trial = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed)).ask()
+        drawn = {key: trial.suggest_categorical(key, space[key]) for key in ("params.a", "params.b")}
+        drawn["params.c"] = trial.suggest_int("params.c", 1, 900, log=True)
+        assert propose(Sweep(space=space, trials=5, search="random"), 3, setting, {}) == drawn
+
+
+@pytest.mark.slow
+def test_a_sweep_goes_through_all_its_trials_no_more_often_for_having_more(project, monkeypatch):
+    passes, next_pieces = Counter(), Study.next_pieces
+    monkeypatch.setattr(Study, "next_pieces", lambda study: passes.update([study.design.name]) or next_pieces(study))
+    for name, trials in (("few", 1), ("more", 3)):
+        project.sweep({"name": name, "space": RATES, "search": "grid", "trials": trials}, epochs=1)
+    assert passes["few"] == passes["more"]
 
 
 def test_dry_run_lists_what_is_then_run(project):

@@ -36,10 +36,10 @@ def read_trials(runs: Location, design: Sweep) -> dict[int, StoredRun]:
     for error in (error for folder, error in found.unreadable.items() if is_named(folder.name)):
         raise error
     trials = {}
+    now = design.model_dump(mode="json", include={"space", "seeds", "repeat", *["prune"] * bool(design.prune)})
     for run in (run for run in found.runs if is_named(run.name)):
         if (trial := run.state.trial) is None or trial_name(trial.sweep, trial.number) != run.name:
             raise InputError(f"{run} exists, and is no trial of this sweep. Choose another name: sweep.name=NAME.")
-        now = design.model_dump(mode="json", include={"space", "seeds", "repeat", *["prune"] * bool(design.prune)})
         if changed := differences({key: trial.design.get(key, {}) for key in now}, now, "sweep"):
             raise InputError(
                 f'The sweep "{design.name}" exists, with other settings:\n  '

@@ -58,19 +58,28 @@ def read_study(job: SweepJob) -> Study:
     return Study(job.design, job.config.checkpoint.mode or "min", read_trials(job.runs, job.design))
 
 
-def trial_job(job: SweepJob, number: int, values: Values, resources: Mapping[str, Any] | None = None) -> TrainJob:
-    values = _with_repetition(job, number, values)
-    for key, value in values.items():
-        if (hidden := hide(value, key)) != value:
-            raise InputError(f"sweep.space lists a secret as {key}, and is recorded. List it as {hidden} instead.")
-    design, seed = job.design, _seed_of(job, number)
-    length = {"epochs": None, "steps": None} if values.keys() & {"epochs", "steps"} else {}
-    fixed = {"run": trial_name(design.name, number), "seed": seed, "sweep": None, **length, **(resources or {})}
-    given, origins = with_overrides(job.config.as_given() | {"sweep": None}, job.origins, fixed | values)
-    origins |= trial_origins(job.origins, values)
-    trial = Trial(sweep=design.name, number=number, values=values, design=design.model_dump(mode="json"))
-    shared = {name: value for name, value in job if name in TrainJob.model_fields and name != "kind"}
-    return TrainJob(**shared).but(config=validate(Config, given, origins), origins=origins, trial=trial)
+class TrialJobs:
+    """Makes a sweep's training jobs. The space may list thousands of values, so it is written out only once."""
+
+    def __init__(self, sweep: SweepJob, resources: Mapping[str, Any] | None = None) -> None:
+        self._sweep, self._resources = sweep, resources or {}
+        self._given = sweep.config.model_copy(update={"sweep": None}).as_given()
+        self._design = sweep.design.model_dump(mode="json")
+        shared = {name: value for name, value in sweep if name in TrainJob.model_fields and name != "kind"}
+        self._shared = TrainJob(**shared)
+
+    def of(self, number: int, values: Values) -> TrainJob:
+        sweep, name = self._sweep, self._sweep.design.name
+        values = _with_repetition(sweep, number, values)
+        for key, value in values.items():
+            if (hidden := hide(value, key)) != value:
+                raise InputError(f"sweep.space lists a secret as {key}, and is recorded. List it as {hidden} instead.")
+        length = {"epochs": None, "steps": None} if values.keys() & {"epochs", "steps"} else {}
+        fixed = {"run": trial_name(name, number), "seed": _seed_of(sweep, number), "sweep": None, **length}
+        given, origins = with_overrides(self._given, sweep.origins, {**fixed, **self._resources, **values})
+        origins |= trial_origins(sweep.origins, values)
+        trial = Trial(sweep=name, number=number, values=values, design=self._design)
+        return self._shared.but(config=validate(Config, given, origins), origins=origins, trial=trial)
 
 
 def _seed_of(job: SweepJob, number: int) -> int:
@@ -88,9 +97,10 @@ def extreme_trials(job: SweepJob) -> Iterator[TrainJob]:
         key: given if isinstance(given, list) else [given["low"], given["high"]]
         for key, given in job.design.space.items()
     }
-    for position in range(max(job.design.repeats if job.design.repeat else 0, *map(len, choices.values()))):
+    jobs, repeats = TrialJobs(job), job.design.repeats
+    for position in range(max(repeats if job.design.repeat else 0, *map(len, choices.values()))):
         values = {key: values[min(position, len(values) - 1)] for key, values in choices.items()}
-        yield trial_job(job, position % job.design.repeats, values)
+        yield jobs.of(position % repeats, values)
 
 
 def known_settings(study: Study) -> dict[int, tuple[Values, float | None]]:
@@ -101,11 +111,16 @@ def known_settings(study: Study) -> dict[int, tuple[Values, float | None]]:
     }
 
 
+def foreseen_settings(job: SweepJob, study: Study) -> dict[int, Values]:
+    """The values of every setting but those that TPE has yet to choose."""
+    known = {one: values for one in study.settings if (values := study.values(one)) is not None}
+    return foresee(job.design, job.config.seed or 0, known)
+
+
 def listed_trials(job: SweepJob) -> dict[str, Any]:
     """For `--dry-run`. The values are None where TPE has yet to choose them."""
     study, design = read_study(job), job.design
-    known = foresee(design, job.config.seed or 0, {one: values for one, (values, _) in known_settings(study).items()})
-    trials = []
+    known, trials = foreseen_settings(job, study), []
     for setting in study.settings:
         for number in study.numbers(setting):
             run = study.runs.get(number)
