@@ -1,6 +1,6 @@
 """Deleting the files of a run whose journal says that it is removed. Anyone may finish what another began."""
 
-from keepbest.store.finding import each
+from keepbest.store.finding import CONCURRENT_REQUESTS, each
 from keepbest.store.journal import Entry, RunJournal
 from keepbest.store.links import linked_folders
 from keepbest.store.location import Location
@@ -25,7 +25,11 @@ def erase(folder: Location) -> None:
             file.delete()
 
     entries = [journal.file(number) for number in numbers if number <= last.number]
-    each(folder, delete, {folder / path for path in paths} - set(entries))
+    left = list({folder / path for path in paths} - set(entries))
+    # One look covers no more files than `each` would have under way at once.
+    while left and journal.stands(last) and folder.delete_together(left[:CONCURRENT_REQUESTS]):
+        del left[:CONCURRENT_REQUESTS]
+    each(folder, delete, left)
     each(folder, delete, linked_folders(folder))  # Only the links. They would put old checkpoints in the next run.
     remove_empty_folders(folder, paths)
     for file in entries:  # Oldest first: a writer who finds its number free must find the entry before it gone.

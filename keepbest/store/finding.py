@@ -16,6 +16,7 @@ from keepbest.errors import (
     did_you_mean,
     listing,
 )
+from keepbest.store.index import Index
 from keepbest.store.links import is_link, real
 from keepbest.store.location import Location
 from keepbest.store.names import check_name
@@ -48,17 +49,21 @@ def each(place: Location, work: Callable[[T], R], things: Iterable[T]) -> list[R
         return list(pool.map(work, things))
 
 
-def survey(parent: Location, pattern: str = "*") -> Survey:
+def survey(parent: Location, pattern: str = "*", index: Index | None = None) -> Survey:
     """The runs in a folder. An outage is raised, since a choice among the runs that happened to answer is wrong."""
+    index, names = index or Index(parent), parent.folders()
 
     def read(folder: Location) -> StoredRun | KeepbestError | None:
         try:
-            return read_run(folder)
+            return index.read(folder)
         except (InvalidFileError, NewerFormatError, AccessDeniedError) as error:
             return error
 
-    folders = _each_once([parent / name for name in parent.folders() if fnmatch.fnmatchcase(name, pattern)])
+    folders = _each_once([parent / name for name in names if fnmatch.fnmatchcase(name, pattern)])
+    each(parent, index.check, index.batches(folder.name for folder in folders))
     found = dict(zip(folders, each(parent, read, folders), strict=True))
+    index.keep_only(names)
+    index.save()
     return Survey(
         sorted((run for run in found.values() if isinstance(run, StoredRun)), key=lambda run: run.state.created),
         {folder: error for folder, error in found.items() if isinstance(error, KeepbestError)},

@@ -18,12 +18,16 @@ from keepbest.store.records import RunState, Saved
 State = TypeVar("State", bound=Record)
 
 _LAST = 9_999_999_999  # Names count down from here, so that the newest entry lists first.
-_NAME = r"[0-9]{10}\.json"
+ENTRY_NAME = r"[0-9]{10}\.json"
 _MAX_CONFLICTS = 1000
 
 # The whole list is written again after a sixteenth as many entries as it has checkpoints. So an entry holds
 # sixteen on average, however long the run, and a reader fetches one entry for every sixteen.
 _CHECKPOINTS_PER_ENTRY = 16
+
+
+def number_of(path: str) -> int:
+    return _LAST - int(path.rpartition("/")[2].removesuffix(".json"))
 
 
 class Edits(Record):
@@ -50,12 +54,12 @@ class Journal(Generic[State]):
 
     def newest(self) -> Entry[State] | None:
         """As a rule, one listing and one read."""
-        names = self.folder.first_names(_NAME)
-        return self.entry(_LAST - int(names[0][:10])) if names else None
+        names = self.folder.first_names(ENTRY_NAME)
+        return self.entry(number_of(names[0])) if names else None
 
     def numbers(self) -> list[int]:
         """Of the entries that are there, oldest first. A bucket's lifecycle rule may have removed some."""
-        return sorted(_LAST - int(name[:10]) for name in self.folder.names() if re.fullmatch(_NAME, name))
+        return sorted(number_of(name) for name in self.folder.names() if re.fullmatch(ENTRY_NAME, name))
 
     def entry(self, number: int, before: Entry[State] | None = None) -> Entry[State] | None:
         """`before` is an entry that the caller has already, and may save reads."""

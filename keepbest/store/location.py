@@ -102,7 +102,14 @@ class Location:
         return "://" not in self.uri
 
     def read(self, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
-        data = self.read_start(limit + 1)
+        return self._within(limit, self.read_start(limit + 1))
+
+    def read_with_version(self) -> tuple[bytes, str]:
+        with self._using("read") as backend:
+            data, version = backend.read_with_version(self.uri, MAX_DOCUMENT_BYTES + 1)
+        return self._within(MAX_DOCUMENT_BYTES, data), version
+
+    def _within(self, limit: int, data: bytes) -> bytes:
         if len(data) > limit:
             raise InputError(f"{self} is over {limit >> 20} MiB, the limit for a file of its kind.")
         return data
@@ -141,6 +148,10 @@ class Location:
     def first_names(self, pattern: str = "(?s)[^.].*") -> list[str]:
         with self._using("list") as backend:
             return backend.first_names(self.uri, pattern)
+
+    def first_files(self, folders: Sequence[str], inner: str, pattern: str, bulk: str) -> dict[str, Listed]:
+        with self._using("list") as backend:
+            return backend.first_files(self.uri, folders, inner, pattern, bulk)
 
     def folders(self) -> list[str]:
         with self._using("list") as backend:
@@ -185,6 +196,10 @@ class Location:
     def delete(self) -> None:
         with self._using("delete") as backend:
             backend.delete(self.uri)
+
+    def delete_together(self, files: Sequence["Location"]) -> bool:
+        with self._using("delete in") as backend:
+            return backend.delete_together([file.uri for file in files])
 
     def remove_if_empty(self) -> None:
         with self._using("delete") as backend:

@@ -8,16 +8,17 @@ An offer is written once, before its file, and no name is ever used twice.
 import contextlib
 from collections.abc import Collection, Iterable, Mapping
 
-from keepbest.errors import InvalidFileError, MissingFileError, NewerFormatError
+from keepbest.errors import AccessDeniedError, InvalidFileError, MissingFileError, NewerFormatError
 from keepbest.store.documents import Document, checksum
 from keepbest.store.finding import Survey, each, survey
+from keepbest.store.index import Index
 from keepbest.store.links import broken_links, in_words, is_link
 from keepbest.store.location import Location
 from keepbest.store.manifest import File
 from keepbest.store.names import author_of
 from keepbest.store.records import RunState
 from keepbest.store.recovery import Sparing, is_half_copied
-from keepbest.store.runs import StoredRun
+from keepbest.store.runs import StoredRun, read_run
 
 _LEAST_SHARE = 0.25  # Of a file, that a run must have a use for. Unrelated models have tensors of zeros in common.
 
@@ -75,14 +76,28 @@ class Pool:
         (self.folder / path).write(chunks)
         (self.folder / path).link_as(run / path)
 
-    def release(self, candidates: Collection[str]) -> set[str]:
+    def release(self, candidates: Collection[str], removed: Collection[Location] = ()) -> set[str]:
         """Delete those that no run needs, and return them."""
-        unused = self.unused(self.paths().intersection(candidates)) if candidates else set()
+        unused = self.unused(self.in_doubt(candidates, removed))
         each(self.folder, lambda path: self.offer_file(path).delete(), unused)
         unused = self.unused(unused)
         each(self.folder, lambda path: (self.folder / path).delete(), unused)
         (self.folder / "shared").remove_if_empty()
         return unused
+
+    def in_doubt(self, candidates: Collection[str], going: Collection[Location]) -> set[str]:
+        """Those that are there, less any that a run which stays is seen to name. One such run saves asking them all."""
+
+        def named_by(folder: Location) -> tuple[str, ...]:
+            with contextlib.suppress(InvalidFileError, NewerFormatError, AccessDeniedError):
+                return run.state.borrowed if (run := read_run(folder)) else ()
+            return ()
+
+        if not (there := self.paths().intersection(candidates) if candidates else set()):
+            return there
+        index = Index(self.folder / "runs")
+        users = {folder for path in there if (folder := index.last_seen_with(path, going))}
+        return there.difference(*each(self.folder, named_by, users))
 
     def unused(self, paths: Collection[str]) -> set[str]:
         """None of them, while the needs of some run cannot be known."""

@@ -191,7 +191,7 @@ def test_an_append_whose_answer_was_lost_counts_once(bucket, proxy):
     assert journal.newest().number == 0
 
 
-def test_resolving_takes_two_requests_per_run_and_three_more(bucket, proxy):
+def test_resolving_for_the_first_time_takes_two_requests_per_run_and_three_more(bucket, proxy):
     for number in range(4):
         write_run(bucket, f"run-{number}", [0.9, 0.8, 0.7, 0.6, 0.5, 0.4 - number / 10])
     proxy.requests.clear()

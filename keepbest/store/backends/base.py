@@ -42,6 +42,10 @@ class Backend:
         with self.fs.open(uri, "rb") as file:
             return bytes(file.read(limit))
 
+    def read_with_version(self, uri: str, limit: int) -> tuple[bytes, str]:
+        """With the `Listed.version` of these very bytes, or "" where a read does not tell it."""
+        return self.read(uri, limit), ""
+
     def read_into(self, uri: str, buffers: Sequence[memoryview]) -> bool:
         """Fill the buffers in order. False if the file is not exactly their length."""
         with self.fs.open(uri, "rb") as file:
@@ -64,6 +68,14 @@ class Backend:
     def first_names(self, uri: str, pattern: str) -> list[str]:
         """The first of the `names` that match, where a backend can get those more cheaply than all."""
         return [name for name in self.names(uri) if re.fullmatch(pattern, name)]
+
+    def first_files(self, uri: str, folders: Sequence[str], inner: str, pattern: str, bulk: str) -> dict[str, Listed]:
+        """By folder, the first file in its `inner` folder whose name matches, with a path that starts at `inner`.
+
+        Any folder may be left out, and all are where a backend has no quick way. They come in the order of their
+        paths. `bulk` is a text that no wanted path holds, and many others do.
+        """
+        return {}
 
     def folders(self, uri: str) -> list[str]:
         """Those of `names` that are not files."""
@@ -107,6 +119,10 @@ class Backend:
     def delete(self, uri: str) -> None:
         """Remove a file if it exists."""
         raise self._read_only(uri)
+
+    def delete_together(self, uris: Sequence[str]) -> bool:
+        """With one request, where the store can. False if any may be left, for `delete` to remove or explain."""
+        return False
 
     def remove_if_empty(self, uri: str) -> None:
         """Remove a folder that holds nothing. Object stores have no such thing."""

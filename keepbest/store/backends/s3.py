@@ -31,6 +31,7 @@ _TRANSIENT_ERRORS = (
 )
 # These may come with status 400.
 _TRANSIENT_CODES = re.compile(r"Throttl|SlowDown|RequestTimeout|TooManyRequests|(Request|Bandwidth)LimitExceeded")
+_FEW_KEYS = 8
 _CREDENTIAL_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _CREDENTIAL_ADVICE = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 
@@ -48,15 +49,18 @@ class S3Backend(RetryingBackend):
         self._making_client = threading.Lock()
 
     def read(self, uri: str, limit: int) -> bytes:
-        async def fetch() -> bytes:
-            body = (await s3fs.call(self.fs, "get_object", **self._object(uri), **self.fs.req_kw))["Body"]
-            data = bytearray()
+        return self.read_with_version(uri, limit)[0]
+
+    def read_with_version(self, uri: str, limit: int) -> tuple[bytes, str]:
+        async def fetch() -> tuple[bytes, str]:
+            reply = await s3fs.call(self.fs, "get_object", **self._object(uri), **self.fs.req_kw)
+            body, data = reply["Body"], bytearray()
             try:
                 while len(data) < limit and (chunk := await body.read(limit - len(data))):
                     data += chunk
             finally:
                 body.close()
-            return bytes(data)
+            return bytes(data), _version(reply)
 
         return self._retrying(uri, lambda: sync(self.fs.loop, fetch))  # type: ignore[no-any-return]
 
@@ -71,12 +75,30 @@ class S3Backend(RetryingBackend):
         return sorted(itertools.chain.from_iterable(self._pages(uri, Delimiter="/")))
 
     def first_names(self, uri: str, pattern: str) -> list[str]:
-        if self._object(uri)["Bucket"].endswith("--x-s3"):  # A directory bucket lists in no order.
+        if not self._lists_in_order(uri):
             return super().first_names(uri, pattern)
-        for page in self._pages(uri, Delimiter="/", MaxKeys=8):
+        for page in self._pages(uri, Delimiter="/", MaxKeys=_FEW_KEYS):
             if found := [name for name in sorted(page) if re.fullmatch(pattern, name)]:
                 return found
         return []
+
+    def first_files(self, uri: str, folders: Sequence[str], inner: str, pattern: str, bulk: str) -> dict[str, Listed]:
+        """Each page begins before the next folder's `inner`, so its first match in a folder is the first of all."""
+        bucket, top = self._object(uri + "/").values()
+        wanted, found = re.compile(f"([^/]+)/({re.escape(inner)}/(?:{pattern}))"), dict[str, Listed]()
+        left = list(folders) if self._lists_in_order(uri) else []
+        while left:
+            start = f"{top}{left[0]}/{inner}/"
+            alone = {"Prefix": start, "Delimiter": "/", "MaxKeys": _FEW_KEYS}
+            request = {"Prefix": top, "Delimiter": bulk, "StartAfter": start} if left[1:] else alone
+            page = self._unless_refused(uri, "list_objects_v2", Bucket=bucket, **request, **self.fs.req_kw)
+            if page is None:
+                break
+            for entry in sorted(page.get("Contents", []), key=lambda entry: entry["Key"]):
+                if (match := wanted.fullmatch(entry["Key"], len(top))) and match[1] in left and match[1] not in found:
+                    found[match[1]] = _listed(match[2], entry)
+            left = [folder for folder in left[1:] if folder not in found]
+        return found
 
     def folders(self, uri: str) -> list[str]:
         return sorted(itertools.chain.from_iterable(self._pages(uri, files=False, Delimiter="/")))
@@ -84,13 +106,7 @@ class S3Backend(RetryingBackend):
     def files(self, uri: str) -> list[Listed]:
         start = len(self._object(uri + "/")["Key"])
         entries = (entry for page in self._answers(uri) for entry in page.get("Contents", []))
-        return [
-            Listed(
-                entry["Key"][start:], entry["Size"], entry["LastModified"].timestamp(), version=entry["ETag"].strip('"')
-            )
-            for entry in entries
-            if not entry["Key"].endswith("/")
-        ]
+        return [_listed(entry["Key"][start:], entry) for entry in entries if not entry["Key"].endswith("/")]
 
     def unfinished_uploads(self, uri: str) -> list[Listed]:
         bucket, prefix = self._object(uri + "/").values()
@@ -125,6 +141,27 @@ class S3Backend(RetryingBackend):
 
     def delete(self, uri: str) -> None:
         self._call("delete_object", uri)
+
+    def delete_together(self, uris: Sequence[str]) -> bool:
+        keys = {"Objects": [{"Key": self._object(uri)["Key"]} for uri in uris], "Quiet": True}
+        reply = self._unless_refused(uris[0], "delete_objects", Bucket=self._object(uris[0])["Bucket"], Delete=keys)
+        return reply is not None and not reply.get("Errors")
+
+    def _unless_refused(self, uri: str, method: str, **arguments: Any) -> dict[str, Any] | None:
+        """For a request that only saves others. Some vendors lack it, and some policies forbid it."""
+
+        def request() -> dict[str, Any] | None:
+            try:
+                return self.fs.call_s3(method, **arguments)  # type: ignore[no-any-return]
+            except Exception as error:
+                if self._is_an_answer(error) and not self._may_pass(error):
+                    return None
+                raise
+
+        return self._retrying(uri, request)
+
+    def _lists_in_order(self, uri: str) -> bool:
+        return not self._object(uri)["Bucket"].endswith("--x-s3")  # A directory bucket does not.
 
     def _bulk(self) -> BulkClient:
         with self._making_client:
@@ -179,6 +216,14 @@ class S3Backend(RetryingBackend):
             return InputError(f"S3 refused the credentials for {uri} ({code}). {_CREDENTIAL_ADVICE}")
         kind = {403: PermissionError, 404: FileNotFoundError, 412: FileExistsError}.get(status, OSError)
         return kind(f"S3 answered {status} {code}" + (f" (tried {tries} times)" if tries > 1 else ""))
+
+
+def _version(answer: dict[str, Any]) -> str:
+    return str(answer.get("ETag", "")).strip('"')
+
+
+def _listed(path: str, entry: dict[str, Any]) -> Listed:
+    return Listed(path, entry["Size"], entry["LastModified"].timestamp(), version=_version(entry))
 
 
 def _unwrapped(error: Exception) -> Exception:

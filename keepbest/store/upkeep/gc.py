@@ -12,6 +12,8 @@ from keepbest.store.backends.base import Listed
 from keepbest.store.curves import last_step_of
 from keepbest.store.deletion import last_entry_if_removed, remove_empty_folders
 from keepbest.store.finding import each, no_such_experiment, survey
+from keepbest.store.index import FOLDER as INDEX_FOLDER
+from keepbest.store.index import Index
 from keepbest.store.leaderboards import Preference, current, leaderboards
 from keepbest.store.links import in_words, link_on_the_way, link_to_run
 from keepbest.store.location import Location
@@ -24,13 +26,13 @@ from keepbest.store.recovery import Sparing, ahead_of_journal, as_found, is_half
 from keepbest.store.resolution import preference_among, without_deleted
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_run
 from keepbest.store.upkeep.idle import DAY, ChangedError, change_idle, is_live, present_time, silence_of
-from keepbest.store.upkeep.plan import Removal, RemovalPlan, freed
+from keepbest.store.upkeep.plan import Kind, Removal, RemovalPlan, freed
 from keepbest.store.upkeep.protection import Protection
 from keepbest.store.upkeep.rm import add_runs, half_removed
 from keepbest.system.home import home
 
 ABANDONED_SECONDS = DAY  # After which a file that somebody might still be working on is taken for a leftover.
-_LOG_SECONDS = 30 * DAY
+_HOME_SECONDS = 30 * DAY
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
 
 
@@ -82,7 +84,8 @@ def plan_collection(storage: Location, experiment: str | None, policy: Policy) -
             [file for file in _at_the_top(storage) if _is_abandoned(file, now)],
         )
     _add_uploads(plan, storage, names, now)
-    _add_logs(plan)
+    _add_from_home(plan, "logs", "logs", r"\d{8}-\d{6}-\d+\.log")
+    _add_from_home(plan, INDEX_FOLDER, "leftovers", r"[0-9a-f]{32}(\.\w{8})?")
     return plan
 
 
@@ -103,8 +106,9 @@ def _add_experiment(plan: RemovalPlan, folder: Location, policy: Policy, protect
     for file in (folder / "runs").files():
         name, _, path = file.path.partition("/")
         files[name].append(file._replace(path=path))
-    pool = Pool(folder)
-    shared, found = pool.paths(), survey(folder / "runs")
+    pool, index = Pool(folder), Index(folder / "runs")
+    tidy = index.still_tidy(files)
+    shared, found = pool.paths(), survey(folder / "runs", index=index)
     plan.kept |= {f"{folder.name}/{run.name}": str(error).rstrip(".") for run, error in found.unreadable.items()}
     own = [run for run in found.runs if not link_to_run(run.folder)]  # A linked run takes no place of those kept.
     old = policy.old(own, now)
@@ -116,7 +120,10 @@ def _add_experiment(plan: RemovalPlan, folder: Location, policy: Policy, protect
     going = {run.folder for run in add_runs(plan, [run for run in old if str(run) not in plan.kept], protection)}
 
     staying = [run for run in own if run.folder not in going]
-    tidied = each(folder, lambda run: _leftovers_of(run, files[run.name], shared, now), staying)
+    tidied = each(
+        folder, lambda run: _leftovers_of(run, files[run.name], shared, now, index, run.name in tidy), staying
+    )
+    index.save()
     plan.removals += filter(None, tidied)
     for run in (run for run in staying if str(run) not in plan.kept):
         plan.kept |= _strays_of(run, manifests[run.name], now)
@@ -131,7 +138,7 @@ def _add_experiment(plan: RemovalPlan, folder: Location, policy: Policy, protect
         elif all(_is_abandoned(file, now) for file in files[vacant.name]):
             ours = [file for file in files[vacant.name] if is_of_a_run(file.path)]
             _add_files(plan, f"leftovers in {folder.name}/{vacant.name}", vacant, ours)
-    plan.add_shared(pool, shared, going)
+    plan.add_shared(pool, not_needed(shared, (run.state for run in staying)), going)
     outside = [
         file._replace(path=f"{top}/{file.path}")
         for top in ("aliases", "ranking", "shared")
@@ -196,18 +203,23 @@ def _advice(run: StoredRun) -> str:
     return f'"keepbest repair {run}" lists what is whole'
 
 
-def _leftovers_of(run: StoredRun, files: list[Listed], shared: set[str], now: float) -> Removal | None:
+def _leftovers_of(
+    run: StoredRun, files: list[Listed], shared: set[str], now: float, index: Index, is_tidy: bool
+) -> Removal | None:
     state, pruner, paths = run.state, Pruner(run.folder), {file.path for file in files}
     # A lost run may be a laptop that sleeps, and would be stopped by this.
     if silence_of(run, now) < ABANDONED_SECONDS or ahead_of_journal(list(filter(is_manifest, paths)), state):
         return None
     try:
-        unlisted = pruner.leftovers(paths, state, state.attempt)
-        unused = pruner.unneeded(set(state.borrowed), state)
+        unlisted = set() if is_tidy else pruner.leftovers(paths, state, state.attempt)
+        unused = set() if is_tidy else pruner.unneeded(set(state.borrowed), state)
     except KeepbestError as error:
         if isinstance(error, StoreError):
             raise
         return None  # It has been taken up again, and has pruned.
+    # Whether a stray must stay also depends on the pool's files, which are not in this listing.
+    if not (is_tidy or unlisted or unused or set(filter(is_manifest, paths)) - {one.manifest for one in state.kept}):
+        index.note_tidy(run.name, files)
     if state.status == "running":  # Its last attempt may have written to the pool, and never committed.
         unused |= shared - set(state.borrowed) - not_needed(shared, [state])
     unlisted |= {file.path for file in files if _is_abandoned(file, now) and _is_loose(file.path, paths, run)}
@@ -270,13 +282,13 @@ def _add_uploads(plan: RemovalPlan, storage: Location, experiments: list[str], n
             plan.removals.append(Removal(f"an unfinished upload of {upload.path}", "uploads", upload.size, abort))
 
 
-def _add_logs(plan: RemovalPlan) -> None:
-    folder = Location(str(home() / "logs"))
-    logs = [file for file in folder.files() if re.fullmatch(r"\d{8}-\d{6}-\d+\.log", file.path)]
-    now = present_time(folder) if logs else math.nan
-    if old := [file for file in logs if file.modified < now - _LOG_SECONDS]:
+def _add_from_home(plan: RemovalPlan, name: str, kind: Kind, pattern: str) -> None:
+    folder = Location(str(home() / name))
+    files = [file for file in folder.files() if re.fullmatch(pattern, file.path)]
+    now = present_time(folder) if files else math.nan
+    if old := [file for file in files if file.modified < now - _HOME_SECONDS]:
         clear = functools.partial(each, folder, lambda file: (folder / file.path).delete(), old)
-        plan.removals.append(Removal(f"logs in {folder} from over 30 days ago", "logs", freed(old), clear))
+        plan.removals.append(Removal(f"{kind} in {folder} from over 30 days ago", kind, freed(old), clear))
 
 
 def _is_abandoned(file: Listed, now: float) -> bool:

@@ -92,12 +92,12 @@ class RemovalPlan:
         mark = functools.partial(_mark_removed, run, void)
         self.removals.append(Removal(str(run), "run", size, mark, run.folder, run.state.owner.token))
 
-    def add_shared(self, pool: Pool, paths: Iterable[str], going: Iterable[Location]) -> None:
+    def add_shared(self, pool: Pool, paths: Collection[str], going: Collection[Location]) -> None:
         """Those of the pool's files that only the runs which are going need."""
-        if not (there := pool.paths().intersection(paths)):
+        if not (there := pool.in_doubt(paths, going)):
             return
-        found, gone = survey(pool.folder / "runs"), set(going)
-        unused = pool.unused_by(there, [run for run in found.runs if run.folder not in gone])
+        found = survey(pool.folder / "runs")
+        unused = pool.unused_by(there, [run for run in found.runs if run.folder not in going])
         what = f"shared weights of {pool.folder.name}"
         if unused and (why := pool.why_needs_are_unknown(found)):
             self.kept[what] = why
@@ -151,7 +151,7 @@ def finish_removing(folders: Iterable[Location]) -> None:
     for folder, last in lasts.items():
         used[folder.parent.parent].update(last.state.borrowed)
     for experiment, paths in used.items():
-        Pool(experiment).release(paths)
+        Pool(experiment).release(paths, lasts)
     for folder in lasts:
         try:
             erase(folder)

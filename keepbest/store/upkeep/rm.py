@@ -69,7 +69,7 @@ def _of_runs(runs: list[StoredRun], storage: Location) -> RemovalPlan:
     if not (going := add_runs(plan, runs, Protection(storage, present_time(storage)))):
         raise InputError("\n".join(f"{what} cannot be removed: {why}." for what, why in plan.kept.items()))
     used = {path for run in going for path in run.state.borrowed}
-    plan.add_shared(Pool.of_run(going[0].folder), used, (run.folder for run in going))
+    plan.add_shared(Pool.of_run(going[0].folder), used, {run.folder for run in going})
     return plan
 
 
