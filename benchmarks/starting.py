@@ -1,6 +1,7 @@
 """Starting and resuming on ten million examples, beside the start of a plain DataLoader."""
 
 import itertools
+import time
 from pathlib import Path
 from typing import Any
 
@@ -71,14 +72,17 @@ def _compare(project: Project, kind: str) -> None:
         given = {"recipe": recipe, "run": runs[id(content)], "epochs": None, "steps": steps, "batch_size": BATCH}
         return timed(lambda: project.train(**given))
 
-    def plain() -> None:
-        next(iter(DataLoader(kinds["make"](*large), BATCH, shuffle=True)))
+    def plain() -> float:
+        """The iterator outlives the timing, since freeing its indices is no part of a start."""
+        began = time.perf_counter()
+        next(_batches := iter(DataLoader(kinds["make"](*large), BATCH, shuffle=True)))
+        return time.perf_counter() - began
 
     found = take_turns(
         {
             "start": lambda: job(large, 1) - job(tiny, 1),
             "resume": lambda: job(large, 2) - job(tiny, 2),
-            "DataLoader": lambda: timed(plain),
+            "DataLoader": plain,
         }
     )
     for what in ("start", "resume"):

@@ -40,7 +40,7 @@ class LiveTable:
     ) -> dict[str, Any]:
         """Those that are running, and the best of the others. `news` are fresher than the study's runs."""
         active = {number: run for number in running if (run := news.get(number) or study.runs.get(number))}
-        first = sorted(active.items(), key=lambda one: _rank(*one, study.mode))
+        first = sorted(active.items(), key=lambda one: _rank(one[0], one[1], study.mode))
         others = ((number, study.runs[number]) for _, _, number in self._order if number not in running)
         table = [("run", "status", "step", f"best {self._metric}", "values")]
         for number, run in itertools.islice(itertools.chain(first, others), _SHOWN):
