@@ -12,7 +12,8 @@ from tests.support.isolation import isolate
 
 # By name: the function, and what it is given.
 BENCHMARKS = {
-    "pause": ("checkpoints.pause_and_folder", ["folder"]),
+    "pause": ("pausing.in_the_loop", ["folder"]),
+    "folder": ("checkpoints.pause_and_folder", ["folder"]),
     "s3": ("checkpoints.s3", ["bucket"]),
     "memory-folder": ("checkpoints.memory", ["store"]),
     "memory-s3": ("checkpoints.memory", ["bucket"]),
@@ -32,6 +33,7 @@ BENCHMARKS = {
     "streaming": ("streaming.stream", ["folder"]),
     "scoring": ("scoring.scoring", ["folder"]),
     "resume-stream": ("streaming.resume", ["folder"]),
+    "large-start": ("starting.start", ["folder"]),
     "journal": ("upkeep.journal", ["folder"]),
     "ls": ("upkeep.listing", ["folder"]),
     "metrics": ("upkeep.many_metrics", ["folder"]),
@@ -39,11 +41,13 @@ BENCHMARKS = {
     "shared-base": ("upkeep.shared_base", ["folder"]),
     "year": ("upkeep.year", ["folder"]),
     "sweep": ("searching.sweep", ["folder"]),
+    "dry-run": ("searching.dry_run", ["folder"]),
     "tune": ("searching.tune", ["folder"]),
     "average": ("searching.average", ["folder"]),
     "promotions": ("deciding.promotions", []),
     "inline": ("commands.inline", ["folder"]),
     "glued": ("commands.glued", ["folder"]),
+    "first-step": ("first_step.first_step", ["folder"]),
     "second-job": ("commands.second_job", ["folder"]),
     "retrain": ("commands.retrain", ["folder"]),
     "commands": ("commands.whole_commands", ["folder"]),

@@ -58,7 +58,7 @@ def glued(folder: Path) -> None:
     """Both use the same Prefect server and MLflow database, and each command starts a Ray of its own."""
     config = REPOSITORY / "configs/digits.yaml"
     ours = [("train", config, "epochs=10", "checkpoint.every_epochs=1"), ("evaluate", "digits@latest", "--force")]
-    with Ports() as ports, _servers(folder, ports.take(), ports.take()) as addresses:
+    with Ports() as ports, servers(folder, ports.take(), ports.take()) as addresses:
         offline = loopback_environment(folder) | addresses
         steps = {
             "keepbest": [_timer(folder, "-m", "keepbest", *words) for words in ours],
@@ -122,7 +122,7 @@ def checked_out(commit: str, folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _servers(folder: Path, prefect: int, mlflow: int) -> Iterator[dict[str, str]]:
+def servers(folder: Path, prefect: int, mlflow: int) -> Iterator[dict[str, str]]:
     process = start("up", "--prefect-port", prefect, "--mlflow-port", mlflow, cwd=folder)
     try:
         assert any("Ctrl-C" in line for line in process.stdout), finish(process).err

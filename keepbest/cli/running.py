@@ -59,7 +59,9 @@ def _checked(job: "Job | None") -> Iterator[Any]:
     """Bad input is refused before any server starts. The driver that checks the job then starts the flow's workers."""
     from keepbest.executors.launch.running import ask, keeping_workers
     from keepbest.planning.spec import DriverOrder
+    from keepbest.tracking.servers.addresses import keep_libraries_quiet
 
+    keep_libraries_quiet()  # Now, so that the driver has the same variables as that of a deployment.
     with terminal.messages(with_bar=True), keeping_workers():
         if "keepbest.flows" not in sys.modules:
             log.info("Log: %s", log_file())

@@ -54,6 +54,7 @@ def up(
         addresses.note_addresses({})  # Until the servers answer, commands use their own.
         print(f"Starting. Log: {log_file()}", flush=True)
 
+        ready = stack.enter_context(contextlib.closing(_Ready()))
         credentials, started = passwords.renew_credentials(), []
         if not own_mlflow:
             database.create_if_absent()
@@ -76,7 +77,7 @@ def up(
             _deploy(environment)
         _announce(prefect.url, bool(pools))
         stack.callback(print, "Stopping.", flush=True)
-        _watch(parts, prefect)
+        _watch(parts, prefect, ready)
 
 
 def env(
@@ -99,6 +100,28 @@ def env(
         print(dumps(found, indent=2))
     else:
         print("\n".join(value if link else f"export {name}={shlex.quote(value)}" for name, value in found.items()))
+
+
+class _Ready:
+    """The process that jobs' drivers are forks of. Jobs only start more slowly without it, so it is replaced."""
+
+    def __init__(self) -> None:
+        self._child: Child | None = None
+        self.keep()
+
+    def keep(self) -> None:
+        from keepbest.executors.launch.running import driver_environment
+
+        if sys.platform == "linux" and (self._child is None or self._child.process.poll() is not None):
+            self.close()
+            self._child = start.start_module(["keepbest.executors.ready_process"], driver_environment())
+
+    def close(self) -> None:
+        from keepbest.executors.launch import ready
+
+        ready.socket_path().unlink(missing_ok=True)
+        if self._child:
+            self._child.kill()
 
 
 def _interrupt(number: int, _frame: object) -> None:
@@ -135,7 +158,7 @@ def _wait(parts: dict[str, Child], until: Callable[[], bool]) -> None:
         time.sleep(0.25)
 
 
-def _watch(parts: dict[str, Child], prefect: start.Server) -> None:
+def _watch(parts: dict[str, Child], prefect: start.Server, ready: _Ready) -> None:
     from keepbest.tracking.prefect.lost import report_lost_flows
     from keepbest.tracking.prefect.runtime import pointed_at
 
@@ -143,6 +166,7 @@ def _watch(parts: dict[str, Child], prefect: start.Server) -> None:
     with pointed_at(prefect.url, prefect.credentials):
         while True:
             report_lost_flows()
+            ready.keep()
             _wait(parts, functools.partial(_has_come, time.monotonic() + _SECONDS_BETWEEN_LOOKS))
 
 

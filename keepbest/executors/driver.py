@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
 
 from keepbest.errors import KeepbestError, StoppedError
 from keepbest.executors.launch.lease import Lease
+from keepbest.executors.ray.forking import server
 from keepbest.planning.spec import SHIPPED_JOB, DriverOrder, Job
 from keepbest.system import events, logs, secrets
 from keepbest.system.stopping import Stops
@@ -59,10 +60,13 @@ class Output:
 
 
 def main() -> NoReturn:
+    if sys.platform == "linux" and os.environ.get("RAY_ADDRESS") == "local":
+        server.start()
     channel, stops, status = events.Channel(sys.stdout), Stops(), 1
     channel.listen_to("keepbest")
     sys.stdout = output = Output(sys.stdout)
     sys.stderr = Output(sys.stderr)
+    _redirect_logs()
     try:
         try:
             stops.listen()
@@ -73,6 +77,14 @@ def main() -> NoReturn:
                 channel.send("error", **events.describe_error(_explained(error)))
     finally:
         os._exit(status)  # Not `ray.shutdown`, which takes seconds: Ray ends a job's actors with its driver.
+
+
+def _redirect_logs() -> None:
+    """Libraries that were imported first hold the stream that hides no secret."""
+    for logger in logging.root.manager.loggerDict.values():
+        for handler in getattr(logger, "handlers", ()):
+            if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is sys.__stderr__:
+                handler.stream = sys.stderr
 
 
 def _serve(channel: events.Channel, stops: Stops, output: Output) -> None:

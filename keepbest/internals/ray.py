@@ -3,13 +3,20 @@
 Ray Train's controller imports this module, so it must not import torch.
 """
 
+import argparse
+import os
+import runpy
+import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
+from ray._private import ray_constants
 from ray._private.node import Node
+from ray._private.runtime_env.context import RuntimeEnvContext
 from ray._private.state import available_resources_per_node
+from ray._private.utils import update_envs
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -19,8 +26,13 @@ def free_resources() -> list[Mapping[str, float]]:
     return list(available_resources_per_node().values())
 
 
-def init_alone(folder: Path, **options: Any) -> None:
-    """`ray.init` with its files in `folder`, and without the autoscaler and the dashboard that it would start."""
+def init_alone(folder: Path, starts_workers: str | None, **options: Any) -> None:
+    """`ray.init` with its files in `folder`, and without the autoscaler and the dashboard that it would start.
+
+    `starts_workers` is a script that takes the place of Ray's own. The public `py_executable` comes only after that
+    script, which imports Ray.
+    """
+    ray_constants.SETUP_WORKER_FILENAME = starts_workers or ray_constants.SETUP_WORKER_FILENAME
     kept = {name: getattr(Node, name) for name in ("start_monitor", "start_api_server")}
     for name in kept:
         setattr(Node, name, lambda *arguments, **options: None)
@@ -29,6 +41,34 @@ def init_alone(folder: Path, **options: Any) -> None:
     finally:
         for name, method in kept.items():
             setattr(Node, name, method)
+
+
+def needs_only_variables(arguments: list[str]) -> bool:
+    """Whether the worker that Ray starts with these arguments has no setting that only a new process would heed."""
+    context, language, _ = _worker(arguments)
+    is_plain = vars(context) == vars(RuntimeEnvContext(env_vars=context.env_vars))
+    return is_plain and language == "PYTHON" and all(name == "HOME" or "RAY_" in name for name in context.env_vars)
+
+
+def run_worker(arguments: list[str]) -> None:
+    """In this process, where Ray's own script would start another."""
+    context, _, sys.argv = _worker(arguments)
+    update_envs(context.env_vars)
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def start_worker_anew(arguments: list[str]) -> NoReturn:
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "ray._private.workers.setup_worker", *arguments])
+
+
+def _worker(arguments: list[str]) -> tuple[RuntimeEnvContext, str, list[str]]:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--serialized-runtime-env-context", dest="context")
+    parser.add_argument("--language")
+    own, rest = parser.parse_known_args(arguments)
+    # Ray puts Python's own flags before the script, and this process has them already.
+    script = next(index for index, word in enumerate(rest) if not word.startswith("-"))
+    return RuntimeEnvContext.deserialize(own.context or "{}"), own.language, rest[script:]
 
 
 class Lean(DataParallelTrainer):

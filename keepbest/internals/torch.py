@@ -19,6 +19,11 @@ _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", 
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
+def has_lost_cuda_to_a_fork() -> bool:
+    """The public way to find out is to start CUDA, which takes seconds and memory on a GPU."""
+    return bool(torch.cuda._is_in_bad_fork())
+
+
 # Tensors
 
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _ROOM_BYTES = 32 * 2**20
 _DEFAULT = "~/.keepbest"
 # All that keepbest puts in a home.
-_FOLDERS = {"evaluations", "logs", "mlflow", "prefect", "store", "tensorboard", "unsynced", "up"}
+_FOLDERS = {"evaluations", "index", "logs", "mlflow", "prefect", "store", "tensorboard", "unsynced", "up"}
 _NOTES = "unsynced"
 
 

@@ -18,11 +18,18 @@ from typing import Any
 
 import psutil
 
+from keepbest.system.forks import Fork
+
 
 class Child:
-    def __init__(self, command: Sequence[str], *, grace: float, scratch: str = "", **options: Any) -> None:
-        """`grace` is how long the child gets between SIGTERM and SIGKILL. `scratch` is removed at its end."""
-        self.process = subprocess.Popen(command, start_new_session=True, **options)
+    def __init__(self, command: Sequence[str] | Fork, *, grace: float, scratch: str = "", **options: Any) -> None:
+        """`grace` is how long the child gets between SIGTERM and SIGKILL. `scratch` is removed at its end.
+
+        A fork is running already, in a session of its own, and has no use for `Popen`'s options.
+        """
+        self.process = (
+            command if isinstance(command, Fork) else subprocess.Popen(command, start_new_session=True, **options)
+        )
         self._grace, self._scratch = grace, scratch
         self._guard = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(self.process.pid), str(grace), scratch],

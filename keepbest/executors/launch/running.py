@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from keepbest.errors import KeepbestError
+from keepbest.executors.launch.ready import fork_of_ready
 from keepbest.planning.spec import DriverOrder, Job
 from keepbest.system import events
 from keepbest.system.logs import chatter, log_file, progress
@@ -32,6 +33,11 @@ DRIVER_ENVIRONMENT = {
 }
 
 
+def driver_environment(ray_address: str | None = None) -> dict[str, str]:
+    loopback_only = {} if ray_address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    return SAME_HASHES | dict(os.environ) | DRIVER_ENVIRONMENT | {"RAY_ADDRESS": ray_address or "local"} | loopback_only
+
+
 class Driver(Protocol):
     lines: queue.Queue[str | None]  # Its output, and then None once it has ended.
 
@@ -47,11 +53,10 @@ class LocalDriver:
     def __init__(self, ray_address: str | None, stop_seconds: float) -> None:
         # Ray keeps sockets in here, and a socket's path may have only about 100 bytes.
         scratch = tempfile.mkdtemp(prefix="kb-", dir=None if len(tempfile.gettempdir()) < 24 else "/tmp")
-        environment = SAME_HASHES | dict(os.environ) | DRIVER_ENVIRONMENT | {"RAY_ADDRESS": ray_address or "local"}
-        if not ray_address:
-            environment |= {"KEEPBEST_SCRATCH": scratch, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Loopback only.
+        environment = driver_environment(ray_address) | ({} if ray_address else {"KEEPBEST_SCRATCH": scratch})
         self._child = Child(
-            [sys.executable, "-P", "-m", "keepbest.system.startup", "keepbest.executors.driver"],
+            fork_of_ready(environment)
+            or [sys.executable, "-P", "-m", "keepbest.system.startup", "keepbest.executors.driver"],
             grace=stop_seconds + 4,
             scratch=scratch,
             env=environment,
@@ -74,7 +79,7 @@ class LocalDriver:
 
     def close(self) -> str:
         self._child.kill()
-        code = self._child.process.returncode
+        code = self._child.process.returncode or 0
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
     def _read(self) -> None:

@@ -13,6 +13,7 @@ import ray
 from keepbest.config.schema import Resources
 from keepbest.errors import InputError
 from keepbest.executors import gpus, machine
+from keepbest.executors.ray.forking import asking
 from keepbest.internals.ray import init_alone
 from keepbest.planning.spec import Job
 from keepbest.system import cores
@@ -56,6 +57,8 @@ def _start(requests: list[Resources], *, data_cpus: int) -> None:
     try:
         init_alone(
             scratch,
+            # Ray Data's tasks count on a new process for their number of threads.
+            asking.__file__ if os.path.exists(asking.socket_path()) and not data_cpus else None,
             num_cpus=sum(one.size * (one.cpus_per_worker or 1) for one in requests) + data_cpus,
             num_gpus=sum(map(gpus.needed, requests)),
             runtime_env={"env_vars": {"HOME": real_home}} | ({} if data_cpus else quick_start),

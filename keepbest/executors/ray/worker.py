@@ -16,6 +16,7 @@ from typing import Any
 import ray.train
 import ray.train.torch
 import torch
+from threadpoolctl import threadpool_limits
 
 from keepbest.config.schema import Resources
 from keepbest.distributed.peers import Peers
@@ -94,6 +95,8 @@ def _work_on(parcel: Parcel, context: WorkerContext, number: int) -> Any:
     )
     if os.environ.get("OMP_NUM_THREADS") == str(resources.cpus_per_worker):  # Ray sets this where the user has not.
         os.environ["OMP_NUM_THREADS"] = str(share_of_threads(resources))
+        # A worker that is a fork had loaded NumPy before Ray set the variable.
+        threadpool_limits(share_of_threads(resources), "blas")
     with contextlib.closing(UsersCode(parcel.bundle)) as code, code.entered():
         try:
             _ = code.value
