@@ -94,7 +94,7 @@ def evaluate(job: EvaluateJob, executor: Executor) -> Result:
             functools.partial(evaluate_checkpoint, task), code, job.resources, rows
         )
     if scored.record is None:
-        log.info("%s was scored before with this code on this data; --force scores it again.", checkpoint)
+        log.info("%s was scored before with this code on this data, so that result is used.", checkpoint)
         stored = next(stored for stored in found if stored.record.id == scored.reused)
     else:
         stored = keep_evaluation(

@@ -48,7 +48,9 @@ def train(job: TrainJob, executor: Executor) -> dict[str, Any]:
         with stops.ignored():
             run = held.claim.finish(ending.outcome, ending.message, ending.seconds, ending.advice)
     if _is_stopped(ending):
-        raise StoppedError(f"{run} stopped at step {run.state.step}. Train with run={run.name} to resume.")
+        raise StoppedError(
+            f"{run} stopped at step {run.state.step}. Train with run={run.name} and the same settings to resume."
+        )
     return {}
 
 
