@@ -23,7 +23,6 @@ BENCHMARKS = {
     "fetch": ("fetching.fetch", []),
     "steps": ("loop.steps_per_second", ["folder"]),
     "steps-saving": ("saving_loop.steps_per_second", ["folder"]),
-    "watching": ("watching.steps_per_second", ["folder"]),
     "detached": ("detached.inline", ["folder"]),
     "detached-ray": ("detached.on_ray", ["folder"]),
     "state": ("state.save_costs", ["folder"]),
@@ -50,7 +49,6 @@ BENCHMARKS = {
     "first-step": ("first_step.first_step", ["folder"]),
     "second-job": ("commands.second_job", ["folder"]),
     "retrain": ("commands.retrain", ["folder"]),
-    "commands": ("commands.whole_commands", ["folder"]),
 }
 
 

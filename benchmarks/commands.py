@@ -1,10 +1,8 @@
-"""Whole commands, beside the first release and beside the same job glued by hand."""
+"""Whole commands, beside each other and beside the same job glued by hand."""
 
-import compileall
 import contextlib
 import functools
 import itertools
-import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,27 +17,6 @@ from tests.support.commands import REPOSITORY, command, finish, start
 from tests.support.ports import Ports
 
 GLUED = Path(__file__).parent / "glued/digits.py"
-RELEASE = "39bf7499da0be7625b3a53963743e268b0535fdd"
-
-
-def whole_commands(folder: Path) -> None:
-    """Both on the first release's config, with nothing running. A round that is not counted makes the databases."""
-    released = {"PYTHONPATH": checked_out(RELEASE, folder / "released"), "KEEPBEST_HOME": folder / "released-home"}
-    commands = {
-        "train": (("train", folder / "released/configs/digits.yaml"), 0.7),
-        "evaluate": (("evaluate", "digits@latest", "--force"), 0.7),
-        "evaluate, known": (("evaluate", "digits@latest"), None),
-    }
-    contenders = {
-        f"{name}{side}": _timer(folder, "-m", "keepbest", *words, **environment)
-        for name, (words, _) in commands.items()
-        for side, environment in (("", {}), (", first release", released))
-    }
-    for side in ("", ", first release"):
-        contenders[f"train{side}"]()
-    found = take_turns(contenders, 3, warm_up=False)
-    for name, (_, target) in commands.items():
-        found.report(name, name, f"{name}, first release", target)
 
 
 def retrain(folder: Path) -> None:
@@ -86,22 +63,18 @@ def second_job(folder: Path) -> None:
 
 
 def inline(folder: Path) -> None:
-    """The released command has its databases already."""
-    released = checked_out(RELEASE, folder / "released")
+    """How soon a mistake in a recipe shows."""
     assert command("init", folder / "mine").status == 0
     recipe = (folder / "mine/recipe.py").read_text()
     (folder / "mine/misshapen.py").write_text(recipe.replace("nn.Linear(64,", "nn.Linear(63,"))
 
     python = functools.partial(_timer, folder / "mine")
-    train = ("-m", "keepbest", "train", released / "configs/digits.yaml", "workers=1")
+    train = ("-m", "keepbest", "train", "config.yaml", "workers=1")
     contenders = {
-        "inline": python(*train, "--inline"),
-        "the first release": python(*train, PYTHONPATH=released, KEEPBEST_HOME=folder / "released-home"),
         "error": python(*train, "recipe=misshapen.py:Digits", "--inline", status=1),
         "importing torch": python("-c", "import torch, torch._dynamo"),
     }
     found = take_turns(contenders, 3)
-    found.report("train --inline", "inline", "the first release", 0.3)
     found.report("a shape error, inline", "error", "importing torch", 1.5)
 
 
@@ -111,14 +84,6 @@ def _timer(folder: Path, *arguments: object, status: int = 0, **environment: obj
         assert outcome.status == status and (not status or "shapes" in outcome.err), outcome.err
 
     return lambda: timed(run)
-
-
-def checked_out(commit: str, folder: Path) -> Path:
-    folder.mkdir()
-    archive = subprocess.run(["git", "archive", commit], cwd=REPOSITORY, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "x"], cwd=folder, input=archive, check=True)
-    compileall.compile_dir(folder, quiet=2)
-    return folder
 
 
 @contextlib.contextmanager

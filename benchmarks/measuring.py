@@ -1,6 +1,8 @@
 """Timing contenders in turn, and measuring a process's peak memory."""
 
+import ctypes
 import gc
+import platform
 import re
 import statistics
 import time
@@ -31,7 +33,7 @@ class Rounds(dict[str, list[float]]):
         """The ratio of the medians, and the least and the greatest ratio within one round."""
         ratios = [one / other for one, other in zip(self[ours], self[peer], strict=True)]
         report(what, self.median(ours), self.median(peer), peer, target, unit, at_least=at_least)
-        print(f"    by round: {min(ratios):.2f} to {max(ratios):.2f}", flush=True)
+        print(f"    by round: {min(ratios):.2f} to {max(ratios):.2f}, mean {statistics.mean(ratios):.3f}", flush=True)
 
 
 def take_turns(contenders: Mapping[str, Callable[[], float]], rounds: int = ROUNDS, *, warm_up: bool = True) -> Rounds:
@@ -45,6 +47,13 @@ def take_turns(contenders: Mapping[str, Callable[[], float]], rounds: int = ROUN
         del values[:warm_up]
         print(f"    {name}: {' '.join(f'{value:.3f}' for value in values)}", flush=True)
     return results
+
+
+def hold_the_heap_steady() -> None:
+    """glibc gives the top of its heap back and takes it again, and those page faults slow either loop by chance."""
+    if platform.libc_ver()[0] == "glibc":
+        for trim_or_mmap_threshold, size in ((-1, 2**30), (-3, 2**25)):
+            ctypes.CDLL(None).mallopt(trim_or_mmap_threshold, size)
 
 
 def extra_memory(work: Callable[[], object]) -> int:

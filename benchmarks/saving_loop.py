@@ -17,21 +17,20 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import keepbest
-from benchmarks.loop import BATCH, SmallCNN, images, small_cnn, step
+from benchmarks.cnn import BATCH, SmallCNN, images, small_cnn, step
 from benchmarks.measuring import Rounds
-from tests.support.projects import Project
 
-SECONDS, ROUNDS, STRIDE = 30, 3, 50
+SECONDS, ROUNDS, STRIDE = 30, 4, 50
 
 
 def large_state() -> nn.Module:
-    return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(30))).requires_grad_(False)
+    return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(30)))
 
 
 def rate_after(save: Callable[[], object], steps: Iterator[Any], large: nn.Module, seconds: float) -> float:
     """One save, and then steps until the time is up. Every tensor changes first, so that all of it is written."""
     for weight in large.parameters():
-        weight.add_(1e-3)
+        weight.data.add_(1e-3)
     dist.barrier()
     began, count, is_over = time.perf_counter(), 0, torch.zeros(1)
     save()
@@ -47,7 +46,7 @@ class Saving(SmallCNN):
 
     def setup(self, run: keepbest.Run) -> None:
         super().setup(run)
-        self.large = large_state()
+        self.large = run.prepare(large_state())  # Both sides save it from under DDP, and divide it between the ranks.
 
     def fit(self, run: keepbest.Run) -> None:
         """A first, shorter turn of each allocates its buffers. Each deletes the checkpoint before."""
@@ -55,11 +54,8 @@ class Saving(SmallCNN):
         ours = (run.log(self.train_step(batch)) for batch in batches)
         next(ours)
         sides = {"ours": (run.save, ours), "bare": _bare(self.large, Path(self.params.folder), run.world_size)}
-        turns = [
-            {name: rate_after(*side, self.large, seconds) for name, side in sides.items()}
-            for seconds in (SECONDS / 6, *[SECONDS] * ROUNDS)
-        ]
-        self.rates.ours, self.rates.bare = ([turn[name] for turn in turns[1:]] for name in sides)
+        for seconds in (SECONDS / 10, SECONDS):
+            vars(self.rates).update({name: rate_after(*side, self.large, seconds) for name, side in sides.items()})
         next(ours)
         run.save()
 
@@ -85,12 +81,17 @@ def _bare(large: nn.Module, folder: Path, workers: int) -> tuple[Callable[[], No
 
 
 def steps_per_second(folder: Path) -> None:
-    project = Project(folder / "project", folder / "store")
+    """Each round has new models, since two copies of one loop can differ by a few percent for as long as they live."""
+    from tests.support.projects import Project  # Here, or its random generators would count as the data set's own.
+
+    project, found = Project(folder / "project", folder / "store"), Rounds(ours=[], bare=[])
     (project.folder / "cnn.py").write_text("from benchmarks.saving_loop import Saving")
-    params = {"own_dataset": True, "folder": str(folder / "dcp")}
+    settings = {"recipe": "cnn.py:Saving", "workers": 2, "batch_size": BATCH, "epochs": 1000}
     checkpoint = {"keep_last": 1, "metric": None, "mode": None}
-    project.train(
-        recipe="cnn.py:Saving", workers=2, batch_size=BATCH, epochs=1000, checkpoint=checkpoint, params=params
-    )
-    found = Rounds(project.weights(item="rates"))
+    for seed in range(ROUNDS):
+        params = {"own_dataset": True, "folder": str(folder / f"store/dcp-{seed}")}
+        project.train(seed=seed, checkpoint=checkpoint, params=params, **settings)
+        for side, rate in project.weights(item="rates").items():
+            found[side].append(rate)
+        shutil.rmtree(folder / "store")
     found.report("small CNN, 2 workers, 0.5 GB every 30 s", "ours", "bare", 1.0, "steps/s", at_least=True)

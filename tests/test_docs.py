@@ -139,6 +139,9 @@ class Reader:
 
     def _yaml(self, block):
         values = parsing.parse(block, "the block")[0]
+        if block.startswith("# prefect.yaml"):  # flows/test_shared_servers.py deploys those that can run here.
+            assert values.keys() <= {"deployments", "pull"}
+            return
         load_config(values) if values.keys() & {"experiment", "extends"} else load_config("config.yaml", values)
 
     def _text(self, block):
@@ -365,6 +368,13 @@ def test_the_page_on_going_on(page):
 def test_the_page_on_upkeep(page):
     page.follow()
     assert keepbest.resolve("digits", "archive") == keepbest.resolve("digits/first")
+
+
+@on_page("operating")
+def test_the_page_on_operating(page):
+    page.take("# save_secrets.py")  # flows/test_shared_servers.py runs it against a server.
+    page.follow()
+    assert Path("prefect.yaml").read_text().startswith("# prefect.yaml")
 
 
 @on_page("sweeps")

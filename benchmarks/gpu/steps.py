@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import keepbest
+from benchmarks.cnn import OwnDataset, in_turns, small_cnn
 from benchmarks.gpu.part import Note
-from benchmarks.loop import OwnDataset, in_turns, small_cnn
 from benchmarks.measuring import ROUNDS, Rounds
 from keepbest.system import devices
 from tests.support.projects import Project

@@ -31,6 +31,8 @@ def _map(batch: Any, is_leaf: Callable[[Any], bool], convert: Callable[[Any], An
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """Without waiting for the device."""
+    if device == devices.CPU:
+        return batch
 
     def moves_itself(value: Any) -> bool:  # A tensor, or the like of a PackedSequence, which keeps a part on the CPU.
         return callable(getattr(value, "to", None)) and not isinstance(value, Mapping)
@@ -38,7 +40,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
     def move(value: Any) -> Any:
         return devices.send(value, device) if isinstance(value, torch.Tensor) else value.to(device)
 
-    return batch if device.type == "cpu" else _map(batch, moves_itself, move)
+    return _map(batch, moves_itself, move)
 
 
 def moved(value: Any, device: torch.device | str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from keepbest.internals.python import reader_of_random
 from keepbest.state import rng
 
 EVERY_GENERATOR = frozenset({"python", "numpy", "torch"})
@@ -25,37 +26,49 @@ def seed(generators: Collection[str], value: int) -> None:
 
 
 class Watch:
-    """The states before a batch is fetched. NumPy takes as long to give its state as ten small examples take."""
+    """The states before a batch is fetched.
+
+    Asking Python and NumPy for theirs takes as long as twenty small examples do. So their memory is read instead, and
+    they are asked only when that has changed.
+    """
 
     def __init__(self) -> None:
-        self._states: dict[str, Any] = {}
+        self._read_python = reader_of_random()
+        self._python: object = None
         self._twister: bytes | None = None
+        self._generator: object = None
+        self._memory: Any = None  # Of that generator, if it is NumPy's usual one.
+        self._states: dict[str, Any] = {}
 
     def note(self) -> None:
-        numpy = self._states["numpy"] if self._numpy_is_surely_the_same() else np.random.get_state()
-        self._states = {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
-        self._twister = _twister()
+        states = self._states
+        if (python := self._read_python()) != self._python:
+            self._python, states["python"] = python, random.getstate()
+        if not self._numpy_is_surely_the_same():
+            self._twister, states["numpy"] = self._read_twister(), np.random.get_state()
+        states["torch"] = torch.default_generator.get_state()
 
     def undo(self) -> set[str]:
         """Put back those that have moved, and name them."""
         before, moved = self._states, set()
-        if random.getstate() != before["python"]:
+        if self._read_python() != self._python:
             moved.add("python")
             random.setstate(before["python"])
-        if torch.get_rng_state().numpy().tobytes() != before["torch"].numpy().tobytes():
+        if torch.default_generator.get_state().numpy().tobytes() != before["torch"].numpy().tobytes():
             moved.add("torch")
             torch.set_rng_state(before["torch"])
-        if not self._numpy_is_surely_the_same() and (_twister() != self._twister or rng.moved_since(before)):
+        if not self._numpy_is_surely_the_same() and (self._read_twister() != self._twister or rng.moved_since(before)):
             moved.add("numpy")
             np.random.set_state(before["numpy"])
         return moved
 
     def _numpy_is_surely_the_same(self) -> bool:
         """A normal number that NumPy holds in reserve can be drawn without moving its twister."""
-        return self._twister is not None and _twister() == self._twister and not self._states["numpy"][3]
+        return self._twister is not None and self._read_twister() == self._twister and not self._states["numpy"][3]
 
-
-def _twister() -> bytes | None:
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    is_usual = isinstance(generator, np.random.MT19937)
-    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) if is_usual else None
+    def _read_twister(self) -> bytes | None:
+        if (generator := np.random.get_bit_generator()) is not self._generator:  # type: ignore[attr-defined]
+            is_usual = isinstance(generator, np.random.MT19937)
+            memory = (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address) if is_usual else None
+            self._generator, self._memory = generator, memory
+        return None if self._memory is None else self._memory.raw

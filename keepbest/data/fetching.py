@@ -35,7 +35,7 @@ from keepbest.system.descriptors import drop_connections
 def open_dataset(recipe: Recipe, split: str) -> Any:
     # One fixed seed for all splits, ranks and runs: `random_split` then cuts the same way everywhere.
     recipe.run._first_state.ready(find_items(recipe), OwnCode(type(recipe)))
-    with rng.preserved(), opened.reading("data"):
+    with rng.preserved(), opened.Reading("data"):
         rng.seed_all(0)
         try:
             dataset = recipe.dataset(split)
@@ -151,25 +151,19 @@ class Fetcher:
             return Fetched(request.indices, batch, None, False)
         running = self._running.get_states()
         while True:  # Again, if it turns out to draw from a generator that was not seeded.
-            with self._watched() as drawn:
+            self._watch.note()
+            own = self._own.get_states()
+            try:
                 fetched = self._assemble(request)
+            finally:
+                drawn = self._watch.undo()
+                if own and ("own" in self.seeded or self._own.moved_since(own)):
+                    drawn.add("own")
+                    self._own.set_states(own)
             if drawn <= self.seeded:
                 return fetched
             self.seeded |= drawn | {"torch", "own"} | (set() if self._ways.sparing else draws.EVERY_GENERATOR)
             self._running.set_states(running)
-
-    @contextlib.contextmanager
-    def _watched(self) -> Iterator[set[str]]:
-        """Afterwards, the set names the generators that had moved."""
-        self._watch.note()
-        own, drawn = self._own.get_states(), set[str]()
-        try:
-            yield drawn
-        finally:
-            drawn |= self._watch.undo()
-            if own and ("own" in self.seeded or self._own.moved_since(own)):
-                drawn.add("own")
-                self._own.set_states(own)
 
     def _seed(self, *parts: object) -> None:
         draws.seed(self.seeded, seed := rng.derive_seed(*parts))
@@ -177,7 +171,7 @@ class Fetcher:
             self._own.seed(seed)
 
     def _assemble(self, request: BatchRequest) -> Fetched:
-        with opened.reading("examples"):
+        with opened.Reading("examples"):
             examples = self._in_one_go(request) if self._ways.in_one_go and not self.seeded else self._singly(request)
         try:
             return self._batch_of(request, examples)

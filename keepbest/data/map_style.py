@@ -241,7 +241,7 @@ class _Running:
         self._note()
 
     def has_grown(self) -> bool:
-        if not (touched := self._touched()):
+        if not (self._resting and (touched := self._touched())):
             return False
         self.paths |= touched
         self.generators = generators_of(self._recipe, self._dataset, "train")

@@ -89,12 +89,16 @@ def unchanged(stamps: Mapping[str, str], root: Path | None) -> bool:
     return all(_stamp(Path(root or "", name)) == stamp for name, stamp in stamps.items())
 
 
-@contextlib.contextmanager
-def reading(purpose: Purpose) -> Iterator[None]:
-    _purposes.append(purpose)
-    try:
-        yield
-    finally:
+class Reading:
+    """A class, since it is entered for every batch and a generator would cost several times as much."""
+
+    def __init__(self, purpose: Purpose) -> None:
+        self._purpose = purpose
+
+    def __enter__(self) -> None:
+        _purposes.append(self._purpose)
+
+    def __exit__(self, *_: object) -> None:
         _purposes.pop()
 
 

@@ -87,7 +87,7 @@ class OwnGenerators:
             set_state(generator, state)
 
     def moved_since(self, states: list[Any]) -> bool:
-        return bool(states) and digest(states) != digest(self.get_states())
+        return not all(map(_is_same, states, self.get_states()))
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
@@ -96,3 +96,11 @@ class OwnGenerators:
             yield
         finally:
             self.set_states(states)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Of two states of one generator. This is asked for every batch, and hashing them is the slow way."""
+    try:
+        return bool(first.equal(second) if isinstance(first, torch.Tensor) else first == second)
+    except ValueError:  # They hold arrays.
+        return digest(first) == digest(second)

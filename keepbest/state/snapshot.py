@@ -317,6 +317,8 @@ class Snapshot:
         for name, value in self._reader.attributes(node.value, private=private).items():
             if (only is not None and name not in only) or (node.id, name) in self._scope.caches:
                 continue
+            if node.role == "stateful" and name == "param_groups" and isinstance(node.value, Optimizer):
+                continue  # They are in its state, and hashing them here would read every weight.
             is_data = is_container(type(value)) or issubclass(type(value), ARRAYS)
             if node.role == "stateful" and is_data and id(value) not in self.nodes:
                 # `load_state_dict` may put other objects here, so no path into them would hold in another process.

@@ -179,7 +179,7 @@ class Reader:
             run.epoch = self._pass.epoch if self._source.split == "train" else epoch  # The loop is a step behind.
             if self._random is not None:
                 rng.set_states(self._random)
-            with opened.reading("examples"):
+            with opened.Reading("examples"):
                 yield self._random or outer
             self._random = rng.get_states()
         finally:
