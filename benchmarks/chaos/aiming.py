@@ -6,6 +6,8 @@ import time
 from benchmarks.chaos.commands import Command
 from benchmarks.chaos.workloads import SAVE_EVERY
 
+_SCORING_SECONDS = 0.6  # About as long as a toy model takes to be scored, reported and decided on.
+
 
 class Aim:
     def __init__(self, dice: random.Random, *, background: bool) -> None:
@@ -30,6 +32,11 @@ class Aim:
             self._save = time.monotonic() - began
             _wait_for_a_saving_step(command)
         time.sleep(1.1 * share * self._save)
+
+    def at_judging(self, command: Command) -> None:
+        """A night opens the test split to evaluate its run, and then for each side of the comparison."""
+        command.wait_for_steps(self._dice.randint(1, 3), "test")
+        time.sleep(self._dice.uniform(0, _SCORING_SECONDS))
 
 
 def _wait_for_a_saving_step(command: Command) -> None:

@@ -4,20 +4,23 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Collection, Mapping, Sequence
+import signal
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.chaos.census import Census
-from benchmarks.chaos.commands import Command, start_fork_server
+from benchmarks.chaos.commands import Command, start_fork_server, wait_for
 from benchmarks.chaos.endings import Ending, read_ending
 from benchmarks.chaos.verdicts import Tally
 from benchmarks.chaos.workloads import Workload, make_project
 from keepbest.store.location import Location
 from keepbest.system.startup import SAME_HASHES
 from tests.support.isolation import isolate
+from tests.support.ports import Ports
 from tests.support.s3 import Servers
 
 PROGRAMS = {"minio": "minio", "azurite": "azurite-blob"}
+FLOW_VARIABLES = {"TOY_STEP_SECONDS": "0.04"}
 STORES = ("folder", *PROGRAMS)
 
 
@@ -47,6 +50,28 @@ class Arena:
         roots = {"folder": f"{self._folder}/stores", "minio": "s3://keepbest", "azurite": "az://keepbest"}
         return Location(f"{roots[store]}/{next(self._numbers)}")
 
+    def storage_for(self, workload: Workload, store: str) -> Location:
+        storage = self.new_storage(store)
+        if workload.is_night:
+            self.fork(workload.first_night(self.project, storage.uri), {}).expect(0)
+        return storage
+
+    @contextlib.contextmanager
+    def beside_up(self) -> Iterator[None]:
+        """Flows that are launched meanwhile use its servers, and their drivers are forks of its ready process."""
+        with Ports() as ports:
+            chosen = ("--prefect-port", str(ports.take()), "--mlflow-port", str(ports.take()))
+            up = self.launch(["up", *chosen], FLOW_VARIABLES)
+            try:
+                wait_for(lambda: up.has_ended or "Ctrl-C" in up.output, "keepbest up")
+                wait_for((self._folder / "flows-home/up/ready").exists, "the ready process of keepbest up")
+                with self.census.allowing(up.family()):
+                    yield
+            finally:
+                os.kill(up.pid, signal.SIGTERM)
+                up.wait()
+        self.census.check(60)
+
     def fork(
         self, arguments: Sequence[str], environment: Mapping[str, str], fault: tuple[int, str] | None = None
     ) -> Command:
@@ -62,7 +87,7 @@ class Arena:
         """Inline and in a folder, whatever it is compared with."""
         workload = dataclasses.replace(workload, background=True)
         if workload not in self._unbroken:
-            storage = self.new_storage("folder")
+            storage = self.storage_for(workload, "folder")
             self.fork([*workload.arguments(self.project, storage.uri), "--inline"], {}).expect(0)
             self._unbroken[workload] = read_ending(storage)
         return self._unbroken[workload]

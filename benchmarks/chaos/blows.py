@@ -22,12 +22,14 @@ _LEASE = 0.5
 _OPERATIONS = 120  # About as many as a start and two saves take.
 
 
-def kill_now(round_: Round, command: Command) -> None:
+def kill_now(round_: Round, command: Command, moment: str | None = None) -> None:
     round_.arena.census.note(command.family() if round_.workload.workers > 1 else ())
     was_alive = command.kill()
     round_.settle(command)
     if was_alive:
-        round_.count_kill("caller" if round_.workload.workers == 1 else "caller of two ranks", round_.moment())
+        round_.count_kill(
+            "caller" if round_.workload.workers == 1 else "caller of two ranks", moment or round_.moment()
+        )
 
 
 def kill_in_start_up(round_: Round) -> None:
@@ -56,6 +58,36 @@ def kill_a_rank(round_: Round) -> None:
     else:
         command.expect(0)
         round_.settle(command)
+
+
+def kill_in_judging(round_: Round) -> None:
+    round_.aim.at_judging(command := round_.start())
+    kill_now(round_, command, "judging")
+
+
+def kill_the_validation(round_: Round) -> None:
+    """The caller must start another by itself, which takes up the checkpoints that await their scores."""
+    command = round_.start()
+    wait_for(lambda: command.has_ended or command.scorers(), "a score of the detached validation")
+    command.wait_for_steps(round_.dice.randrange(4), "scoring")
+    for scorer in living(one for one in command.family() if one.pid in command.scorers()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            scorer.kill()
+            round_.count_kill("detached validation", "scoring")
+            wait_for(lambda: command.has_ended or len(command.scorers()) > 1, "a new validation")
+    if round_.wants_kills:
+        time.sleep(round_.dice.uniform(0, 0.3))
+        kill_now(round_, command, "late scores")
+    else:
+        command.expect(0)
+        round_.settle(command)
+
+
+def kill_among_late_scores(round_: Round) -> None:
+    command = round_.start()
+    wait_for(lambda: command.has_ended or command.scorers(), "a score of the detached validation")
+    time.sleep(round_.dice.uniform(0, 0.3))
+    kill_now(round_, command, "late scores")
 
 
 def pause(round_: Round) -> None:

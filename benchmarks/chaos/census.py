@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import psutil
 
@@ -36,6 +36,14 @@ class Census:
             raise OSError("Cannot adopt orphaned processes.")
         self._servers = set(psutil.Process().children(recursive=True))
         self._noted: set[psutil.Process] = set()
+
+    @contextlib.contextmanager
+    def allowing(self, servers: Iterable[psutil.Process]) -> Iterator[None]:
+        before, self._servers = self._servers, self._servers.union(servers)
+        try:
+            yield
+        finally:
+            self._servers = before
 
     def note(self, processes: Iterable[psutil.Process]) -> None:
         self._noted.update(processes)

@@ -49,7 +49,7 @@ class Command:
     ) -> None:
         self._log, self._pulse = log, log.with_suffix(".pulse")
         self._pulse.touch()
-        environment = {**environment, "CHAOS_PULSE": str(self._pulse)}
+        environment = {**environment, "KEEPBEST_CHAOS_PULSE": str(self._pulse)}
         self.status: Callable[[], int | None]
         if is_forked:
             child = _forks.Process(target=forked.run, args=(arguments, environment, log, fault))
@@ -58,7 +58,11 @@ class Command:
         else:
             with log.open("w") as file:
                 process = subprocess.Popen(
-                    [BIN / "keepbest", *arguments], env=os.environ | environment, stdout=file, stderr=file
+                    [BIN / "keepbest", *arguments],
+                    env=os.environ | environment,
+                    cwd=log.parent,
+                    stdout=file,
+                    stderr=file,
                 )
             self.pid, self.status, self._kill = process.pid, process.poll, process.kill
         self.began = time.monotonic()
@@ -76,15 +80,19 @@ class Command:
             return [] if self.has_ended else list(family(self.pid))
         return []
 
-    def steps(self, rank: int = 0) -> list[int]:
-        """For each step that this rank has begun, the id of its process."""
+    def steps(self, rank: int | str = 0) -> list[int]:
+        """For each step that this rank has begun, the id of its process. Likewise for "scoring" and a split's name."""
         lines = (line.split() for line in self._pulse.read_text().split("\n")[:-1])
-        return [int(pid) for whose, pid in lines if int(whose) == rank]
+        return [int(pid) for whose, pid in lines if whose == str(rank)]
 
-    def wait_for_steps(self, count: int) -> None:
+    def wait_for_steps(self, count: int, rank: int | str = 0) -> None:
         """That many more, or its end."""
-        wanted = len(self.steps()) + count
-        wait_for(lambda: self.has_ended or len(self.steps()) >= wanted, f"steps in {self._log}")
+        wanted = len(self.steps(rank)) + count
+        wait_for(lambda: self.has_ended or len(self.steps(rank)) >= wanted, f"steps in {self._log}")
+
+    def scorers(self) -> list[int]:
+        """The processes that have scored and never trained."""
+        return [pid for pid in dict.fromkeys(self.steps("scoring")) if pid not in {*self.steps(0), *self.steps(1)}]
 
     def wait(self) -> int | None:
         wait_for(lambda: self.has_ended, f"the end of {self._log}")

@@ -9,7 +9,9 @@ from benchmarks.chaos.verdicts import require
 from benchmarks.chaos.workloads import EXPERIMENT
 from keepbest.checkpoint.layout import as_bytes, flattened
 from keepbest.checkpoint.loading import read_state
+from keepbest.store.aliases import Alias
 from keepbest.store.curves import read_segment, segments_of
+from keepbest.store.evaluations import evaluations_of
 from keepbest.store.finding import find_runs
 from keepbest.store.location import Location
 from keepbest.store.runs import StoredCheckpoint, StoredRun
@@ -19,7 +21,8 @@ Ending = dict[str, dict[str, object]]  # By run, and then by what is compared.
 
 
 def read_ending(storage: Location) -> Ending:
-    return {run.name: _ending_of(run) for run in find_runs(storage, EXPERIMENT, "*")}
+    runs = {run.name: _ending_of(run) for run in find_runs(storage, EXPERIMENT, "*")}
+    return runs | {"the champion": _decisions(Alias(storage, EXPERIMENT, "champion"))}
 
 
 def check_ending(storage: Location, unbroken: Ending) -> None:
@@ -33,12 +36,25 @@ def check_ending(storage: Location, unbroken: Ending) -> None:
         require(not left, f"{run.folder} has leftover files: {left}")
 
 
+def _decisions(alias: Alias) -> dict[str, object]:
+    """A night that is killed after its decision and run again is told that its model is the champion already."""
+    state, made = alias.state(), [one for one in alias.history() if not one.explanation.startswith("It already is")]
+    holders = [alias.checkpoint_of(holder) for holder in state.holders]
+    return {
+        "its decisions": [(str(one.candidate), one.action, one.verdict.difference) for one in made],
+        "what it has spent of its budget": len(state.spent),
+        "its holders": [(str(holder), _bits_of(holder, "model")) for holder in holders],
+    }
+
+
 def _ending_of(run: StoredRun) -> dict[str, object]:
     latest, best, trial = run.latest, run.best, run.state.trial
     return {
         "its status and last step": (run.state.status, run.state.step),
         "the bits of its last weights and optimizer": latest and _bits_of(latest, "model", "base", "optimizer"),
         "its best checkpoint": best and (best.saved.step, best.saved.metrics, _bits_of(best, "model")),
+        "the scores that it awaits": run.state.unscored,
+        "its test scores": {(one.checkpoint.saved.step, repr(one.record.metrics)) for one in evaluations_of(run)},
         "the points of its curves": _points(run),
         "its trial's values and rungs": trial and (trial.values, trial.rungs),
     }

@@ -13,12 +13,14 @@ from benchmarks.chaos.commands import Command, wait_for
 from benchmarks.chaos.rounds import Round
 from benchmarks.chaos.verdicts import Cell
 from benchmarks.chaos.workloads import STREAMS, Workload
+from keepbest.system.processes import session_members
 from tests.support.views import living, named
 
-_WORKLOADS = ("map", "stream", "sweep")
+_WORKLOADS = ("map", "stream", "sweep", "retrain", "detached")
+_BESIDE_UP = ("map", "retrain")
 _VICTIMS = ("worker", "driver", "flow")
 _KILLS_PER_ROUND = 7  # A round costs one start more than its kills.
-_START_UP_SECONDS = 12
+_START_UP_SECONDS = 4
 
 
 def share_out(kills: int, stores: Sequence[str], workloads: Collection[str]) -> dict[Cell, int]:
@@ -26,7 +28,9 @@ def share_out(kills: int, stores: Sequence[str], workloads: Collection[str]) -> 
     names = [name for name in _WORKLOADS if name in workloads]
     turns = max(1, round(kills / len(stores) / _KILLS_PER_ROUND)) if names else 0
     cells = [
-        Cell("flow", store, names[(at + turn) % len(names)]) for turn in range(turns) for at, store in enumerate(stores)
+        Cell("flow", store, names[(turn * len(stores) + at) % len(names)])
+        for turn in range(turns)
+        for at, store in enumerate(stores)
     ]
     return dict(Counter(cells[number % len(cells)] for number in range(kills if cells else 0)))
 
@@ -34,15 +38,18 @@ def share_out(kills: int, stores: Sequence[str], workloads: Collection[str]) -> 
 def torment(arena: Arena, cell: Cell, kills: int, dice: random.Random) -> None:
     workload = Workload(
         epochs=3 * kills + 1,
-        workers=1 if cell.workload == "sweep" else 2,
+        workers=1 if cell.workload in ("sweep", "detached") else 2,
         stream=dice.choice(STREAMS) if cell.workload == "stream" else None,
         is_sweep=cell.workload == "sweep",
+        is_detached=cell.workload == "detached",
+        is_night=cell.workload == "retrain",
     )
-    while arena.tally.counts[cell]["kills"] < kills:
-        round_ = Round(arena, cell, workload, dice, kills)
-        while round_.wants_kills:
-            _one_flow(round_)
-        round_.finish()
+    with arena.beside_up() if cell.workload in _BESIDE_UP else contextlib.nullcontext():
+        while arena.tally.counts[cell]["kills"] < kills:
+            round_ = Round(arena, cell, workload, dice, kills)
+            while round_.wants_kills:
+                _one_flow(round_)
+            round_.finish()
 
 
 def _one_flow(round_: Round) -> None:
@@ -51,13 +58,16 @@ def _one_flow(round_: Round) -> None:
     while round_.wants_kills and not flow.has_ended:
         victim = _next_victim(round_)
         is_early = is_new and victim != "worker" and round_.dice.random() < 0.35
-        if is_early:
+        is_late = round_.workload.is_night and victim != "worker" and not is_early and round_.dice.random() < 0.6
+        if is_late:
+            round_.aim.at_judging(flow)
+        elif is_early:
             wait_for(lambda: flow.has_ended or _processes(flow, victim), f"the {victim} to start")  # noqa: B023
             time.sleep(round_.dice.uniform(0, _START_UP_SECONDS))
         else:
             flow.wait_for_steps(round_.dice.randint(1, 12))
             time.sleep(round_.dice.uniform(0, 0.2))
-        is_new, moment = False, "training" if flow.steps() else "start-up"
+        is_new, moment = False, "judging" if flow.steps("test") else "training" if flow.steps() else "start-up"
         round_.arena.census.note(flow.family())
         if not _kill(flow, victim, round_.dice):
             continue
@@ -82,9 +92,18 @@ def _next_victim(round_: Round) -> str:
 def _processes(flow: Command, victim: str) -> list[psutil.Process]:
     family = living(flow.family())
     if victim == "driver":
-        return list(named(family, "keepbest.executors.driver"))[:1]
-    pids = {flow.pid} if victim == "flow" else {*flow.steps(0)[-1:], *flow.steps(1)[-1:]}
+        return _drivers(family)
+    pids = {flow.pid} if victim == "flow" else {*flow.steps(0)[-1:], *flow.steps(1)[-1:], *flow.scorers()[-1:]}
+    family += [one for driver in _drivers(family) for one in living(map(psutil.Process, session_members(driver.pid)))]
     return [process for process in family if process.pid in pids]
+
+
+def _drivers(family: list[psutil.Process]) -> list[psutil.Process]:
+    """Beside `up` a driver is no child of its flow. Its guard is, and alone is given a folder to remove."""
+    with contextlib.suppress(psutil.Error):
+        guards = [guard.cmdline() for guard in named(family, "keepbest.system.processes")]
+        return living(psutil.Process(int(words[-3])) for words in guards if "/kb-" in words[-1])
+    return []
 
 
 def _kill(flow: Command, victim: str, dice: random.Random) -> bool:
@@ -98,5 +117,5 @@ def _kill(flow: Command, victim: str, dice: random.Random) -> bool:
 
 
 def _wait_for_new_workers(flow: Command) -> None:
-    before = set(flow.steps())
-    wait_for(lambda: flow.has_ended or set(flow.steps()) - before, "new workers to train")
+    before = {*flow.steps(), *flow.scorers()}
+    wait_for(lambda: flow.has_ended or {*flow.steps(), *flow.scorers()} - before, "new workers")

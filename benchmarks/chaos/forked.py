@@ -27,6 +27,7 @@ _IMPORTED_BY_JOBS = (
     "keepbest.executors.calls",
     "keepbest.executors.inline.executor",
     "keepbest.jobs.dispatch",
+    "keepbest.jobs.evaluate",
     "keepbest.jobs.sweep",
     "keepbest.store.backends.s3",
     "keepbest.tracking.mlflow.publisher",

@@ -11,7 +11,7 @@ from benchmarks.chaos.rounds import Round
 from benchmarks.chaos.verdicts import Cell
 from benchmarks.chaos.workloads import STREAMS, Workload
 
-WORKLOADS = {"map": 5, "stream": 4, "sweep": 4, "gc": 4, "two-ranks": 3}
+WORKLOADS = {"map": 5, "stream": 4, "sweep": 4, "gc": 4, "two-ranks": 3, "retrain": 2, "detached": 1}
 _STORES = {"folder": 8, "minio": 1, "azurite": 1}  # A kill on a bucket costs three times as much.
 
 Blow = Callable[[Round], None]
@@ -53,6 +53,8 @@ def _workload(name: str, kills: int, dice: random.Random) -> Workload:
         workers=2 if name == "two-ranks" else 1,
         stream=dice.choice(STREAMS) if name == "stream" else None,
         is_sweep=name == "sweep",
+        is_detached=name == "detached",
+        is_night=name == "retrain",
         background=dice.random() < 0.5,
     )
 
@@ -61,6 +63,10 @@ def _blows(round_: Round, collector: Collector | None) -> list[Blow]:
     if collector:
         return [*[collector.kill] * 6, *[collector.beside_training] * 2, *[blows.kill_in_training] * 2]
     kills: list[Blow] = [*[blows.kill_in_training] * 12, *[blows.kill_in_start_up] * 4]
+    if round_.workload.is_night:
+        return [*kills[::4], *[blows.kill_in_judging] * 6]
+    if round_.workload.is_detached:
+        return [*kills[::4], *[blows.kill_the_validation, blows.kill_among_late_scores] * 2]
     ranks: list[Blow] = [blows.kill_a_rank] * 8 if round_.workload.workers > 1 else []
     store: Blow = blows.outage if round_.cell.store == "folder" else blows.flaky_store
     return [*kills, *ranks, blows.pause, blows.take_over, blows.outage, store]

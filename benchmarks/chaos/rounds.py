@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping
 
 from benchmarks.chaos.aiming import Aim
-from benchmarks.chaos.arena import Arena
+from benchmarks.chaos.arena import FLOW_VARIABLES, Arena
 from benchmarks.chaos.commands import Command
 from benchmarks.chaos.endings import check_ending
 from benchmarks.chaos.ledger import Ledger
@@ -16,7 +16,7 @@ class Round:
     def __init__(self, arena: Arena, cell: Cell, workload: Workload, dice: random.Random, quota: int) -> None:
         """`quota` is the number of kills that all rounds of the cell add up to."""
         self.arena, self.cell, self.workload, self.dice, self._quota = arena, cell, workload, dice, quota
-        self.storage, self.counts = arena.new_storage(cell.store), arena.tally.counts[cell]
+        self.storage, self.counts = arena.storage_for(workload, cell.store), arena.tally.counts[cell]
         self.ledgers: dict[str, Ledger] = {}
         self.aim, self.is_done = Aim(dice, background=workload.background), False
 
@@ -27,7 +27,7 @@ class Round:
     def start(self, environment: Mapping[str, str] = {}, fault: tuple[int, str] | None = None) -> Command:
         arguments = self.workload.arguments(self.arena.project, self.storage.uri)
         if self.cell.path == "flow":
-            return self.arena.launch(arguments, {"TOY_STEP_SECONDS": "0.04", **environment})
+            return self.arena.launch(arguments, {**FLOW_VARIABLES, **environment})
         return self.arena.fork([*arguments, "--inline"], environment, fault)
 
     def count_kill(self, victim: str, moment: str) -> None:

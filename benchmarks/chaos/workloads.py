@@ -12,7 +12,7 @@ from tests.support.projects import CONFIG, RECIPES
 EXPERIMENT, METRIC = "toy", "val_loss"
 KEEP_BEST, KEEP_LAST, SAVE_EVERY = 2, 2, 3
 
-# The toy recipes, with frozen weights for the experiment's pool, and a line in a file for every step.
+# The toy recipes, with frozen weights for the experiment's pool, and a line in a file for all that they begin.
 _RECIPES = """
 import os
 from streams import Streamed
@@ -25,9 +25,20 @@ class Watched:
         self.base = nn.Linear(128, 128).requires_grad_(False)
 
     def train_step(self, batch):
-        with open(os.environ["CHAOS_PULSE"], "a") as file:
-            file.write(f"{self.run.rank} {os.getpid()}\\n")
+        pulse(self.run.rank)
         return super().train_step(batch)
+
+    def eval_step(self, batch):
+        pulse("scoring")
+        return super().eval_step(batch)
+
+    def dataset(self, split):
+        pulse(split)
+        return super().dataset(split)
+
+def pulse(what):
+    with open(os.environ["KEEPBEST_CHAOS_PULSE"], "a") as file:
+        file.write(f"{what} {os.getpid()}\\n")
 
 class Indexed(Watched, Toy): pass
 class Stream(Watched, Streamed): pass
@@ -57,14 +68,20 @@ class Workload:
     workers: int = 1
     stream: str | None = None
     is_sweep: bool = False
+    is_detached: bool = False
+    is_night: bool = False  # A `retrain`, which has a champion to beat.
     background: bool = True
+
+    def first_night(self, project: Path, storage: str) -> list[str]:
+        """It leaves a poor champion."""
+        return [*self.arguments(project, storage), "as_of=2026-03-01", "epochs=1", "params.lr=0.001", "--inline"]
 
     def arguments(self, project: Path, storage: str) -> list[str]:
         text = json.dumps(self._config())
         file = project / f"{hashlib.sha256(text.encode()).hexdigest()[:8]}.yaml"
         if not file.exists():
             file.write_text(text)
-        return ["sweep" if self.is_sweep else "train", str(file), "--storage", storage]
+        return ["sweep" if self.is_sweep else "retrain" if self.is_night else "train", str(file), "--storage", storage]
 
     def _config(self) -> dict[str, Any]:
         saving = {"every_steps": SAVE_EVERY, "keep_best": KEEP_BEST, "keep_last": KEEP_LAST}
@@ -84,4 +101,9 @@ class Workload:
             config |= {"recipe": "watched.py:Stream", "params": {"kind": self.stream}}
         if self.is_sweep:
             config |= {"run": None, "sweep": _SWEEP}
+        if self.is_detached:
+            config |= {"validation": config["validation"] | {"detached": True}, "evaluate": {"workers": 1}}
+        if self.is_night:
+            rule = {"split": "test", "metric": "test_loss", "mode": "min"}
+            config |= {"run": "night-{as_of}", "as_of": "2026-03-02", "params": {"scored": 120}, "promote": rule}
         return config
