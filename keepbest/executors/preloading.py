@@ -12,12 +12,13 @@ _MODULES = (
     "keepbest.executors.ray.trainer",
     "keepbest.executors.ray.worker",
     "keepbest.jobs.dispatch",
-    "torch._dynamo",
 )
 
 
 def preload() -> bool:
     """Returns whether forks of this process can use a GPU. They cannot if an import has started CUDA."""
+    import torch._dynamo  # noqa: F401  Every optimizer imports it.
+
     from keepbest.internals.torch import has_lost_cuda_to_a_fork
 
     for name in _MODULES:

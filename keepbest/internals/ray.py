@@ -26,7 +26,7 @@ def free_resources() -> list[Mapping[str, float]]:
     return list(available_resources_per_node().values())
 
 
-def init_alone(folder: Path, starts_workers: str | None, **options: Any) -> None:
+def init_alone(folder: Path, *, starts_workers: str | None, **options: Any) -> None:
     """`ray.init` with its files in `folder`, and without the autoscaler and the dashboard that it would start.
 
     `starts_workers` is a script that takes the place of Ray's own. The public `py_executable` comes only after that

@@ -58,7 +58,7 @@ def _start(requests: list[Resources], *, data_cpus: int) -> None:
         init_alone(
             scratch,
             # Ray Data's tasks count on a new process for their number of threads.
-            asking.__file__ if os.path.exists(asking.socket_path()) and not data_cpus else None,
+            starts_workers=asking.__file__ if os.path.exists(asking.socket_path()) and not data_cpus else None,
             num_cpus=sum(one.size * (one.cpus_per_worker or 1) for one in requests) + data_cpus,
             num_gpus=sum(map(gpus.needed, requests)),
             runtime_env={"env_vars": {"HOME": real_home}} | ({} if data_cpus else quick_start),
