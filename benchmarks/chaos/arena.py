@@ -89,7 +89,7 @@ class Arena:
         if workload not in self._unbroken:
             storage = self.storage_for(workload, "folder")
             self.fork([*workload.arguments(self.project, storage.uri), "--inline"], {}).expect(0)
-            self._unbroken[workload] = read_ending(storage)
+            self._unbroken[workload] = read_ending(storage, workload)
         return self._unbroken[workload]
 
     def _new_log(self) -> Path:

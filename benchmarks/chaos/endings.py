@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.chaos.verdicts import require
-from benchmarks.chaos.workloads import EXPERIMENT
+from benchmarks.chaos.workloads import EXPERIMENT, Workload
 from keepbest.checkpoint.layout import as_bytes, flattened
 from keepbest.checkpoint.loading import read_state
 from keepbest.store.aliases import Alias
@@ -20,13 +20,13 @@ from tests.support.stores import unreferenced_files
 Ending = dict[str, dict[str, object]]  # By run, and then by what is compared.
 
 
-def read_ending(storage: Location) -> Ending:
+def read_ending(storage: Location, workload: Workload) -> Ending:
     runs = {run.name: _ending_of(run) for run in find_runs(storage, EXPERIMENT, "*")}
-    return runs | {"the champion": _decisions(Alias(storage, EXPERIMENT, "champion"))}
+    return runs | {"the champion": _decisions(Alias(storage, EXPERIMENT, "champion"))} if workload.is_night else runs
 
 
-def check_ending(storage: Location, unbroken: Ending) -> None:
-    found = read_ending(storage)
+def check_ending(storage: Location, workload: Workload, unbroken: Ending) -> None:
+    found = read_ending(storage, workload)
     require(found.keys() == unbroken.keys(), f"the runs are {sorted(found)}, and not {sorted(unbroken)}")
     for name, facts in found.items():
         different = [what for what, value in facts.items() if value != unbroken[name][what]]

@@ -58,5 +58,5 @@ class Round:
             (command := self.start()).expect(0)
             self.settle(command)
         self.audit(thorough=True)
-        check_ending(self.storage, self.arena.unbroken(self.workload))
+        check_ending(self.storage, self.workload, self.arena.unbroken(self.workload))
         self.counts.update(rounds=1, commits=sum(len(ledger.committed) for ledger in self.ledgers.values()))
