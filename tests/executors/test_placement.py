@@ -164,3 +164,19 @@ def test_rays_first_autoscaler_is_told_from_a_fixed_cluster():
     assert not status(active_nodes={"node_0a1b": 1}).grows and not autoscaler.status_v1(None).grows
     found = status(active_nodes={"head": 1}, pending_nodes=[["ip", "gpu", "waiting"]], pending_launches={"gpu": 2})
     assert (found.grows, found.starting, found.tells) == (True, {"gpu": 3}, False)
+
+
+def test_room_that_is_granted_a_moment_after_it_was_asked_for_is_not_given_up(monkeypatch):
+    model = Model(monkeypatch, [CPU])
+    found = model.room(workers={"min": 1, "max": 2}, device="cpu")
+    assert found.wait().size == 1
+    model.alive += [CPU]
+    ask = model.ask
+
+    def granted_late(resources, workers):
+        request, answers = ask(resources, workers), iter([False])
+        request.is_granted = lambda: next(answers, True)
+        return request
+
+    monkeypatch.setattr(model, "ask", granted_late)
+    assert [found.larger(), found.larger()] == [None, 2]

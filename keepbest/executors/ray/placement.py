@@ -54,14 +54,16 @@ class Room:
         sizes, now = [size for size in self.resources.sizes if size >= self._size], time.monotonic()
         if not self._extras and now >= self._ask_again_at:
             self._extras = [self._cluster.ask(self.resources, more - less) for less, more in itertools.pairwise(sizes)]
-        held = self._size + sum(extra.workers for extra in self._extras if extra.is_granted())
+        # Asked only once, or a grant that came between two questions would be given up as useless.
+        granted = sum(extra.workers for extra in self._extras if extra.is_granted())
+        held = self._size + granted
         if held > self._size:  # The workers' placement, and Ray Data's CPU, may not allow for all of them.
             held = min(held, self._fitting(self._cluster.nodes()))
         if (size := max((size for size in sizes if size <= held), default=0)) != self._in_reach:
             self._in_reach, self._in_reach_since = size, now
         if size > self._size and (size == sizes[-1] or now > self._in_reach_since + _LAG_SECONDS):
             return size
-        if size <= self._size and any(extra.is_granted() for extra in self._extras):  # Of no use, so not held.
+        if size <= self._size and granted:  # Of no use, so not held.
             self.stop_asking()
             self._ask_again_at = now + 60
         return None
