@@ -141,3 +141,20 @@ def test_a_control_group_counts_by_its_limits(tmp_path):
         (tmp_path / "groups" / group / "memory.max").write_text(f"{limit}\n")
     assert confines("user/one") == confines("user/two") != confines("user/small")
     assert confines("user/one") != confines("elsewhere")
+
+
+@pytest.mark.slow
+def test_a_worker_that_gets_no_fork_starts_as_ray_would_start_it(project):
+    """The driver imports the recipe before it starts Ray, and so can leave a socket that nobody answers."""
+    recipe = project.add(f"""
+    if "RANK" not in os.environ:
+        os.unlink(socket := os.environ["KEEPBEST_SCRATCH"] + "/forks")
+        open(socket, "w").close()
+    def setup(self, run):
+        import psutil
+        super().setup(run)
+        with open({str(project.folder / "parent")!r}, "w") as file:
+            file.write(psutil.Process().parent().name())
+""")
+    run_job(project.plan(recipe=recipe, workers=1, cpus_per_worker=1))
+    assert project.run().status == "finished" and (project.folder / "parent").read_text() == "raylet"
