@@ -20,7 +20,7 @@ _WORKLOADS = ("map", "stream", "sweep", "retrain", "detached")
 _BESIDE_UP = ("map", "retrain")
 _VICTIMS = ("worker", "driver", "flow")
 _KILLS_PER_ROUND = 7  # A round costs one start more than its kills.
-_START_UP_SECONDS = 4
+_START_UP_SECONDS = 6  # About as long as a flow takes to reach its first step.
 
 
 def share_out(kills: int, stores: Sequence[str], workloads: Collection[str]) -> dict[Cell, int]:
