@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import traceback
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -26,7 +27,8 @@ T = TypeVar("T")
 _LOST_PEER = re.compile(
     r"gloo.*(Connection (closed|reset)|Timed out|Read error|Broken pipe"
     r"|pair closure|Application timeout|Socket closed|connect)"
-    r"|NCCL (error|communicator was aborted)|DataLoader worker \(pid.*(killed by signal|exited unexpectedly)",
+    r"|NCCL (error|communicator was aborted)|DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"
+    r"|Pin memory thread exited",  # On a GPU, that thread is the one that meets a dead loader process.
     re.IGNORECASE | re.DOTALL,
 )
 
@@ -67,6 +69,8 @@ def classify(error: BaseException, rank: int, lost: tuple[type[BaseException], .
     """`lost` are further kinds of error that mean another process has gone."""
     if isinstance(error, KeepbestError):
         return error
+    if _broke_a_handover(error):
+        return WorkerLostError(f"Worker {rank} lost a loader process as it handed over a batch.")
     if isinstance(error, (torch.distributed.DistError, *lost)) or (
         isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
     ):
@@ -80,6 +84,13 @@ def classify(error: BaseException, rank: int, lost: tuple[type[BaseException], .
     failure = RecipeError(f"The recipe failed on worker {rank}:\n{with_the_error_last(user_traceback(error))}")
     failure.__cause__ = from_users_frames(error)
     return failure
+
+
+def _broke_a_handover(error: BaseException) -> bool:
+    """A batch's memory comes over a socket. torch names a dead loader only once it is reaped, which is later."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    is_cut_off = isinstance(error, ConnectionError | EOFError | FileNotFoundError)
+    return is_cut_off and "multiprocessing.resource_sharer" in modules
 
 
 class _ToKeepbest(logging.Handler):

@@ -186,6 +186,39 @@ def test_a_worker_that_dies_is_replaced_as_often_as_retries_allows(project, monk
     assert "retry 1 of 1" in said() and same_weights(project.weights(), project.weights("unbroken"))
 
 
+CUT_OFF = """
+    def collate(self, examples):
+        from multiprocessing import connection
+        def die(link, key):
+            link.close()
+            time.sleep(2)  # A killed process closes its sockets before its parent can tell that it is dead.
+            os._exit(1)
+        if torch.utils.data.get_worker_info() and not os.path.exists(once := os.environ["ONCE"]):
+            open(once, "w").close()
+            connection.deliver_challenge = die
+        return torch.utils.data.default_collate(examples)
+"""
+
+
+def test_a_loader_process_that_dies_as_it_hands_over_a_batch_costs_a_retry(project, monkeypatch, tmp_path, said):
+    monkeypatch.setenv("ONCE", str(tmp_path / "once"))
+    given = {"recipe": project.add(CUT_OFF), "loader_workers": 1}
+    project.train(retries=1, **given)
+    assert "lost a loader process" in said() and "retry 1 of 1" in said()
+    project.train(run="unbroken", **given)
+    assert same_weights(project.weights(), project.weights("unbroken"))
+
+
+def test_a_connection_that_breaks_in_the_recipes_code_in_a_loader_process_is_the_recipes_failure(project):
+    source = """
+    def collate(self, examples):
+        if torch.utils.data.get_worker_info(): raise ConnectionResetError("The database hung up.")
+        return torch.utils.data.default_collate(examples)
+"""
+    with pytest.raises(RecipeError, match="The database hung up"):
+        project.train(recipe=project.add(source), loader_workers=1)
+
+
 def test_a_recipe_file_that_trains_when_imported_is_told_why_it_cannot(project):
     with (project.folder / "toy.py").open("a") as file:
         file.write(f"keepbest.train({str(project.config)!r})")

@@ -83,6 +83,7 @@ def test_two_jobs_on_one_machine_never_take_the_same_gpu(tmp_path):
         (RuntimeError("[../gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:1"), WorkerLostError),
         (RuntimeError("[../gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 2000ms"), WorkerLostError),
         (RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed."), WorkerLostError),
+        (RuntimeError("Pin memory thread exited unexpectedly"), WorkerLostError),
         (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), RecipeError),
         (ConnectionResetError("Connection reset by peer"), RecipeError),
         (SystemExit(0), RecipeError),

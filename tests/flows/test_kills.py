@@ -43,7 +43,8 @@ def test_one_run_survives_every_kind_of_kill_and_leaves_no_process(project, home
 
     flow = start(*arguments, TOY_STEP_SECONDS=0.1)
     processes = after_progress(flow)
-    named(processes, "RayTrainWorker")[1].kill()
+    training = named(processes, "RayTrainWorker")  # A loader process has its worker's name.
+    next(process for process in training if process.parent() not in training).kill()
     processes += after_progress(flow)
     flow.send_signal(signal.SIGTERM)
     outcome = finish(flow)
