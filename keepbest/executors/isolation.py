@@ -9,12 +9,13 @@ import signal
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from keepbest.internals.torch import has_compiled_anything
+from keepbest.internals.torch import has_compiled_anything, process_groups
 from keepbest.state import rng
 from keepbest.system import descriptors, devices
 
@@ -65,12 +66,13 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 class _Forks:
     """A process that a job forks must not collect its parent's garbage, nor share its place in a file.
 
-    An earlier job's process group may be among the garbage, and would wait for ever for threads that the child does
-    not have. A file may be open because keepbest has imported the recipe or read an example before it forks.
+    Nor must it free an earlier job's process group, which would wait for ever for threads that the child does not
+    have. A file may be open because keepbest has imported the recipe or read an example before it forks.
     """
 
     def __init__(self) -> None:
         self.jobs, self._paused, self._of_thread = 0, False, threading.local()
+        self.old_groups, self._held = weakref.WeakSet[Any](), list[Any]()
         os.register_at_fork(before=self._pause, after_in_parent=self._go_on, after_in_child=self._disown)
 
     def _pause(self) -> None:
@@ -86,6 +88,7 @@ class _Forks:
     def _disown(self) -> None:
         if self.jobs:
             gc.freeze()
+            self._held = list(self.old_groups)
             descriptors.read_apart(self._of_thread.positions)
         self._go_on()
 
@@ -128,6 +131,13 @@ def left_as_it_was() -> Iterator[None]:
         for number, handler in handlers.items() if threading.current_thread() is threading.main_thread() else ():
             if handler is not None and signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
+
+
+def leave_process_groups() -> None:
+    """A group lasts for as long as anything holds a model that used it."""
+    if torch.distributed.is_initialized():  # A training function may have destroyed them itself.
+        _forks().old_groups.update(process_groups())
+        torch.distributed.destroy_process_group()
 
 
 def free_memory() -> None:

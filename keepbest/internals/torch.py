@@ -24,6 +24,11 @@ def has_lost_cuda_to_a_fork() -> bool:
     return bool(torch.cuda._is_in_bad_fork())
 
 
+def process_groups() -> list[Any]:
+    """All of this process's. Only the default one has a public name."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
 # Tensors
 
 

@@ -148,6 +148,18 @@ def test_twenty_calls_do_not_grow_memory(project):
     assert not [found for found in gc.get_objects() if type(found).__module__ == "variant0"]
 
 
+def test_a_forked_worker_may_drop_the_model_of_an_earlier_job(project, monkeypatch):
+    monkeypatch.setattr(random, "last_model", None, raising=False)  # As a library or a notebook might hold it.
+    recipe = project.add("""
+    def setup(self, run):
+        super().setup(run)
+        random.last_model = self.model
+""")
+    for name in ("first", "second"):
+        project.train(recipe=recipe, run=name, workers=2, timeouts__collective_seconds=20)
+    assert same_weights(project.weights("first"), project.weights("second"))
+
+
 def test_a_mapping_serves_as_the_config_and_the_json_is_that_of_the_commands(project, monkeypatch, capsys):
     monkeypatch.chdir(project.folder)
     run = keepbest.train(CONFIG | {"storage": project.folder / "store", "epochs": np.int64(1)}, {"params.lr": 0.01})

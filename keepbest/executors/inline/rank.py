@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from keepbest.config.schema import Resources
 from keepbest.distributed.peers import Peers
+from keepbest.executors.isolation import leave_process_groups
 from keepbest.executors.work import backend_of, shares_a_core_with_gloo
 from keepbest.jobs.executor import Work
 from keepbest.recipe.context import WorkerContext
@@ -53,5 +54,4 @@ def joined(plan: RankSetup, rank: int, **means: Any) -> Iterator[WorkerContext]:
             peers = Peers.of_world(seconds, patient=patient)
             yield WorkerContext(device, peers, resources.strategy, resources.loader_workers, **means)
         finally:
-            if dist.is_initialized():  # A training function may have destroyed it itself.
-                dist.destroy_process_group()
+            leave_process_groups()
