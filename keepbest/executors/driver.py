@@ -81,7 +81,7 @@ def main() -> NoReturn:
 
 def _redirect_logs() -> None:
     """Libraries that were imported first hold the stream that hides no secret."""
-    for logger in logging.root.manager.loggerDict.values():
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         for handler in getattr(logger, "handlers", ()):
             if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is sys.__stderr__:
                 handler.stream = sys.stderr
