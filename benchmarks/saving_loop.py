@@ -20,7 +20,7 @@ import keepbest
 from benchmarks.cnn import BATCH, SmallCNN, images, small_cnn, step
 from benchmarks.measuring import Rounds
 
-SECONDS, ROUNDS, STRIDE = 30, 4, 50
+SECONDS, ROUNDS, STRIDE = 30, 8, 50
 
 
 def large_state() -> nn.Module:
@@ -49,13 +49,17 @@ class Saving(SmallCNN):
         self.large = run.prepare(large_state())  # Both sides save it from under DDP, and divide it between the ranks.
 
     def fit(self, run: keepbest.Run) -> None:
-        """A first, shorter turn of each allocates its buffers. Each deletes the checkpoint before."""
+        """A first, shorter turn of each allocates its buffers, and lasts until its files are written.
+
+        Each deletes the checkpoint before. The seed decides which goes first.
+        """
         batches = run.batches()
         ours = (run.log(self.train_step(batch)) for batch in batches)
         next(ours)
         sides = {"ours": (run.save, ours), "bare": _bare(self.large, Path(self.params.folder), run.world_size)}
-        for seconds in (SECONDS / 10, SECONDS):
-            vars(self.rates).update({name: rate_after(*side, self.large, seconds) for name, side in sides.items()})
+        for seconds in (SECONDS / 3, SECONDS):
+            for name in sorted(sides, reverse=bool(run.seed % 2)):
+                setattr(self.rates, name, rate_after(*sides[name], self.large, seconds))
         next(ours)
         run.save()
 
