@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from keepbest.store.curves import Point, segments_of, write_segment
+from keepbest.store.curves import Point, read_segments, segments_of, write_segment
 from keepbest.store.documents import storable
 from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
@@ -35,15 +35,12 @@ class ScoreWriter:
 
     def record(self, saved: Saved, **facts: Any) -> Saved:
         """The journal comes last, so a checkpoint waits for its scores until they are everywhere."""
-        run_id, attempt = self.state().id, attempt_of(saved.manifest)
-        if (scores := read_late_scores(self._folder, saved.id)) is None:  # A worker may have died just after this.
-            scores = LateScores(**facts)
+        state, earlier = self.state(), read_late_scores(self._folder, saved.id)  # A worker may have died midway.
+        scores = earlier or LateScores(**facts)
+        if earlier is None:
             (self._folder / scores_path(saved.id)).replace(scores.readable_bytes(f"the scores of step {saved.step}"))
-        # Among the curves of the attempt that saved it, so that a resume supersedes both or neither.
-        curves = {name: [Point(saved.step, value, time.time())] for name, value in scores.metrics.items()}
-        while not write_segment(self._folder, run_id, attempt, self._segments.setdefault(attempt, 0), curves):
-            self._segments[attempt] += 1
-        self._segments[attempt] += 1
+        if earlier is None or not self._is_among_the_curves(state, saved, scores):
+            self._add_to_the_curves(state, saved, scores)
 
         def change(found: RunState | None) -> RunState:
             state = owned(found, self._folder, self._token)
@@ -70,3 +67,18 @@ class ScoreWriter:
             return state
 
         pruner.delete_retired(retired, self._journal.append("prune", change))
+
+    def _add_to_the_curves(self, state: RunState, saved: Saved, scores: LateScores) -> None:
+        """Among those of the attempt that saved it, so that a resume supersedes both or neither."""
+        attempt = attempt_of(saved.manifest)
+        curves = {name: [Point(saved.step, value, time.time())] for name, value in scores.metrics.items()}
+        while not write_segment(self._folder, state.id, attempt, self._segments.setdefault(attempt, 0), curves):
+            self._segments[attempt] += 1
+        self._segments[attempt] += 1
+
+    def _is_among_the_curves(self, state: RunState, saved: Saved, scores: LateScores) -> bool:
+        """The values count too, since a step may be saved again with other weights. As text, NaN equals itself."""
+        keys = [key for key in segments_of(self._folder) if key[0] == attempt_of(saved.manifest)]
+        curves = read_segments(self._folder, state, keys, scores.metrics.__contains__).curves
+        there = {(name, repr(point.value)) for name in curves for point in curves[name] if point.step == saved.step}
+        return there >= {(name, repr(value)) for name, value in scores.metrics.items()}

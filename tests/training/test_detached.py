@@ -11,6 +11,7 @@ import keepbest
 from keepbest.config.loading import load_config
 from keepbest.errors import DivergedError, InputError, KeepbestError, OtherResultsError, RecipeError, StoppedError
 from keepbest.executors import gpus
+from keepbest.store import curves, late_scores
 from keepbest.store.location import Location
 from keepbest.store.runs import read_run
 from keepbest.tracking.mlflow.client import Mlflow
@@ -124,6 +125,25 @@ def test_unscored_checkpoints_outlast_retention_and_upkeep_and_any_resume_scores
     plain = project.train(**stopped_unscored | {"checkpoint__keep_best": None}, run="plain")
     assert_alike(project, run, plain)
     assert keepbest.resolve(latest.uri).metrics == plain.newest_at(20).metrics
+
+
+@pytest.mark.parametrize("has_written", [False, True])
+def test_a_score_that_was_cut_off_before_the_journal_is_among_the_curves_once(
+    project, stopped_unscored, monkeypatch, has_written
+):
+    def cut_off(*arguments):
+        if has_written and not curves.write_segment(*arguments):
+            return False
+        raise KeepbestError("Cut off.")
+
+    with monkeypatch.context() as patch, pytest.raises(KeepbestError, match="Cut off"):
+        patch.setattr(late_scores, "write_segment", cut_off)
+        project.train(**stopped_unscored)
+    run = project.train(**stopped_unscored)
+
+    # Segment by segment, as a live view reads them.
+    segments = [curves.read_segment(run.folder, run.state, *key) for key in curves.segments_of(run.folder)]
+    assert sorted(point.step for one in segments for point in one.curves.get("val_loss", ())) == [10, 20, 30, 40]
 
 
 def test_best_names_what_is_not_scored_and_a_resume_that_fails_keeps_the_scores_that_it_took(
