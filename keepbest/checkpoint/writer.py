@@ -190,5 +190,5 @@ class CheckpointWriter:
             if mark.checkpoint == loaded or (mark.checkpoint.step <= loaded.step and is_mended(run, mark))
         ]
         if whole:
-            self._attempt.reinstate(whole, loaded)
+            self._attempt.reinstate(whole)
             log.info("Marked as damaged before, and whole again: step %s of %s.", listing(s.step for s in whole), run)

@@ -148,7 +148,7 @@ def _unpacked(text: str, count: int) -> tuple[float, ...]:
 
 def last_step_of(attempt: int, state: RunState) -> float:
     """What an attempt logged beyond this step is superseded."""
-    if any(other.number == attempt and other.withdrawn for other in state.attempts):
+    if any(other.number == attempt and (other.withdrawn or other.bypassed) for other in state.attempts):
         return -1
     resumes = (later.from_step for later in state.attempts if later.number > attempt)
     return min((step for step in resumes if step is not None), default=math.inf)

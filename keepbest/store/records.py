@@ -68,6 +68,7 @@ class Attempt(Record):
     workers: int = 1
     mark: str | None = None  # Random. In its files' names, it sets them apart from any other run's in this folder.
     withdrawn: bool = False  # Nothing that it logged counts: it failed to extend a run, or only fences a lost one.
+    bypassed: bool = False  # Nor does it count while the run goes on from a later step of an earlier attempt.
 
 
 class DataSample(Record):

@@ -17,7 +17,7 @@ from keepbest.store.location import Location
 from keepbest.store.manifest import Manifest
 from keepbest.store.names import attempt_of, author_of, is_manifest
 from keepbest.store.ranking import as_good_as
-from keepbest.store.records import Damaged, RunState, Saved
+from keepbest.store.records import Attempt, Damaged, RunState, Saved
 from keepbest.store.runs import StoredCheckpoint, StoredRun, read_late_scores
 
 _WAITING = "Step {} is whole, and is listed once the run has caught up with it: a later attempt went on without it."
@@ -101,6 +101,20 @@ def with_reinstated(state: RunState, whole: Collection[str]) -> RunState:
     )
 
 
+def going_on_from(state: RunState, saved: Saved) -> RunState:
+    """The curves that led to this checkpoint count, and not those of later attempts that began before its step."""
+    author = attempt_of(saved.manifest)
+    is_return = any(attempt.bypassed for attempt in state.attempts if attempt.number == author)
+
+    def judged(attempt: Attempt) -> Attempt:
+        if attempt.number <= author:
+            return attempt.but(bypassed=False) if is_return else attempt
+        is_bypassed = attempt.from_step is not None and attempt.from_step < saved.step
+        return attempt.but(from_step=None, bypassed=True) if is_bypassed else attempt
+
+    return state.but(attempts=tuple(map(judged, state.attempts)))
+
+
 def mended(run: StoredRun) -> StoredRun:
     """The run as a resume would list it. Nothing is written."""
     whole = {damaged.checkpoint.id for damaged in run.state.damaged if is_mended(run, damaged)}
@@ -167,9 +181,8 @@ class Sparing:
                 state, [Damaged(checkpoint=saved.but(repeat=repeat), reason=_WAITING.format(saved.step))]
             )
         state = with_reinstated(with_marks(state, self.damage_in(state)), ids)
-        if (newest := state.checkpoints[-1]).id in ids:  # Its curves count again, though others began before its step.
-            author = attempt_of(newest.manifest)
-            state = state.but(attempts=tuple(a.but(from_step=None) if a.number > author else a for a in state.attempts))
+        if (newest := state.checkpoints[-1]).id in ids:
+            state = going_on_from(state, newest)
         if state.status == "finished" and state.step < before.step:
             state = state.but(status="stopped", message=f"Its checkpoints after step {state.step} are not whole.")
         files = (manifest.files for manifest, saved in self._unlisted(before) if saved.id in ids)

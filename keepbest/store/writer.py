@@ -11,11 +11,11 @@ from keepbest.store.documents import checksum, storable
 from keepbest.store.journal import RunJournal
 from keepbest.store.location import Location
 from keepbest.store.manifest import Manifest
-from keepbest.store.names import attempt_of, attempt_tag, new_mark
+from keepbest.store.names import attempt_tag, new_mark
 from keepbest.store.pruning import Pruner
 from keepbest.store.ranking import Retention, to_keep, with_pruned
 from keepbest.store.records import Attempt, Damaged, RunState, Saved
-from keepbest.store.recovery import with_marks, with_reinstated
+from keepbest.store.recovery import going_on_from, with_marks, with_reinstated
 from keepbest.store.runs import read_run, start_file
 
 log = logging.getLogger(__name__)
@@ -78,21 +78,20 @@ class AttemptWriter:
     def mark_damaged(self, saved: Saved, reason: str) -> None:
         self._append("damage", lambda state: with_marks(state, [Damaged(checkpoint=saved, reason=storable(reason))]))
 
-    def reinstate(self, whole: Iterable[Saved], resumed: Saved) -> None:
-        """List marked checkpoints again. Attempts that fell back from `resumed` no longer supersede its curves."""
-        ids, author = {saved.id for saved in whole}, attempt_of(resumed.manifest)
-        self._append(
-            "reinstate",
-            lambda state: with_reinstated(state, ids).but(
-                attempts=tuple(a.but(from_step=None) if a.number > author else a for a in state.attempts)
-            ),
-        )
+    def reinstate(self, whole: Iterable[Saved]) -> None:
+        """List marked checkpoints again."""
+        ids = {saved.id for saved in whole}
+        self._append("reinstate", lambda state: with_reinstated(state, ids))
 
     def resume_from(self, step: int) -> None:
         """Record where this attempt starts, and clear what earlier ones left unfinished."""
-        self._append(
-            "resume", lambda state: state.but(attempts=(*state.attempts[:-1], state.attempts[-1].but(from_step=step)))
-        )
+
+        def change(state: RunState) -> RunState:
+            if saved := next((saved for saved in reversed(state.checkpoints) if saved.step == step), None):
+                state = going_on_from(state, saved)
+            return state.but(attempts=(*state.attempts[:-1], state.attempts[-1].but(from_step=step)))
+
+        self._append("resume", change)
         if self.attempt > 1:
             self._pruner.sweep(self.state, through_attempt=self.attempt - 1)
 
