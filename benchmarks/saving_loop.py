@@ -49,7 +49,7 @@ class Saving(SmallCNN):
         self.large = run.prepare(large_state())  # Both sides save it from under DDP, and divide it between the ranks.
 
     def fit(self, run: keepbest.Run) -> None:
-        """A first, shorter turn of each allocates its buffers, and lasts until its files are written.
+        """A first, shorter turn of each allocates its buffers, and leaves time for its files to be written.
 
         Each deletes the checkpoint before. The seed decides which goes first.
         """
